@@ -1,0 +1,22 @@
+"""PPO for language models on `transformers.Trainer`."""
+
+from importlib.metadata import version
+
+from .config import OnPolicyConfig, PPOConfig
+from .models.critic import Critic
+from .models.value_head import AutoModelForCausalLMWithValueHead
+from .models.wrapper import PolicyAndValueWrapper
+from .rewards.kl_transform import KLRewardTransform
+from .trainer import PPOTrainer
+
+__version__ = version("hf_ppo_ext")
+
+__all__ = [
+    "AutoModelForCausalLMWithValueHead",
+    "Critic",
+    "KLRewardTransform",
+    "OnPolicyConfig",
+    "PPOConfig",
+    "PPOTrainer",
+    "PolicyAndValueWrapper",
+]

@@ -1,0 +1,39 @@
+"""Credit assignment. Tensors are `[episodes, slots]`, and a mask is True where a slot counts."""
+
+import torch
+from torch import Tensor
+
+
+def generalized_advantages(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float | Tensor) -> Tensor:
+    """GAE: `A[t] = δ[t] + γλ A[t']` with `δ[t] = r[t] + γ V[t'] − V[t]`.
+
+    `t'` is the next slot that `mask` keeps, so credit crosses masked slots undiscounted. After the last slot,
+    `V` and `A` are 0. `lam` is one number or one per episode.
+    """
+    advantages = torch.zeros_like(rewards)
+    next_value = next_advantage = rewards.new_zeros(len(rewards))
+    for slot in reversed(range(rewards.shape[1])):
+        kept = mask[:, slot]
+        delta = rewards[:, slot] + gamma * next_value - values[:, slot]
+        advantages[:, slot] = torch.where(kept, delta + gamma * lam * next_advantage, 0)
+        next_advantage = torch.where(kept, advantages[:, slot], next_advantage)
+        next_value = torch.where(kept, values[:, slot], next_value)
+    return advantages
+
+
+def length_adaptive_lambda(lengths: Tensor, alpha: float) -> Tensor:
+    """`λ = max(0, 1 − 1 / (α × length))`, one per episode."""
+    return (1 - 1 / (alpha * lengths)).clamp(min=0)
+
+
+def move_to_kept_slots(rewards: Tensor, mask: Tensor) -> Tensor:
+    """Move each reward on a masked slot to the kept slot before it, or to the first kept slot if there is none."""
+    latest_kept = torch.where(mask, torch.arange(mask.shape[1], device=mask.device), -1).cummax(dim=1).values
+    first_kept = mask.int().argmax(dim=1, keepdim=True)
+    return torch.zeros_like(rewards).scatter_add(1, torch.maximum(latest_kept, first_kept), rewards)
+
+
+def at_last_slot(scores: Tensor, mask: Tensor) -> Tensor:
+    """Spread `[episodes]` scores into `[episodes, slots]` rewards that are 0 but for each last kept slot."""
+    is_last = mask & (mask.cumsum(dim=1) == mask.sum(dim=1, keepdim=True))
+    return torch.where(is_last, scores[:, None], 0)

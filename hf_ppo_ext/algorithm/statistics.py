@@ -1,0 +1,60 @@
+"""Statistics over values that may be spread across processes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Total = Callable[[Tensor], Tensor]  # sums a tensor over all processes
+WHITENING_EPSILON = 1e-8
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+class Moments(NamedTuple):
+    size: float = 0.0
+    mean: float = 0.0
+    squared_deviations: float = 0.0
+
+    @classmethod
+    def of(cls, values: Tensor, total: Total = local) -> "Moments":
+        values = values.double()
+        size, summed = total(torch.stack([values.new_tensor(values.numel()), values.sum()])).tolist()
+        mean = summed / max(size, 1)
+        return cls(size, mean, total((values - mean).square().sum()).item())
+
+    @property
+    def variance(self) -> float:
+        """The unbiased variance, or 0 for fewer than two values."""
+        return self.squared_deviations / max(self.size - 1, 1)
+
+    def merge(self, other: "Moments") -> "Moments":
+        size, gap = self.size + other.size, other.mean - self.mean
+        between = gap**2 * self.size * other.size / size
+        return Moments(
+            size, self.mean + gap * other.size / size, self.squared_deviations + other.squared_deviations + between
+        )
+
+
+def whiten(values: Tensor, mask: Tensor, *, keep_mean: bool = False, total: Total = local) -> Tensor:
+    """`(x − mean) / sqrt(variance + 1e-8)` over the entries that `mask` keeps, and 0 elsewhere."""
+    moments = Moments.of(values[mask], total)
+    whitened = (values - moments.mean) * (moments.variance + WHITENING_EPSILON) ** -0.5
+    return torch.where(mask, whitened + moments.mean if keep_mean else whitened, 0)
+
+
+def explained_variance(predictions: Tensor, targets: Tensor, total: Total = local) -> float:
+    """`1 − Var(targets − predictions) / Var(targets)`, or 0 where the targets are constant."""
+    variance = Moments.of(targets, total).variance
+    return 1 - Moments.of(targets - predictions, total).variance / variance if variance > 0 else 0.0
+
+
+def correlation(first: Tensor, second: Tensor, total: Total = local) -> float:
+    """Pearson's r, or 0 where either side is constant."""
+    a, b = Moments.of(first, total), Moments.of(second, total)
+    scale = (a.squared_deviations * b.squared_deviations) ** 0.5
+    covariance = total(((first.double() - a.mean) * (second.double() - b.mean)).sum()).item()
+    return covariance / scale if scale > 0 else 0.0

@@ -1,0 +1,200 @@
+"""The settings of a run."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from transformers import TrainingArguments
+from transformers.trainer_utils import IntervalStrategy
+from transformers.utils import is_torch_bf16_gpu_available
+
+from . import config_checks as checks
+
+
+def setting(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass
+class OnPolicyConfig(TrainingArguments):
+    """`TrainingArguments` plus rollouts and their schedule. Every `*_steps` counts updates, one per rollout."""
+
+    _VALID_DICT_FIELDS = (*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs", "chat_template_kwargs")
+
+    # TrainingArguments fields with other defaults
+    learning_rate: float = setting(3e-6, "The initial learning rate.")
+    logging_steps: float = setting(1, "Log every this many updates, or this ratio of all updates if below 1.")
+    max_grad_norm: float = setting(0.0, "Clip the gradient norm to this at each optimizer step. 0 is no clipping.")
+    bf16: bool | None = setting(None, "bf16 mixed precision. On by default on an accelerator that supports it.")
+
+    # Models and prompts
+    sft_model_path: str = setting("EleutherAI/pythia-160m", "For scripts: where to load the policy from.")
+    model_init_kwargs: dict | str | None = setting(None, "`from_pretrained` keywords for a policy given by id.")
+    chat_template_kwargs: dict | str | None = setting(None, "Keywords for the policy's chat template.")
+    dataset_num_proc: int | None = setting(None, "For scripts: how many processes prepare the dataset.")
+    max_prompt_length: int | None = setting(None, "Keep only the last this many tokens of a longer prompt.")
+
+    # Rollouts
+    total_episodes: int | None = setting(None, "Episodes to train on. Default: `num_train_epochs` × the prompts.")
+    num_mini_batches: int = setting(1, "Optimizer steps in each pass over a rollout.")
+    local_rollout_forward_batch_size: int = setting(64, "Episodes per process in a pass without gradients.")
+    response_length: int = setting(53, "The most tokens in a response.")
+    stop_token: Literal["eos"] | None = setting(None, "`eos` ends a response at the tokenizer's EOS token.")
+    stop_token_id: int | None = setting(None, "End a response at this token id.")
+    temperature: float = setting(0.7, "The temperature of sampling, and of every log-probability.")
+    missing_eos_penalty: float | None = setting(None, "Subtracted from the score of a response that did not stop.")
+    ds3_gather_for_generation: bool = setting(True, "Under ZeRO-3, hold the whole policy on each device to sample.")
+
+    # Sampled completions
+    num_sample_generations: int = setting(10, "Show completions about this many times in a run. 0 is never.")
+    generate_completions_strategy: IntervalStrategy | str | None = setting(
+        None, "When to show completions: `no`, `steps` or `epoch`. Wins over `num_sample_generations`."
+    )
+    generate_completions_steps: float | None = setting(
+        None, "Show completions every this many updates, or this ratio of all updates if below 1."
+    )
+    num_completions_to_print: int | None = setting(5, "Rows in the console's table of completions. None is all.")
+
+    # Derived by the trainer
+    world_size: int | None = setting(None, "Derived: the number of processes.")
+    local_batch_size: int | None = setting(None, "Derived: `per_device_train_batch_size` × accumulation steps.")
+    batch_size: int | None = setting(None, "Derived: the episodes in a rollout, over all processes.")
+    micro_batch_size: int | None = setting(None, "Derived: `per_device_train_batch_size` × `world_size`.")
+    local_mini_batch_size: int | None = setting(None, "Derived: `local_batch_size` / `num_mini_batches`.")
+    mini_batch_size: int | None = setting(None, "Derived: `batch_size` / `num_mini_batches`.")
+    num_total_batches: int | None = setting(None, "Derived: the number of updates.")
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        checks.refuse_old_keywords(cls.__name__, kwargs.keys() - cls.__dataclass_fields__.keys())
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        if self.bf16 is None:
+            wants_fp16 = self.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp16"
+            self.bf16 = not (wants_fp16 or self.use_cpu) and is_torch_bf16_gpu_available()
+        wants_metric = self.load_best_model_at_end or self.save_strategy == "best"
+        if wants_metric or self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+            self.metric_for_best_model: str | None = self.metric_for_best_model or "eval_score"
+        super().__post_init__()
+        self._resolve_completions_schedule()
+        self._derived: dict[str, int | None] = {}
+        checks.check_rollout_settings(self)
+        checks.warn_of_hand_set_sizes(self, self._batch_sizes())
+
+    def _resolve_completions_schedule(self) -> None:
+        if self.generate_completions_strategy is not None:
+            self.generate_completions_strategy = IntervalStrategy(self.generate_completions_strategy)
+        elif self.generate_completions_steps is not None:
+            self.generate_completions_strategy = IntervalStrategy.STEPS
+        if self.generate_completions_strategy == "steps" and not self.generate_completions_steps:
+            self.generate_completions_steps = self.logging_steps
+
+    def _batch_sizes(self) -> dict[str, int]:
+        processes = super().world_size
+        local = self.per_device_train_batch_size * self.gradient_accumulation_steps
+        if local % self.num_mini_batches:
+            raise ValueError(
+                f"num_mini_batches={self.num_mini_batches} must divide the {local} episodes of each process "
+                "(per_device_train_batch_size × gradient_accumulation_steps)."
+            )
+        return {
+            "world_size": processes,
+            "local_batch_size": local,
+            "batch_size": local * processes,
+            "micro_batch_size": self.per_device_train_batch_size * processes,
+            "local_mini_batch_size": local // self.num_mini_batches,
+            "mini_batch_size": local * processes // self.num_mini_batches,
+        }
+
+    def _derive(self, num_prompts: int | None) -> None:
+        """Fill in the derived fields. The run's length stays None where nothing gives it."""
+        for name, value in self._derived.items():  # what an earlier trainer filled in is not the user's choice
+            if vars(self)[name] == value:
+                setattr(self, name, None)
+        sizes = self._batch_sizes()
+        derived: dict[str, int | None] = dict(sizes)
+        episodes = self.total_episodes
+        if self.max_steps > 0:
+            episodes = derived["total_episodes"] = self.max_steps * sizes["batch_size"]
+        elif episodes is None and num_prompts is not None:
+            episodes = derived["total_episodes"] = max(1, int(self.num_train_epochs * num_prompts))
+        derived["num_total_batches"] = None if episodes is None else math.ceil(episodes / sizes["batch_size"])
+        checks.warn_of_hand_set_sizes(self, derived)
+        for name, value in derived.items():
+            setattr(self, name, value)
+        self._derived = derived
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = super().to_dict()
+        settings["stop_token"] = self.stop_token  # masked above as if it were a secret
+        if isinstance(self.model_init_kwargs, dict) and "token" in self.model_init_kwargs:
+            settings["model_init_kwargs"] = {**self.model_init_kwargs, "token": "<TOKEN>"}
+        return settings
+
+
+# TRL makes `world_size` a field. transformers reads it before any trainer exists, so it has to stay live as well.
+OnPolicyConfig.world_size = property(  # type: ignore[assignment]
+    TrainingArguments.world_size.fget, lambda config, value: vars(config).update(world_size=value)
+)
+
+
+@dataclass
+class PPOConfig(OnPolicyConfig):
+    """The settings of `PPOTrainer`. With the defaults it trains as TRL 1.12's did."""
+
+    # Models
+    reward_model_path: str = setting("EleutherAI/pythia-160m", "For scripts: where to load the reward model from.")
+    model_adapter_name: str | None = setting(None, "The PEFT adapter to train.")
+    ref_adapter_name: str | None = setting(None, "The PEFT adapter that serves as the reference.")
+
+    # Rewards
+    reward_weights: list[float] | None = setting(None, "One weight for each reward source. Default: all 1.")
+    reward_label: list[str] | None = setting(
+        None, "For each reward classifier with several labels, the label whose probability is the reward."
+    )
+    normalize_scores: bool = setting(False, "Standardise scores by their running mean and deviation.")
+    score_clip: float | None = setting(None, "Clip scores to ± this, after any normalisation.")
+    whiten_rewards: bool = setting(False, "Scale each rollout's per-token rewards to variance 1, keeping the mean.")
+
+    # KL
+    kl_coef: float = setting(0.05, "The weight of the per-token KL penalty in the reward.")
+    kl_estimator: Literal["k1", "k2", "k3"] = setting("k1", "How the KL penalty is estimated from sampled tokens.")
+    kl_target: float | None = setting(None, "Adapt `kl_coef` so that the KL per response tends to this.")
+    kl_horizon: int = setting(10_000, "The episodes over which `kl_coef` adapts by about a fifth at most.")
+    kl_loss_coef: float = setting(0.0, "The weight of KL (k3) as a term of the loss.")
+
+    # Advantages
+    gamma: float = setting(1.0, "The discount factor.")
+    lam: float = setting(0.95, "GAE's λ.")
+    lam_value: float | None = setting(None, "A separate λ for the critic's targets. Default: `lam`.")
+    lam_length_alpha: float | None = setting(None, "Give the policy λ = max(0, 1 − 1 / (α × length)), with this α.")
+
+    # Loss
+    num_ppo_epochs: int = setting(4, "Passes over each rollout.")
+    cliprange: float = setting(0.2, "The probability ratio is clipped to 1 ± this.")
+    cliprange_high: float | None = setting(None, "A separate upper clip range. Default: `cliprange`.")
+    dual_clip: float | None = setting(None, "Cap the ratio at this (above 1) where the advantage is negative.")
+    cliprange_value: float = setting(0.2, "Values are clipped to the rollout's ± this in the value loss.")
+    vf_coef: float = setting(0.1, "The weight of the value loss.")
+    entropy_coef: float = setting(0.0, "The weight of the entropy bonus.")
+    loss_aggregation: Literal["token-mean", "sequence-mean"] = setting(
+        "token-mean", "Whether every token or every episode weighs the same in the loss."
+    )
+    max_approx_kl: float | None = setting(None, "End an update after the first step whose approximate KL is above.")
+    importance_weight_cap: float | None = setting(
+        None, "With `rollout_func`, weigh the policy loss by policy / sampler probability, capped at this."
+    )
+
+    # Critic
+    value_learning_rate: float | None = setting(None, "The critic's learning rate. Default: `learning_rate`.")
+    value_warmup_steps: int = setting(0, "Updates at the start in which only the critic moves.")
+    save_value_model: bool = setting(False, "Export the critic with the policy, and push it to a repo of its own.")
+    hub_value_model_id: str | None = setting(None, "The critic's repo. Default: `<hub_model_id>-value-model`.")
+    max_shard_size: str = setting("50GB", "The largest weights file of a saved model.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.reward_label, str):
+            self.reward_label = [self.reward_label]
+        checks.check_ppo_settings(self)

@@ -1,0 +1,190 @@
+"""Early refusals of settings that are out of range, contradictory, outdated or without effect on PPO."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from .algorithm.kl import KL_ESTIMATORS
+
+ROLLOUT_SIZE = "`per_device_train_batch_size` × `gradient_accumulation_steps` (× processes)"
+
+# Keywords of TRL's earlier PPO APIs, and what takes their place.
+OLD_KEYWORDS = {
+    "tokenizer": "`processing_class`",
+    "config": "`args`",
+    "policy": "`model`",
+    "ref_policy": "`ref_model`",
+    "dataset": "`train_dataset`",
+    "optimizer": "`optimizers=(optimizer, scheduler)`",
+    "lr_scheduler": "`optimizers=(optimizer, scheduler)`",
+    "num_shared_layers": "`peft_config`, under which the reference shares the base weights",
+    "training_data_collator": "`data_collator`",
+    "ppo_epochs": "`num_ppo_epochs`",
+    "init_kl_coef": "`kl_coef`",
+    "adap_kl_ctrl": "`kl_target`",
+    "target": "`kl_target`",
+    "horizon": "`kl_horizon`",
+    "kl_penalty": "`kl_estimator`",
+    "target_kl": "`max_approx_kl`",
+    "early_stopping": "`max_approx_kl`",
+    "ratio_threshold": "`dual_clip` or `max_approx_kl`",
+    "use_score_scaling": "`normalize_scores`",
+    "use_score_norm": "`normalize_scores`",
+    "steps": "`total_episodes`",
+    "forward_batch_size": "`local_rollout_forward_batch_size`",
+    "backward_batch_size": "`num_mini_batches`",
+    "model_name": "the trainer's `model`",
+    "reward_model": "the trainer's `reward_model`",
+    "query_dataset": "the trainer's `train_dataset`",
+    "log_with": "`report_to`",
+    "exp_name": "`run_name`",
+    "tracker_project_name": "`project`",
+    "accelerator_kwargs": "`accelerator_config`",
+    "optimize_cuda_cache": "`torch_empty_cache_steps`",
+    "optimize_device_cache": "`torch_empty_cache_steps`",
+    "evaluation_strategy": "`eval_strategy`",
+    "warmup_ratio": "`warmup_steps`, which is a ratio when below 1",
+}
+
+NO_PREDICTIONS = "evaluation scores samples and keeps no predictions"
+
+# Trainer settings that PPO cannot honour: the value that is fine, and why.
+UNSUPPORTED: dict[str, tuple[Any, str]] = {
+    "auto_find_batch_size": (False, "it would change the rollout size, so lower per_device_train_batch_size yourself"),
+    "average_tokens_across_devices": (True, "losses are always averaged over all processes"),
+    "batch_eval_metrics": (False, NO_PREDICTIONS),
+    "bf16_full_eval": (False, "evaluation runs in the precision of training"),
+    "dataloader_in_order": (True, "the order of prompts must be repeatable"),
+    "ddp_static_graph": (False, "the graph differs between batches"),
+    "eval_accumulation_steps": (None, NO_PREDICTIONS),
+    "fp16_full_eval": (False, "evaluation runs in the precision of training"),
+    "include_for_metrics": ([], NO_PREDICTIONS),
+    "label_names": (None, "PPO has no labels"),
+    "label_smoothing_factor": (0, "PPO has no labels"),
+    "neftune_noise_alpha": (None, "noise would make training disagree with sampling"),
+    "prediction_loss_only": (False, NO_PREDICTIONS),
+    "use_liger_kernel": (False, "the vocabulary head is already computed in tiles"),
+}
+
+
+def refuse_old_keywords(owner: str, keywords: Iterable[str]) -> None:
+    advice = [f"`{name}` is now {OLD_KEYWORDS[name]}" for name in sorted(keywords) if name in OLD_KEYWORDS]
+    if advice:
+        raise TypeError(f"{owner} got keywords of an older API: {'; '.join(advice)}.")
+
+
+def warn_of_hand_set_sizes(config: Any, derived: Mapping[str, int | None]) -> None:
+    levers = {
+        "world_size": "the launcher's number of processes",
+        "micro_batch_size": "`per_device_train_batch_size`",
+        "mini_batch_size": "`num_mini_batches`",
+        "local_mini_batch_size": "`num_mini_batches`",
+        "num_total_batches": "`max_steps` or `total_episodes`",
+        "total_episodes": "only one of `max_steps` and `total_episodes`",
+    }
+    for name, value in derived.items():
+        given = vars(config)[name]
+        if given not in (None, value):
+            lever = levers.get(name, ROLLOUT_SIZE)
+            warnings.warn(f"{name}={given} is replaced by the derived value {value}. Set {lever}.", stacklevel=1)
+
+
+def require(config: Any, names: str, holds: Callable[[Any], bool], expected: str) -> None:
+    """Check each of the space-separated fields that is set."""
+    for name in names.split():
+        value = getattr(config, name)
+        if value is None:
+            continue
+        try:
+            valid = holds(value)
+        except TypeError:
+            valid = False
+        if not valid:
+            raise ValueError(f"{name} must be {expected}, but is {value!r}.")
+
+
+def is_count(value: Any) -> bool:
+    return value >= 0 and value % 1 == 0
+
+
+def check_rollout_settings(config: Any) -> None:
+    for name, (fine, reason) in UNSUPPORTED.items():
+        value = getattr(config, name)
+        if value is not None and value != fine:
+            raise ValueError(f"{name}={value!r} is not supported: {reason}. Remove the setting.")
+    if config.accelerator_config.split_batches or config.accelerator_config.dispatch_batches:
+        raise ValueError("Remove split_batches and dispatch_batches: each process draws its own share of a rollout.")
+    if "lomo" in config.optim.value or "layerwise" in config.optim.value:
+        raise ValueError(f"optim={config.optim.value!r} steps inside the backward pass. Choose another optimizer.")
+
+    require(
+        config,
+        "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps num_mini_batches "
+        "local_rollout_forward_batch_size response_length total_episodes max_prompt_length",
+        lambda value: is_count(value) and value > 0,
+        "a whole number of at least 1",
+    )
+    require(config, "num_sample_generations num_completions_to_print stop_token_id", is_count, "a whole number")
+    require(config, "temperature", lambda value: 0 < value < math.inf, "above 0")
+    require(config, "max_steps", lambda value: value != 0, "at least 1, or -1 to leave it unset")
+    require(config, "missing_eos_penalty", math.isfinite, "a finite number")
+    require(config, "stop_token", lambda value: value == "eos", "'eos' or None (for another token set stop_token_id)")
+    require(config, "train_sampling_strategy", lambda value: value in ("random", "sequential"), "random or sequential")
+    require(
+        config,
+        "generate_completions_steps",
+        lambda value: 0 < value < 1 or is_count(value),
+        "a whole number or a ratio below 1",
+    )
+    require(
+        config,
+        "metric_for_best_model",
+        lambda value: value not in ("loss", "eval_loss"),
+        "a metric of PPO's evaluation, such as eval_score",
+    )
+    if config.max_steps < 0 and config.total_episodes is None:
+        require(config, "num_train_epochs", lambda value: value > 0, "above 0")
+    if config.stop_token is not None and config.stop_token_id is not None:
+        raise ValueError("Set either stop_token or stop_token_id, not both.")
+    if config.generate_completions_strategy == "epoch" and config.generate_completions_steps is not None:
+        raise ValueError("generate_completions_strategy='epoch' takes no generate_completions_steps. Remove one.")
+
+
+def check_ppo_settings(config: Any) -> None:
+    require(config, "num_ppo_epochs kl_horizon", lambda value: is_count(value) and value > 0, "at least 1")
+    require(config, "value_warmup_steps", is_count, "a whole number")
+    require(config, "gamma lam lam_value", lambda value: 0 <= value <= 1, "between 0 and 1")
+    require(
+        config,
+        "kl_coef kl_loss_coef vf_coef entropy_coef value_learning_rate",
+        lambda value: 0 <= value < math.inf,
+        "0 or more",
+    )
+    require(config, "cliprange cliprange_high cliprange_value", lambda value: value >= 0, "0 or more")
+    require(
+        config,
+        "score_clip kl_target lam_length_alpha max_approx_kl importance_weight_cap",
+        lambda value: value > 0,
+        "above 0",
+    )
+    require(config, "dual_clip", lambda value: value > 1, "above 1")
+    require(config, "reward_weights", lambda weights: all(map(math.isfinite, weights)), "a list of finite numbers")
+    require(config, "kl_estimator", lambda value: value in KL_ESTIMATORS, "k1, k2 or k3")
+    require(
+        config,
+        "loss_aggregation",
+        lambda value: value in ("token-mean", "sequence-mean"),
+        "token-mean or sequence-mean",
+    )
+    if config.kl_target is not None and config.kl_coef == 0:
+        raise ValueError("kl_target scales kl_coef, which cannot leave 0. Set kl_coef above 0.")
+    if config.kl_target is None and config.kl_horizon != type(config).kl_horizon:
+        raise ValueError("kl_horizon only acts on an adaptive coefficient. Set kl_target too.")
+    if config.hub_value_model_id is not None:
+        if not config.save_value_model:
+            raise ValueError("hub_value_model_id names the critic's repo. Set save_value_model=True to publish it.")
+        if config.hub_value_model_id.lower() == (config.hub_model_id or "").lower():
+            raise ValueError("hub_value_model_id and hub_model_id must differ: each repo holds one model.")
+    if config.value_warmup_steps and config.ddp_find_unused_parameters is False:
+        raise ValueError("value_warmup_steps leaves the policy unused. Remove ddp_find_unused_parameters=False.")

@@ -1,0 +1,57 @@
+"""The processes of a job, and the few ways in which they talk."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from torch import Tensor, distributed
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """With more than one process, every method has to be called by all of them."""
+
+    index: int = 0
+    size: int = 1
+    writes: bool = True  # whether this process writes models and checkpoints
+
+    @classmethod
+    def current(cls, writes: bool | None = None) -> "Ranks":
+        if not (distributed.is_available() and distributed.is_initialized()):
+            return cls()
+        index = distributed.get_rank()
+        return cls(index, distributed.get_world_size(), index == 0 if writes is None else writes)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return self._reduce(tensor, "SUM")
+
+    def max(self, number: float) -> float:
+        return self._reduce(torch.tensor(float(number)), "MAX").item()
+
+    def _reduce(self, tensor: Tensor, operation: str) -> Tensor:
+        if self.size == 1:
+            return tensor
+        reduced = tensor.to(PartialState().device, copy=True)
+        distributed.all_reduce(reduced, getattr(distributed.ReduceOp, operation))
+        return reduced.to(tensor.device)
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Work that may fail on one process alone. All wait for it, and all raise if any failed."""
+        try:
+            yield
+        except Exception as error:
+            self.gather(f"{type(error).__name__}: {error}")
+            raise
+        for index, failure in enumerate(self.gather(None)):
+            if failure is not None:
+                raise RuntimeError(f"Process {index} failed with {failure}")

@@ -1,0 +1,77 @@
+"""Reading and writing weights that FSDP2 or ZeRO-3 may have split across processes."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers.integrations import deepspeed as hf_deepspeed
+
+
+def is_partitioned(tensor: Tensor) -> bool:
+    """Whether ZeRO-3 manages the tensor."""
+    return hasattr(tensor, "ds_id")
+
+
+def whole(tensor: Tensor, *, clone: bool = False) -> Tensor:
+    """The full tensor on the CPU. For a sharded one, every process must call this."""
+    if isinstance(tensor, DTensor):
+        return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor().to("cpu", copy=True)
+    if is_partitioned(tensor):
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters([tensor]):
+            return tensor.detach().to("cpu", copy=True)
+    if tensor.is_meta:  # with FSDP's cpu_ram_efficient_loading, the first process sends the values later
+        return torch.empty_like(tensor, device="cpu")
+    # ZeRO-2 keeps weights as views of one buffer, which savers would take for tied weights.
+    is_view = tensor.untyped_storage().nbytes() != tensor.nbytes
+    return tensor.detach().to("cpu", copy=clone or is_view)
+
+
+def whole_state(tensors: Mapping[str, Tensor], *, keep: bool = True, clone: bool = False) -> dict[str, Tensor]:
+    """`whole` for each tensor, with tied ones still tied. With `keep=False`, only help to gather."""
+    gathered: dict[int, Tensor] = {}
+    for key, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():
+        if keep:
+            gathered[key] = whole(tensor, clone=clone)
+        elif isinstance(tensor, DTensor) or is_partitioned(tensor):
+            whole(tensor)
+    return {name: gathered[id(tensor)] for name, tensor in tensors.items()} if keep else {}
+
+
+@torch.no_grad()
+def overwrite(tensors: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
+    """Copy the first process's `state` into `tensors` on every process. The others pass an empty one."""
+    for name, tensor in tensors.items():
+        if isinstance(tensor, DTensor):
+            full = state[name].to(tensor.dtype) if state else torch.empty(tensor.shape, dtype=tensor.dtype)
+            tensor.to_local().copy_(distribute_tensor(full, tensor.device_mesh, tensor.placements).to_local())
+        elif is_partitioned(tensor):
+            import deepspeed
+
+            with deepspeed.zero.GatheredParameters([tensor], modifier_rank=0):
+                if state:
+                    tensor.copy_(state[name])
+        else:
+            if state:
+                tensor.copy_(state[name])
+            if torch.distributed.is_initialized():
+                torch.distributed.broadcast(tensor.detach(), src=0)
+
+
+def full_shape(tensor: Tensor) -> torch.Size:
+    return getattr(tensor, "ds_shape", tensor.shape)
+
+
+@contextmanager
+def without_zero3() -> Iterator[None]:
+    """Build or load a whole model on one process, though transformers would partition it for ZeRO-3."""
+    reference = hf_deepspeed._hf_deepspeed_config_weak_ref
+    hf_deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        hf_deepspeed._hf_deepspeed_config_weak_ref = reference

@@ -1,0 +1,82 @@
+"""Passes without gradients over any number of sequences, in batches of similar length."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .architectures import Model
+from .forward import read_policy
+from .layout import Span
+from .modes import ppo_mode
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+FILLER_SPAN = Span([0, 0], [0], [0])
+
+
+def batches_by_length(lengths: Sequence[int], batch_size: int) -> list[list[int]]:
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    return [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+
+
+class Runner:
+    """Runs models in one process. The distributed back ends extend it."""
+
+    sharded = False
+
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = batch_size
+
+    def autocast(self) -> AbstractContextManager:
+        return nullcontext()
+
+    def sampling(self, policy: Model) -> AbstractContextManager:
+        """Around the many short passes that sampling takes."""
+        return nullcontext()
+
+    def call(self, model: Model, work: Callable[[], Result]) -> Result:
+        """Do `work`, which uses `model`."""
+        return work()
+
+    def most(self, count: int) -> int:
+        """How often to run a model that this process needs `count` times. Sharded weights need all to take part."""
+        return count
+
+    def map(
+        self,
+        model: Model,
+        work: Callable[[list[Item]], Sequence[Result]],
+        items: Sequence[Item],
+        lengths: Sequence[int],
+        filler: Item,
+    ) -> list[Result]:
+        """One result per item, in the items' order."""
+        batches = batches_by_length(lengths, self.batch_size)
+        results: dict[int, Result] = {}
+        with torch.no_grad(), ppo_mode(model):
+            for batch in batches:
+                results.update(zip(batch, self.call(model, partial(work, [items[i] for i in batch])), strict=True))
+            for _ in range(self.most(len(batches)) - len(batches)):
+                self.call(model, partial(work, [filler]))
+        return [results[index] for index in range(len(items))]
+
+    def read(
+        self, model: Model, reader: Callable[[list[Span]], Any], spans: Sequence[Span], positions: str
+    ) -> list[Tensor]:
+        """Split a reader's flat output into one CPU tensor per span, by the span field `positions`."""
+
+        def work(batch: list[Span]) -> Sequence[Tensor]:
+            return reader(batch).cpu().split([len(getattr(span, positions)) for span in batch])
+
+        return self.map(model, work, spans, [span.length for span in spans], FILLER_SPAN)
+
+    def logprobs(self, policy: Model, spans: Sequence[Span], temperature: float) -> list[Tensor]:
+        with self.autocast():
+            return self.read(
+                policy, lambda batch: read_policy(policy, batch, temperature).logprobs, spans, "logprobs_at"
+            )

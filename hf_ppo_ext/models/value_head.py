@@ -1,0 +1,153 @@
+"""A language model and a value head on one backbone."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers.utils import cached_file
+
+from ..distributed.tensors import whole_state
+from ..saving.exports import write_policy
+from ..saving.hub import HubRepos
+from .architectures import Model, base_of, refuse_unsupported_policy
+from .loading import hub_keywords, load_policy
+
+HEAD_FILE = "value_head.safetensors"
+HEAD_KEYS = ("v_head.summary.weight", "v_head.summary.bias")
+
+
+class ValueHead(nn.Module):
+    def __init__(self, hidden_size: int, dropout: float) -> None:
+        super().__init__()
+        self.dropout = nn.Dropout(dropout)
+        self.summary = nn.Linear(hidden_size, 1)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.summary(self.dropout(hidden_states).to(self.summary.weight))
+
+
+class AutoModelForCausalLMWithValueHead(nn.Module):
+    """`pretrained_model`, a causal language model, plus `v_head`, which gives a value at each token.
+
+    A new head starts at zero, or with `v_head_init_strategy="normal"` at random.
+    """
+
+    def __init__(
+        self,
+        pretrained_model: Model,
+        summary_dropout_prob: float | None = 0.1,
+        v_head_init_strategy: str | None = None,
+        v_head_initializer_range: float = 0.2,
+    ) -> None:
+        super().__init__()
+        refuse_unsupported_policy(pretrained_model)
+        if v_head_init_strategy not in (None, "normal"):
+            raise ValueError(f"v_head_init_strategy must be None or 'normal', but is {v_head_init_strategy!r}.")
+        self.pretrained_model = pretrained_model
+        head = base_of(pretrained_model).get_output_embeddings()
+        self.v_head = ValueHead(head.in_features, summary_dropout_prob or 0.0).to(head.weight.device)
+        nn.init.normal_(self.v_head.summary.weight, std=v_head_initializer_range if v_head_init_strategy else 0.0)
+        nn.init.zeros_(self.v_head.summary.bias)
+        self.train(pretrained_model.training)
+
+    @property
+    def config(self) -> Any:
+        return self.pretrained_model.config
+
+    @property
+    def is_peft_model(self) -> bool:
+        return isinstance(self.pretrained_model, PeftModel)
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: Any, peft_config: Any = None, **kwargs: Any
+    ) -> "AutoModelForCausalLMWithValueHead":
+        """Wrap a model, or load one by id or folder, with its value head if it was saved with one."""
+        head_settings = {
+            name: kwargs.pop(name)
+            for name in ("summary_dropout_prob", "v_head_init_strategy", "v_head_initializer_range")
+            if name in kwargs
+        }
+        model, head_state = pretrained_model_name_or_path, None
+        if isinstance(model, str | os.PathLike):
+            head_state = _read_head(os.fspath(model), hub_keywords(kwargs))
+            model = load_policy(os.fspath(model), **kwargs)
+        elif kwargs:
+            raise TypeError(f"{sorted(kwargs)} only apply when loading by id or folder.")
+        if peft_config is not None:
+            if isinstance(model, PeftModel):
+                raise ValueError("The model already has an adapter. Remove peft_config.")
+            model = get_peft_model(model, peft_config)
+        wrapped = cls(model, **head_settings)
+        if head_state is not None:
+            wrapped.v_head.load_state_dict({key.removeprefix("v_head."): head_state[key] for key in HEAD_KEYS})
+        return wrapped
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        past_key_values: Any = None,
+        attention_mask: Tensor | None = None,
+        return_past_key_values: bool = False,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
+        """`(logits, loss, values)`. The loss is None without `labels`."""
+        if past_key_values is not None:
+            kwargs["past_key_values"] = past_key_values
+        kwargs.update(output_hidden_states=True, return_dict=True)
+        output = self.pretrained_model(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
+        results = (output.logits.float(), output.loss, self.v_head(output.hidden_states[-1])[..., 0])
+        return (*results, output.past_key_values) if return_past_key_values else results
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        return self.pretrained_model.generate(*args, **kwargs)
+
+    def save_pretrained(self, save_directory: str | os.PathLike, max_shard_size: str = "50GB") -> None:
+        """Write the plain model or adapter, and the head beside it."""
+        write_policy(self.pretrained_model, Path(save_directory), max_shard_size)
+        save_file(whole_state(self.v_head.state_dict(prefix="v_head.")), Path(save_directory) / HEAD_FILE)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        commit_message: str = "Upload model",
+        private: bool | None = None,
+        token: str | None = None,
+        revision: str | None = None,
+    ) -> Any:
+        repos = HubRepos.open(repo_id, None, token=token, private=private, revision=revision)
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder)
+            return repos.upload_export(Path(folder), commit_message)
+
+
+def _read_head(name: str, source: dict[str, Any]) -> dict[str, Tensor] | None:
+    """The head from our own file, or from among the weights, where TRL's class put it."""
+
+    def find(filename: str) -> str | None:
+        return cached_file(name, filename, _raise_exceptions_for_missing_entries=False, **source)
+
+    def read(filename: str) -> dict[str, Tensor]:
+        if (path := find(filename)) is None:
+            return {}
+        if filename.endswith(".bin"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        with safe_open(path, "pt") as file:
+            return {key: file.get_tensor(key) for key in {*HEAD_KEYS} & {*file.keys()}}
+
+    for filename in (HEAD_FILE, "model.safetensors", "pytorch_model.bin"):
+        files = {filename}
+        if (index := find(f"{filename}.index.json")) is not None:
+            weight_map = json.loads(Path(index).read_text(encoding="utf-8"))["weight_map"]
+            files = {weight_map[key] for key in HEAD_KEYS if key in weight_map}
+        state = {key: tensor for file in files for key, tensor in read(file).items()}
+        if all(key in state for key in HEAD_KEYS):
+            return state
+    return None

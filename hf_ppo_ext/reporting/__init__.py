@@ -1,0 +1,1 @@
+"""Metrics, sampled completions and trackers."""

@@ -1,0 +1,73 @@
+"""Sampled completions: when they are due, and how they are shown and kept."""
+
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from transformers import TrainerCallback
+
+from ..config import OnPolicyConfig
+from ..rewards.scores import Scores
+from ..rollout.episodes import Episodes
+from ..saving.exports import COMPLETIONS_FOLDER
+from .text import for_console
+
+TEMPERATURE = 0.01  # nearly greedy, as in TRL, so that tables of different steps are comparable
+
+Record = dict[str, Any]
+
+
+class CompletionsSchedule(TrainerCallback):
+    def __init__(self, show: Callable[[], Any]) -> None:
+        self.show = show
+
+    def on_step_end(self, args: OnPolicyConfig, state: Any, control: Any, **kwargs: Any) -> None:
+        due = False
+        if args.generate_completions_strategy == "steps":
+            steps = args.generate_completions_steps or 1
+            due = state.global_step % (math.ceil(state.max_steps * steps) if steps < 1 else steps) == 0
+        elif args.generate_completions_strategy is None and args.num_sample_generations > 0:
+            due = (state.global_step - 1) % max(1, state.max_steps // args.num_sample_generations) == 0
+        if due:
+            self.show()
+
+    def on_epoch_end(self, args: OnPolicyConfig, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.generate_completions_strategy == "epoch":
+            self.show()
+
+
+def to_records(episodes: Episodes, scores: Scores | None, tokenizer: Any, step: int) -> list[Record]:
+    """With TRL's column names."""
+    totals = [None] * len(episodes) if scores is None else scores.totals.tolist()
+    return [
+        {
+            **episode.notes,
+            "step": step,
+            "query": tokenizer.decode(episode.prompt.ids, skip_special_tokens=True),
+            "model response": tokenizer.decode(episode.response),
+            "score": score,
+        }
+        for episode, score in zip(episodes, totals, strict=True)
+    ]
+
+
+def print_records(records: list[Record], step: int) -> None:
+    if not records:
+        return
+    table = Table("query", "model response", "score", title=f"Completions at step {step}", show_lines=True)
+    for record in records:
+        score = "" if record["score"] is None else f"{record['score']:.4g}"
+        table.add_row(*(Text(for_console(cell)) for cell in (record["query"], record["model response"], score)))
+    Console().print(table)
+
+
+def write_records(records: list[Record], output_dir: str, step: int) -> None:
+    folder = Path(output_dir) / COMPLETIONS_FOLDER
+    folder.mkdir(parents=True, exist_ok=True)
+    lines = (json.dumps(record, default=str) + "\n" for record in records)
+    (folder / f"step-{step:06d}.jsonl").write_text("".join(lines), encoding="utf-8")

@@ -1,0 +1,71 @@
+"""What Trainer's tracker callbacks do not carry: tables of completions, and the git commit."""
+
+import os
+from typing import Any
+
+import pandas
+from transformers import TrainerCallback
+from transformers.integrations import CometCallback, MLflowCallback, TensorBoardCallback, TrackioCallback, WandbCallback
+
+from ..saving.exports import COMPLETIONS_FOLDER
+from ..saving.provenance import GitState
+from .completions import Record
+from .text import for_markdown, markdown_table
+
+STEP_AXIS = "train/global_step"  # what Trainer's own metrics are plotted against
+
+
+class Trackers(TrainerCallback):
+    """Runs after the trackers' own callbacks, and writes to the runs that they opened."""
+
+    def __init__(self, callback_handler: Any, git: GitState | None) -> None:
+        self.handler, self.git = callback_handler, git
+        self.tensorboard_folder: str | None = None
+
+    def _find(self, kind: type) -> Any:
+        return next((callback for callback in self.handler.callbacks if isinstance(callback, kind)), None)
+
+    def _wandb(self) -> Any:
+        callback = self._find(WandbCallback)
+        return callback._wandb if callback and callback._wandb.run is not None else None
+
+    def _trackio(self) -> Any:
+        callback = self._find(TrackioCallback)
+        return callback._trackio if callback and callback._initialized else None
+
+    def _comet(self) -> Any:
+        return getattr(self._find(CometCallback), "_experiment", None)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not state.is_world_process_zero:
+            return
+        writer = getattr(self._find(TensorBoardCallback), "tb_writer", None)
+        if writer is not None:
+            self.tensorboard_folder = writer.get_logdir()
+        if self.git is None:
+            return
+        config = {"git_commit": self.git.commit, "git_dirty": self.git.dirty}
+        if writer is not None:
+            writer.add_text("git", markdown_table(list(config), [[str(value) for value in config.values()]]))
+        if wandb := self._wandb():
+            wandb.config.update(config, allow_val_change=True)
+            wandb.run.tags = tuple(dict.fromkeys([*(wandb.run.tags or ()), self.git.tag]))
+        if trackio := self._trackio():
+            trackio.config.update(config)
+        if experiment := self._comet():
+            experiment.log_parameters(config)
+        if mlflow := self._find(MLflowCallback):
+            mlflow._ml_flow.set_tags(config)
+
+    def log_completions(self, records: list[Record], step: int) -> None:
+        frame = pandas.DataFrame(records)
+        for tracker in filter(None, (self._wandb(), self._trackio())):
+            tracker.log({"completions": tracker.Table(dataframe=frame), STEP_AXIS: step})
+        if experiment := self._comet():
+            experiment.log_table(f"completions-{step}.csv", tabular_data=frame)
+        if self.tensorboard_folder is not None:
+            # A run of its own, so that the event files with the metrics can go to the Hub without the samples.
+            folder = os.path.join(self.tensorboard_folder, COMPLETIONS_FOLDER)
+            rows = [[for_markdown(cell) for cell in row] for row in frame.itertuples(index=False)]
+            with self._find(TensorBoardCallback)._SummaryWriter(log_dir=folder) as writer:
+                writer.add_text("completions", markdown_table([for_markdown(name) for name in frame], rows), step)

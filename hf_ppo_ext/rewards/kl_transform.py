@@ -1,0 +1,112 @@
+"""The KL penalty that keeps a policy near where it started."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..algorithm.advantages import at_last_slot, move_to_kept_slots
+from ..algorithm.kl import KL_ESTIMATORS, MAX_CONTROL_ERROR, adapt_kl_coef, estimate_kl
+from ..models.architectures import Model, refuse_unsupported_policy, vocabulary_size
+from ..models.copies import frozen_snapshot
+from ..models.runner import Runner
+from ..rollout.episodes import Episode, Episodes, Prompt, read_mask
+from ..rollout.prompts import token_ids
+from .scores import check_scores
+
+
+class KLRewards(NamedTuple):
+    """`[episodes, tokens]` tensors on the CPU, 0 wherever `mask` is False."""
+
+    rewards: Tensor
+    kl: Tensor
+    ref_logprobs: Tensor
+    mask: Tensor
+
+
+class KLRewardTransform:
+    """Turns rewards into `reward − coef × KL(actor ‖ reference)` per token.
+
+    Args:
+        actor: A causal language model. The reference is a frozen snapshot of it, taken now. Under PEFT the
+            snapshot shares the base weights.
+        coef: The weight of the penalty.
+        estimator: `k1`, `k2` or `k3`.
+        target: The KL per response that `update` steers towards. None keeps `coef` fixed.
+        horizon: The episodes over which `coef` changes by about a fifth at most.
+        temperature: The temperature at which the responses were sampled.
+        ref_model: A reference to use in place of the snapshot.
+        batch_size: Sequences in one forward pass.
+    """
+
+    def __init__(
+        self,
+        actor: Model,
+        coef: float = 0.05,
+        *,
+        estimator: str = "k1",
+        target: float | None = None,
+        horizon: int = 10_000,
+        temperature: float = 1.0,
+        ref_model: Model = None,
+        batch_size: int = 16,
+    ) -> None:
+        if estimator not in KL_ESTIMATORS:
+            raise ValueError(f"estimator must be one of {KL_ESTIMATORS}, but is {estimator!r}.")
+        if not (coef >= 0 and horizon > 0 and temperature > 0 and batch_size > 0):
+            raise ValueError("coef must be 0 or more, and horizon, temperature and batch_size above 0.")
+        if target is not None and not (target > 0 and coef > 0):
+            raise ValueError("An adaptive coefficient needs both target and coef above 0.")
+        self.actor = getattr(actor, "pretrained_model", actor)
+        refuse_unsupported_policy(self.actor)
+        self.reference = frozen_snapshot(self.actor) if ref_model is None else ref_model
+        self.coef, self.estimator, self.target, self.horizon = coef, estimator, target, horizon
+        self.temperature = temperature
+        self._runner = Runner(batch_size)
+
+    def __call__(
+        self,
+        queries: Sequence[Any],
+        responses: Sequence[Any],
+        rewards: Sequence[Any],
+        response_masks: Sequence[Any] | None = None,
+    ) -> KLRewards:
+        """Penalise `rewards`: for each response one number, which goes to its last token, or one per token.
+
+        Tokens where `response_masks` is 0 get no penalty, and pass their reward to the token before.
+        """
+        masks = [None] * len(queries) if response_masks is None else response_masks
+        if not len(queries) == len(responses) == len(masks):
+            raise ValueError(f"Got {len(queries)} queries, {len(responses)} responses and {len(masks)} masks.")
+        size, records = vocabulary_size(self.actor), []
+        for index, (query, response, mask) in enumerate(zip(queries, responses, masks, strict=True)):
+            prompt = Prompt(token_ids(query, size, f"queries[{index}]"), f"queries[{index}]")
+            tokens = token_ids(response, size, f"responses[{index}]")
+            records.append(Episode(prompt, tokens, actions=read_mask(mask, len(tokens), f"response_masks[{index}]")))
+        episodes = Episodes(records, response_length=0)
+        scores, mask = check_scores(rewards, episodes, "`rewards`"), episodes.policy_mask
+        logprobs = episodes.from_slots(self._runner.logprobs(self.actor, episodes.spans, self.temperature), mask)
+        earned = move_to_kept_slots(scores.per_token, mask) + at_last_slot(scores.final, mask)
+        return KLRewards(*(grid[:, :-1] for grid in self._penalise(earned, logprobs, episodes, self._runner)))
+
+    def _penalise(self, earned: Tensor, logprobs: Tensor, episodes: Episodes, runner: Runner) -> KLRewards:
+        """The part that the trainer shares. It brings its own log-probabilities, slots and back end."""
+        mask = episodes.policy_mask
+        ref_logprobs = episodes.from_slots(runner.logprobs(self.reference, episodes.spans, self.temperature), mask)
+        kl = torch.where(mask, estimate_kl(logprobs, ref_logprobs, self.estimator), 0)
+        return KLRewards(earned - self.coef * kl, kl, ref_logprobs, mask)
+
+    def update(self, kl: float, episodes: int) -> None:
+        """Adapt the coefficient, given the mean KL per response of the latest `episodes`."""
+        if self.target is not None:
+            if episodes * MAX_CONTROL_ERROR >= self.horizon:
+                raise ValueError(f"The KL horizon {self.horizon} is too short for {episodes} episodes. Raise it.")
+            self.coef = adapt_kl_coef(self.coef, float(kl), self.target, episodes, self.horizon)
+
+    def state_dict(self) -> dict[str, float]:
+        """What `update` changes. The reference is not in it."""
+        return {"coef": self.coef}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self.coef = state["coef"]

@@ -1,0 +1,159 @@
+"""Which rows each process sees, and which are checked before training."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from accelerate.data_loader import DataLoaderShard
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from ..config import OnPolicyConfig
+from ..distributed.ranks import Ranks
+
+Row = tuple[int, Any]  # a row's index in its dataset, and the row
+
+# Tokenizing every prompt would hold up the start on a large dataset. The rest are checked as they are drawn.
+MAX_CHECKED_ROWS = 2000
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset | datasets.IterableDataset) or not hasattr(dataset, "__getitem__")
+
+
+def count_rows(dataset: Any) -> int | None:
+    return len(dataset) if hasattr(dataset, "__len__") else None
+
+
+def each_row(dataset: Any) -> Iterator[Row]:
+    return enumerate(dataset) if is_stream(dataset) else ((index, dataset[index]) for index in range(len(dataset)))
+
+
+def rows_to_check(dataset: Any) -> list[Row]:
+    """All rows of a small dataset, and the shortest and longest of a large one. A stream is not read ahead."""
+    if is_stream(dataset):
+        return []
+    indices = np.arange(len(dataset))
+    if len(dataset) > MAX_CHECKED_ROWS:
+        sizes = _prompt_sizes(dataset)
+        ranked = indices if sizes is None else np.argsort(sizes, kind="stable")
+        indices = np.sort(np.concatenate([ranked[: MAX_CHECKED_ROWS // 2], ranked[-MAX_CHECKED_ROWS // 2 :]]))
+    return [(index, dataset[index]) for index in indices.tolist()]
+
+
+def _prompt_sizes(dataset: Any) -> np.ndarray | None:
+    """Each prompt's tokens or bytes, from Arrow's offsets alone."""
+    if not isinstance(dataset, datasets.Dataset):
+        return None
+    name = next((name for name in ("input_ids", "prompt") if name in dataset.column_names), None)
+    if name is None:
+        return None
+    sizes = np.concatenate([_sizes(chunk) for chunk in dataset.data.column(name).chunks])
+    selection = dataset._indices  # reading through `shuffle` or `select` goes row by row
+    return sizes if selection is None else sizes[selection.column(0).to_numpy()]
+
+
+def _sizes(column: pa.Array) -> np.ndarray:
+    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        return pc.binary_length(column).fill_null(0).to_numpy()
+    if not hasattr(column.type, "value_type"):
+        return np.zeros(len(column))
+    item = column.type.value_type
+    if pa.types.is_struct(item) and "content" in item.names:
+        message_sizes = _sizes(pc.struct_field(pc.list_flatten(column), "content"))
+        return np.bincount(pc.list_parent_indices(column).to_numpy(), message_sizes, len(column))
+    return pc.list_value_length(column).fill_null(0).to_numpy()
+
+
+class _Indexed(torch.utils.data.Dataset):
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Row:
+        return index, self.dataset[index]
+
+
+class _EpochOrder:
+    """This process's rows in an epoch of whole rollouts. Fewer prompts than one rollout are repeated."""
+
+    def __init__(self, num_rows: int, rollout_size: int, seed: int | None, ranks: Ranks) -> None:
+        self.num_rows, self.seed, self.ranks = num_rows, seed, ranks
+        self.size = max(1, num_rows // rollout_size) * rollout_size
+        self.epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self.size // self.ranks.size
+
+    def __iter__(self) -> Iterator[int]:
+        order = np.arange(self.num_rows)
+        if self.seed is not None:
+            np.random.default_rng([self.seed, self.epoch]).shuffle(order)
+        return map(int, np.resize(order, self.size)[self.ranks.index :: self.ranks.size])
+
+
+class _Endless(IterableDataset):
+    """This process's rows of a stream that starts again when it ends."""
+
+    def __init__(self, dataset: Any, ranks: Ranks) -> None:
+        self.dataset, self.ranks = dataset, ranks
+
+    def _all_rows(self) -> Iterator[Row]:
+        for epoch in itertools.count():
+            if hasattr(self.dataset, "set_epoch"):
+                self.dataset.set_epoch(epoch)
+            row = None
+            for row in enumerate(self.dataset):
+                yield row
+            if row is None:
+                raise ValueError("train_dataset yields no rows. It must be a stream that can be read again.")
+
+    def __iter__(self) -> Iterator[Row]:
+        return itertools.islice(self._all_rows(), self.ranks.index, None, self.ranks.size)
+
+
+class _EveryRowOnce(IterableDataset):
+    """This process's batches. All processes get as many, so some of the last may be empty."""
+
+    def __init__(self, dataset: Any, batch_size: int, ranks: Ranks) -> None:
+        self.dataset, self.batch_size, self.ranks = dataset, batch_size, ranks
+
+    def __iter__(self) -> Iterator[list[Row]]:
+        rows = each_row(self.dataset)
+        while batch := list(itertools.islice(rows, self.batch_size * self.ranks.size)):
+            yield batch[self.ranks.index :: self.ranks.size]
+
+
+def training_loader(dataset: Any, args: OnPolicyConfig, ranks: Ranks) -> DataLoader:
+    """Micro-batches of `(index, row)` pairs."""
+    options: dict[str, Any] = {"collate_fn": list, "generator": torch.Generator()}  # leave torch's own seed alone
+    if is_stream(dataset):
+        return DataLoaderShard(_Endless(dataset, ranks), batch_size=args.per_device_train_batch_size, **options)
+    seed = args.seed if args.data_seed is None else args.data_seed
+    assert args.batch_size is not None
+    order = _EpochOrder(
+        len(dataset), args.batch_size, seed if args.train_sampling_strategy == "random" else None, ranks
+    )
+    return DataLoaderShard(
+        _Indexed(dataset),
+        batch_sampler=BatchSampler(order, args.per_device_train_batch_size, drop_last=True),
+        num_workers=args.dataloader_num_workers,
+        persistent_workers=args.dataloader_persistent_workers,
+        prefetch_factor=args.dataloader_prefetch_factor,
+        multiprocessing_context=args.dataloader_multiprocessing_context,
+        **options,
+    )
+
+
+def evaluation_loader(dataset: Any, batch_size: int, ranks: Ranks) -> DataLoader:
+    rows = _EveryRowOnce(dataset, batch_size, ranks)
+    return DataLoader(rows, batch_size=None, collate_fn=list, generator=torch.Generator())

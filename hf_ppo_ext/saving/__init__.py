@@ -1,0 +1,1 @@
+"""Exports, checkpoints, model cards and the Hub."""

@@ -1,0 +1,178 @@
+"""Tiny models, prompts and trainers."""
+
+import copy
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+
+from hf_ppo_ext import PPOConfig, PPOTrainer
+
+PAD, EOS, UNK = 0, 1, 2
+WORDS = ["<pad>", "<eos>", "<unk>", "user", "assistant", "[/INST]", *(f"w{index}" for index in range(6, 32))]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m['role'] }} {{ m['content'] }} <eos> {% endfor %}"
+    "{% if add_generation_prompt %}assistant {% endif %}"
+)
+DECODER = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 96,
+}
+SMALL_HEADS = {**DECODER, "head_dim": 8}
+FAMILIES = {
+    "cohere": {**DECODER, "logit_scale": 0.5},
+    "gemma": SMALL_HEADS,
+    "gemma2": {**SMALL_HEADS, "sliding_window": 6, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None},
+    "gemma3_text": {**SMALL_HEADS, "sliding_window": 14, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 96},
+    "gpt_neox": {key: value for key, value in DECODER.items() if key != "num_key_value_heads"},
+    "granite": {**DECODER, "logits_scaling": 2.0},
+    "llama": DECODER,
+    "mistral": {**DECODER, "sliding_window": 5},
+    "mixtral": {**DECODER, "num_local_experts": 3},
+    "olmo2": DECODER,
+    "phi": DECODER,
+    "phi3": {**DECODER, "original_max_position_embeddings": 96},
+    "qwen2": {**DECODER, "tie_word_embeddings": True},
+    "qwen3": SMALL_HEADS,
+    "qwen3_moe": {**DECODER, "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "smollm3": DECODER,
+    "stablelm": DECODER,
+    "starcoder2": DECODER,
+    # These take the plain paths.
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "falcon": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "attention_dropout": 0.2},
+    "gptj": {"n_embd": 32, "n_layer": 2, "n_head": 4, "rotary_dim": 4, "n_positions": 96},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "opt": {"hidden_size": 32, "ffn_dim": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "init_std": 0.15}
+    | {"word_embed_proj_dim": 16, "max_position_embeddings": 96},
+}
+
+
+def tokenizer(words=WORDS, **settings):
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    defaults = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>", "padding_side": "left"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **{**defaults, "chat_template": CHAT_TEMPLATE, **settings})
+
+
+def config(family, **settings):
+    tokens = {"vocab_size": len(WORDS), "pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": None}
+    return AutoConfig.for_model(family, **{**tokens, "initializer_range": 0.15, **FAMILIES[family], **settings})
+
+
+def policy(family="llama", seed=0, attention=None, **settings):
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(config(family, **settings), attn_implementation=attention).eval()
+
+
+def classifier(family="llama", seed=1, num_labels=1, **settings):
+    torch.manual_seed(seed)
+    return AutoModelForSequenceClassification.from_config(config(family, num_labels=num_labels, **settings)).eval()
+
+
+def lora(**settings):
+    return LoraConfig(**{"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM", **settings})
+
+
+def ragged(count, seed=0, shortest=1, longest=11):
+    generator = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(shortest, longest + 1, (count,), generator=generator).tolist()
+    return [torch.randint(6, len(WORDS), (length,), generator=generator).tolist() for length in lengths]
+
+
+def text(ids):
+    return " ".join(WORDS[index] for index in ids)
+
+
+def prompts(count=16, seed=0):
+    return Dataset.from_dict({"prompt": [text(ids) for ids in ragged(count, seed)]})
+
+
+def high_tokens(completion_ids, **kwargs):
+    return [sum(token >= 20 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def settings(folder, **overrides):
+    defaults = {
+        "use_cpu": True,
+        "per_device_train_batch_size": 4,
+        "per_device_eval_batch_size": 4,
+        "max_steps": 2,
+        "response_length": 6,
+        "stop_token": "eos",
+        "num_ppo_epochs": 2,
+        "learning_rate": 1e-2,
+        "num_sample_generations": 0,
+        "save_strategy": "steps" if "save_steps" in overrides else "no",
+        "disable_tqdm": True,
+    }
+    return PPOConfig(str(folder), **{**defaults, **overrides})
+
+
+def trainer(folder, family="llama", **overrides):
+    """Keywords go to PPOConfig if it has such a field, else to the trainer."""
+    fields = {name: overrides.pop(name) for name in list(overrides) if name in PPOConfig.__dataclass_fields__}
+    parts = {"processing_class": tokenizer(), "train_dataset": prompts(), **overrides}
+    if "reward_model" not in parts:
+        parts.setdefault("reward_funcs", high_tokens)
+    if "model" not in parts:
+        parts["model"] = policy(family)
+    return PPOTrainer(settings(folder, **fields), **parts)
+
+
+def trained(folder, family="llama", **overrides):
+    result = trainer(folder, family, **overrides)
+    result.train()
+    return result
+
+
+SGD = {"optim": "sgd", "learning_rate": 0.05, "lr_scheduler_type": "constant"}
+
+
+def weights(model):
+    return copy.deepcopy(getattr(model, "model_wrapped", model).state_dict())
+
+
+def distance(first, second):
+    """The largest difference between the weights of two trainers, models or state dicts."""
+    first, second = (state if isinstance(state, dict) else weights(state) for state in (first, second))
+    assert first.keys() == second.keys()
+    return max((first[name].float() - second[name].float()).abs().max().item() for name in first)
+
+
+def logs(trainer):
+    """Each update's line, without its timings."""
+    lines = [line for line in trainer.state.log_history if "loss" in line]
+    return [{key: value for key, value in line.items() if not key.startswith(("time/", "eps"))} for line in lines]
+
+
+def column(trainer, name):
+    return [line[name] for line in trainer.state.log_history if name in line]
+
+
+def plain_logprobs(model, prompt, response, temperature=1.0):
+    """One unbatched, unpadded pass through the model's own forward."""
+    logits = model(input_ids=torch.tensor([[*prompt, *response]])).logits[0, len(prompt) - 1 : -1]
+    return (logits.float() / temperature).log_softmax(-1)[range(len(response)), response]
+
+
+def plain_values(critic, ids):
+    backbone = getattr(critic, critic.base_model_prefix)
+    return critic.score(backbone(input_ids=torch.tensor([ids]), output_hidden_states=True).hidden_states[-1])[0, :, 0]
+
+
+def replay(responses, **extra):
+    """A rollout_func that answers the prompts with fixed responses."""
+
+    def rollout(contents, trainer):
+        ids = trainer.processing_class(contents)["input_ids"]
+        return {"prompt_ids": ids, "completion_ids": responses[: len(ids)], "logprobs": None, **extra}
+
+    return rollout
