@@ -28,6 +28,7 @@ from .distributed.ranks import Ranks
 from .rollout.datasets import Row, count_rows, evaluation_loader, training_loader
 from .saving.checkpoints import read_state
 from .trainer_saving import SavingTrainer
+from .update.allocator import keep_freed_memory
 
 UNKNOWN_LENGTH = sys.maxsize
 
@@ -91,10 +92,12 @@ class OnPolicyTrainer(SavingTrainer):
                 self.accelerator.deepspeed_engine_wrapped,
                 None,
             )
+        keep_freed_memory(self.args.device, True)
         try:
             output = super().train(checkpoint, trial, ignore_keys_for_eval)
         finally:
             self.is_in_train = False
+            keep_freed_memory(self.args.device, False)
         self._finish_run()
         return output
 
@@ -250,6 +253,7 @@ class OnPolicyTrainer(SavingTrainer):
         self._globalstep_last_logged = self.state.global_step
         self._initial_num_input_tokens_seen = self.state.num_input_tokens_seen
         self._own_loop_open = True
+        keep_freed_memory(args.device, True)
         planned = self.state.max_steps
         self.state.max_steps = 0 if planned == UNKNOWN_LENGTH else planned  # the progress bar's total
         self.control = self.callback_handler.on_train_begin(args, self.state, self.control)
@@ -313,5 +317,6 @@ class OnPolicyTrainer(SavingTrainer):
                 self._load_best_model()
             self.control = handler.on_train_end(args, self.state, self.control)
             self._own_loop_open = False
+            keep_freed_memory(args.device, False)
             self._finish_run()
         return {"lr": rate, "learning_rate": rate} | ({} if grad_norm is None else {"grad_norm": float(grad_norm)})

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
@@ -14,9 +15,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from .architectures import Model
 
 
+# With few rows, a CPU's product is bound by reading the weights, and BLAS streams its left operand about twice as fast.
+MAX_FEW_ROWS = 64
+
+
 @contextmanager
-def ppo_mode(model: Model) -> Iterator[None]:
-    """Eval mode, which silences every kind of dropout, but with activation checkpointing still at work."""
+def _overriding() -> Iterator[Callable[[nn.Module, str, Any], None]]:
+    """Set attributes of modules until the block ends."""
     with ExitStack() as undo:
 
         def override(module: nn.Module, name: str, value: Any) -> None:
@@ -27,6 +32,13 @@ def ppo_mode(model: Model) -> Iterator[None]:
                 undo.callback(attributes.pop, name)
             attributes[name] = value
 
+        yield override
+
+
+@contextmanager
+def ppo_mode(model: Model) -> Iterator[None]:
+    """Eval mode, which silences every kind of dropout, but with activation checkpointing still at work."""
+    with _overriding() as override:
         for module in model.modules():
             checkpointed = isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing
             if module.training != checkpointed:
@@ -34,11 +46,29 @@ def ppo_mode(model: Model) -> Iterator[None]:
             if checkpointed:
                 checkpoint = partial(_checkpoint_in_eval_mode, module, module._gradient_checkpointing_func)
                 override(module, "_gradient_checkpointing_func", checkpoint)
-            if type(module) is NewGELUActivation:
+            if type(module) is NewGELUActivation and "forward" not in vars(module):
                 override(module, "forward", _fused_gelu)
             if isinstance(module, PreTrainedModel):  # packed rows come without a mask on purpose
                 override(module, "warn_if_padding_and_no_attention_mask", _say_nothing)
         yield
+
+
+@contextmanager
+def decoding_mode(model: Model) -> Iterator[None]:
+    """Linear layers that suit one token per row."""
+    with _overriding() as override:
+        for module in model.modules():
+            if type(module) is nn.Linear and module.weight.device.type == "cpu" and "forward" not in vars(module):
+                override(module, "forward", partial(_linear_for_few_rows, module))
+        yield
+
+
+def _linear_for_few_rows(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    rows = inputs.reshape(-1, layer.in_features)
+    if len(rows) > MAX_FEW_ROWS or inputs.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        return functional.linear(inputs, layer.weight, layer.bias)
+    outputs = (layer.weight @ rows.T).T.contiguous().view(*inputs.shape[:-1], -1)
+    return outputs if layer.bias is None else outputs.add_(layer.bias)
 
 
 def _say_nothing(*inputs: Any) -> None:

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 # Logits in a tile. On a CPU a tile should stay in cache; an accelerator wants few, large kernels.
-CPU_TILE = 2**20
+CPU_TILE = 2**18
 ACCELERATOR_TILE = 2**26
-MIN_TILE_WIDTH = 256
+MIN_TILE_WIDTH = 512
 # Up to this many logits (128 MiB) are kept for the backward pass. More are computed again.
 MAX_KEPT_LOGITS = 2**25
 # Stands in for −inf, which a model may give to forbidden tokens and which would make the entropy NaN.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..models.architectures import Model, is_fast_family
+from ..models.modes import decoding_mode
 from ..models.runner import Runner
 from .decoding import Sample, decode_fast, decode_plain
 
@@ -39,11 +40,8 @@ def sample(
 
     # Compiled layers would be traced again for each layer's cache.
     compiled = any(module._compiled_call_impl is not None for module in policy.modules())
-    with (
-        runner.autocast(),
-        runner.sampling(policy),
-        torch.compiler.set_stance("force_eager") if compiled else nullcontext(),
-    ):
+    eager = torch.compiler.set_stance("force_eager") if compiled else nullcontext()
+    with eager, runner.autocast(), runner.sampling(policy), decoding_mode(policy):
         items = list(zip(prompts, noise, strict=True))
         samples = runner.map(policy, work, items, [len(ids) for ids in prompts], ([0], torch.zeros(length, 2)))
     if not all(result.logprobs.isfinite().all() for result in samples):

@@ -1,0 +1,108 @@
+"""TRL-default PPO, our verifiable-reward recipe and trl's GRPOTrainer on a task with a delayed reward.
+
+    python examples/compare_grpo.py
+
+The task is a walk. The prompt names a goal on a line, each response token steps left, right or not at all, and the
+only reward comes after the last step: 1 at the goal, falling to 0 four places away.
+
+Every method gets the same model, episodes, rollout size and temperature, and the same tuning: three learning rates
+on one seed. The best is then run on three other seeds. The final reward is the mean of the last tenth of the updates.
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import yaml
+from datasets import Dataset
+from transformers import PrinterCallback
+from trl import GRPOConfig, GRPOTrainer
+from word_models import word_model
+
+from hf_ppo_ext import PPOConfig, PPOTrainer
+
+GOALS = [-9, -6, -3, 0, 3, 6, 9]
+STEPS, ROLLOUT, REACH = 16, 32, 4
+LEARNING_RATES, TUNING_SEED, SEEDS = (1e-4, 3e-4, 1e-3), 0, (1, 2, 3)
+SMOOTHING = 5  # updates
+RECIPE = yaml.safe_load((Path(__file__).parent / "recipes" / "verifiable.yaml").read_text())
+DEFAULT, OURS, GRPO = "PPO, TRL's defaults", "PPO, verifiable recipe", "GRPO"
+
+
+def learning_curve(method, learning_rate, seed, updates, folder):
+    """The mean reward of each rollout."""
+    curve = []
+
+    def near_goal(completions, goal, **kwargs):
+        ends = [text.split().count("right") - text.split().count("left") for text in completions]
+        rewards = [max(0.0, 1 - abs(end - target) / REACH) for end, target in zip(ends, goal, strict=True)]
+        curve.append(float(np.mean(rewards)))
+        return rewards
+
+    model, tokenizer = word_model(["left", "right", "wait", *(f"goal{goal}" for goal in GOALS)], seed)
+    prompts = Dataset.from_list([{"prompt": f"goal{goal}", "goal": goal} for goal in GOALS] * ROLLOUT)
+    shared = {"output_dir": folder, "max_steps": updates, "seed": seed, "learning_rate": learning_rate}
+    shared |= {"per_device_train_batch_size": ROLLOUT, "gradient_accumulation_steps": 1, "temperature": 1.0}
+    shared |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True}
+    parts = {"model": model, "processing_class": tokenizer, "reward_funcs": near_goal, "train_dataset": prompts}
+    if method == GRPO:
+        trainer = GRPOTrainer(args=GRPOConfig(**shared, max_completion_length=STEPS, gradient_checkpointing=False), **parts)
+    else:
+        critic_rate = learning_rate * RECIPE["value_learning_rate"] / RECIPE["learning_rate"]
+        settings = (RECIPE | {"value_learning_rate": critic_rate} if method == OURS else {}) | shared
+        settings |= {"response_length": STEPS, "stop_token": "eos", "num_sample_generations": 0}
+        trainer = PPOTrainer(args=PPOConfig(**settings), **parts)
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    return curve
+
+
+def final(curves):
+    curves = np.asarray(curves)
+    return curves[..., -max(1, curves.shape[-1] // 10) :].mean(axis=-1)
+
+
+def smooth(curve):
+    return np.array([np.mean(curve[max(0, end - SMOOTHING) : end]) for end in range(1, len(curve) + 1)])
+
+
+def report(results, folder):
+    bar = final(results[DEFAULT]["curves"]).mean()
+    figure, panel = plt.subplots(figsize=(7, 4), layout="constrained")
+    print(f"\nmethod                   rate    final reward by seed   episodes to reach {bar:.2f}")
+    for method, result in results.items():
+        curves = np.array([smooth(curve) for curve in result["curves"]])
+        episodes = ROLLOUT * np.arange(1, curves.shape[1] + 1)
+        reached = episodes[curves.mean(axis=0) >= bar]
+        finals = " ".join(f"{value:.2f}" for value in final(result["curves"]))
+        print(f"{method:24} {result['rate']:<7g} {finals:22} {reached[0] if len(reached) else 'never'}")
+        panel.plot(episodes, curves.mean(axis=0), label=method)
+        panel.fill_between(episodes, curves.min(axis=0), curves.max(axis=0), alpha=0.2)
+    panel.set(xlabel="episodes", ylabel="reward", title="Mean and range of three seeds")
+    panel.legend()
+    figure.savefig(folder / "compare_grpo.png", dpi=100)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--output_dir", type=Path, default="outputs/compare_grpo")
+    parser.add_argument("--updates", type=int, default=80)
+    options = parser.parse_args()
+
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for method in (DEFAULT, OURS, GRPO):
+            tuning = {rate: final(learning_curve(method, rate, TUNING_SEED, options.updates, folder)) for rate in LEARNING_RATES}
+            rate = max(tuning, key=tuning.get)
+            print(f"{method}: final reward by learning rate", {key: round(float(value), 2) for key, value in tuning.items()}, flush=True)
+            results[method] = {"rate": rate, "curves": [learning_curve(method, rate, seed, options.updates, folder) for seed in SEEDS]}
+    options.output_dir.mkdir(parents=True, exist_ok=True)
+    (options.output_dir / "curves.json").write_text(json.dumps(results))
+    report(results, options.output_dir)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+"""The entry point: picks the subcommand, and turns users' errors into one line."""
+
+import os
+import sys
+
+from ..reporting.text import for_console
+from . import train, value
+
+USAGE = """usage: hf-ppo train [--config run.yaml] [flags]    train a policy with PPO
+       hf-ppo value CRITIC TEXT [--json]           show a critic's value at each token
+
+Add --help to a command for its flags."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
+    command = {"train": train.run, "value": value.run}.get(name)
+    if name in ("-h", "--help"):
+        print(USAGE)
+        return
+    if command is None:
+        sys.exit(USAGE)
+    try:
+        command(rest)
+    except (ArithmeticError, ImportError, OSError, RuntimeError, TypeError, ValueError) as error:
+        if os.environ.get("HF_PPO_TRACEBACK"):
+            raise
+        sys.exit(f"hf-ppo: error: {for_console(' '.join(str(error).split()))}")

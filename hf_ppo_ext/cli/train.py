@@ -1,0 +1,155 @@
+"""`hf-ppo train`: a whole job from flags or a YAML file."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import yaml
+from datasets import load_dataset
+from transformers import AutoModelForSequenceClassification
+from trl import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_quantization_config
+
+from ..config import PPOConfig, setting
+from ..config_checks import refuse_old_keywords
+from ..models.loading import find_tokenizer, load_policy
+from ..trainer import PPOTrainer
+from .prompt_files import SUFFIXES, read_prompt_file
+
+SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods")
+
+
+@dataclass
+class JobArguments(ScriptArguments):
+    eval_dataset_name: str | None = setting(None, "A file or Hub id of held-out prompts.")
+    reward_funcs: list[str] | None = setting(None, "Dotted paths of functions, such as my_rewards.exact_match.")
+    value_model_path: str | None = setting(None, "Where to load the critic from. Default: a copy, as in PPOTrainer.")
+    value_use_peft: bool = setting(False, "Train the critic through an adapter with the --lora_* settings.")
+    trust_remote_code: bool = setting(False, "Run the code in the policy's repo.")
+
+
+@dataclass
+class JobConfig(PPOConfig):
+    stop_token: str | None = setting("auto", "`eos`, or `none` for no stop token. Default: EOS.")  # type: ignore[assignment]
+    sft_model_path: str | None = setting(None, "Another name for --model_name_or_path.")  # type: ignore[assignment]
+    reward_model_path: str | None = setting(None, "A reward model's id or folder.")  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        default = "eos" if self.stop_token_id is None else None
+        self.stop_token = {"auto": default, "none": None}.get(str(self.stop_token).lower(), self.stop_token)
+        super().__post_init__()
+
+
+class _Parser(TrlParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message}. See hf-ppo train --help.")
+
+
+def parse(arguments: list[str]) -> tuple[JobArguments, JobConfig, ModelConfig]:
+    parser = _Parser((JobArguments, JobConfig, ModelConfig), prog="hf-ppo train", allow_abbrev=False)
+    arguments = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
+    if arguments[-1:] == ["--config"]:
+        parser.error("--config needs the path of a YAML file")
+    try:
+        job, args, model, unknown = parser.parse_args_and_config(arguments, return_remaining_strings=True)
+    except (yaml.YAMLError, UnicodeError) as error:
+        raise ValueError(f"Cannot read {arguments[arguments.index('--config') + 1]} as UTF-8 YAML: {error}") from error
+    if unknown:
+        names = [word[2:].split("=")[0] for word in unknown if word.startswith("--")]
+        refuse_old_keywords("hf-ppo train", names)
+        parser.error(f"Unknown settings: {', '.join(names or unknown)}")
+    if job.ignore_bias_buffers:
+        parser.error("--ignore_bias_buffers is not supported")
+    return job, args, model
+
+
+def find_reward(path: str) -> Any:
+    """The function at a dotted path, which may start in the current folder."""
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    module_name, _, name = path.rpartition(".")
+    if "/" in path or name == "py":
+        raise ValueError(f"--reward_funcs takes module.function, not {path}. For a model, use --reward_model_path.")
+    try:
+        function = getattr(importlib.import_module(module_name or "trl.rewards"), name)
+    except Exception as error:
+        raise ValueError(f"Cannot load the reward function {path}: {error!r}. Give it as module.function.") from error
+    if not callable(function):
+        raise ValueError(f"The reward {path} is not a function.")
+    return function
+
+
+def _is_file(name: str) -> bool:
+    return os.path.isfile(name) or name.lower().endswith(SUFFIXES + SPREADSHEET_SUFFIXES)
+
+
+def load_prompts(name: str, split: str, job: JobArguments) -> Any:
+    if _is_file(name):
+        if job.dataset_config or job.dataset_train_split != "train":
+            raise ValueError(f"{name} is one file. Remove --dataset_config and --dataset_train_split.")
+        dataset = read_prompt_file(Path(name))
+        return dataset.to_iterable_dataset() if job.dataset_streaming else dataset
+    dataset = load_dataset(name, job.dataset_config, split=split, streaming=job.dataset_streaming)
+    if dataset.column_names and not {"prompt", "input_ids"} & {*dataset.column_names}:
+        raise ValueError(f"{name} has no `prompt` column, only {dataset.column_names}.")
+    return dataset
+
+
+def load_held_out(job: JobArguments, args: JobConfig) -> Any:
+    if job.eval_dataset_name is None and not (args.do_eval or args.eval_on_start):
+        return None
+    if job.eval_dataset_name is None and _is_file(job.dataset_name):
+        raise ValueError(f"{job.dataset_name} has no test split. Name the held-out file with --eval_dataset_name.")
+    return load_prompts(job.eval_dataset_name or job.dataset_name, job.dataset_test_split, job)
+
+
+def run(arguments: list[str]) -> None:
+    job, args, model = parse(arguments)
+    policy_name = model.model_name_or_path or args.sft_model_path
+    if not policy_name or not job.dataset_name:
+        raise ValueError("Give --model_name_or_path and --dataset_name. See hf-ppo train --help.")
+    if args.sft_model_path not in (None, policy_name):
+        raise ValueError("--model_name_or_path and --sft_model_path both name the policy. Keep one.")
+    if not job.reward_funcs and not args.reward_model_path:
+        raise ValueError("Give a reward: --reward_funcs module.function, or --reward_model_path.")
+    paths = job.reward_funcs.split() if isinstance(job.reward_funcs, str) else job.reward_funcs or []
+    rewards = [find_reward(path) for path in paths]
+    with args.main_process_first():
+        train_dataset = load_prompts(job.dataset_name, job.dataset_train_split, job)
+        eval_dataset = load_held_out(job, args)
+
+    dtype = model.dtype if model.dtype in ("auto", None) else getattr(torch, model.dtype)
+    source = {"revision": model.model_revision, "trust_remote_code": job.trust_remote_code}
+    loading = {"dtype": dtype, "attn_implementation": model.attn_implementation}
+    if (quantization := get_quantization_config(model)) is not None:
+        loading_policy = {**loading, "quantization_config": quantization, "device_map": {"": args.device}}
+    else:
+        loading_policy = loading
+    extra, args.model_init_kwargs = args.model_init_kwargs or {}, None
+    critic = None
+    if job.value_model_path:
+        critic = AutoModelForSequenceClassification.from_pretrained(job.value_model_path, num_labels=1, **loading)
+    value_adapter = None
+    if job.value_use_peft:
+        value_adapter = get_peft_config(ModelConfig(**{**vars(model), "use_peft": True, "lora_task_type": "SEQ_CLS"}))
+    trainer = PPOTrainer(
+        args,
+        find_tokenizer(policy_name, **source),
+        load_policy(policy_name, **{**source, **loading_policy, **dict(extra)}),
+        reward_model=args.reward_model_path,
+        train_dataset=train_dataset,
+        value_model=critic,
+        eval_dataset=eval_dataset,
+        peft_config=get_peft_config(model),
+        reward_funcs=rewards,
+        value_peft_config=value_adapter,
+    )
+    trainer.create_model_card(dataset_name=job.dataset_name)
+    trainer.train()
+    if args.do_eval and args.eval_strategy == "no":
+        trainer.evaluate()
+    trainer.save_model()

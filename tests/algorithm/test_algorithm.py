@@ -1,0 +1,91 @@
+"""Hand-worked numbers and identities."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import tensor
+from torch.testing import assert_close
+
+from hf_ppo_ext.algorithm import advantages, kl, losses, statistics
+
+T, F = True, False
+
+
+def test_gae_by_hand():
+    # δ = 1 + .5·2 − 1 = 1, 0 + .5·4 − 2 = 0, 3 − 4 = −1. With γλ = .25: −1, −.25, .9375.
+    rewards, values = tensor([[1.0, 0, 3, 9]]), tensor([[1.0, 2, 4, 9]])
+    result = advantages.generalized_advantages(rewards, values, tensor([[T, T, T, F]]), 0.5, 0.5)
+    assert_close(result, tensor([[0.9375, -0.25, -1, 0]]))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_gae_reduces_to_returns_and_to_one_step_errors_across_masked_slots(seed):
+    torch.manual_seed(seed)
+    rewards, values, mask = torch.randn(2, 12), torch.randn(2, 12), torch.rand(2, 12) > 0.3
+    result = advantages.generalized_advantages(rewards, values, mask, 1.0, tensor([1.0, 0.0]))
+    (r0, r1), (v0, v1) = ([row[kept] for row, kept in zip(grid, mask, strict=True)] for grid in (rewards, values))
+    assert_close(result[0, mask[0]], r0.flip(0).cumsum(0).flip(0) - v0)
+    assert_close(result[1, mask[1]], r1 + torch.cat([v1[1:], torch.zeros(1)]) - v1)
+    assert not result[~mask].any()
+
+
+def test_length_adaptive_lambda_is_clamped():
+    assert_close(advantages.length_adaptive_lambda(tensor([5, 20, 100]), 0.05), tensor([0, 0, 0.8]))
+
+
+def test_rewards_move_to_kept_slots():
+    mask = tensor([[F, T, F, T, F]])
+    assert_close(advantages.move_to_kept_slots(tensor([[1.0, 2, 4, 8, 16]]), mask), tensor([[0.0, 7, 0, 24, 0]]))
+    assert_close(advantages.at_last_slot(tensor([3.0]), mask), tensor([[0.0, 0, 0, 3, 0]]))
+
+
+@pytest.mark.parametrize(("name", "expected"), [("k1", math.log(2)), ("k2", 0.2402265), ("k3", math.log(2) - 0.5)])
+def test_kl_estimators(name, expected):
+    assert kl.estimate_kl(tensor(0.5).log(), tensor(0.25).log(), name).item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("measured", "expected"), [(6.6, 0.202), (60, 0.204), (0, 0.196)])
+def test_kl_controller(measured, expected):
+    assert kl.adapt_kl_coef(0.2, measured, target=6, episodes=100, horizon=1000) == pytest.approx(expected)
+
+
+def test_policy_loss_clips_low_high_and_dual():
+    ratio, advantage = tensor([1.5, 0.5, 0.5, 5.0, 1.25]), tensor([2.0, 2, -2, -2, 1])
+    loss, clipped = losses.policy_loss(ratio, advantage, 0.2, 0.3)
+    assert_close(loss, tensor([-2.6, -1, 1.6, 10, -1.25]))
+    assert clipped.tolist() == [T, F, T, F, F]
+    assert_close(losses.policy_loss(ratio, advantage, 0.2, 0.3, dual_clip=3)[0], tensor([-2.6, -1, 1.6, 6, -1.25]))
+
+
+def test_value_loss_takes_the_worse_error():
+    loss, clipped = losses.value_loss(tensor([1.0, -1]), tensor([0.0, 0]), tensor([1.0, 1]), 0.2)
+    assert_close(loss, tensor([0.32, 2]))
+    assert clipped.tolist() == [T, F]
+
+
+def test_loss_weights():
+    mask = tensor([[T, T, T], [T, F, F]])
+    assert_close(losses.loss_weights(mask, "token-mean"), mask / 4)
+    assert_close(losses.loss_weights(mask, "sequence-mean"), tensor([[1 / 6] * 3, [0.5, 0, 0]]))
+
+
+def test_importance_weights_are_truncated():
+    assert_close(losses.importance_weights(tensor([0.1, 0.9]).log(), tensor([0.2, 0.1]).log(), 2), tensor([0.5, 2]))
+
+
+def test_whitening_is_unbiased_and_may_keep_the_mean():
+    values, mask = tensor([[1.0, 3, 5, 99]]), tensor([[T, T, T, F]])
+    assert_close(statistics.whiten(values, mask), tensor([[-1.0, 0, 1, 0]]))
+    assert_close(statistics.whiten(values, mask, keep_mean=True), tensor([[2.0, 3, 4, 0]]))
+    assert statistics.whiten(tensor([[7.0]]), tensor([[T]])).item() == 0
+
+
+def test_statistics_match_numpy():
+    torch.manual_seed(0)
+    first, second = torch.randn(20) + 3, torch.randn(20)
+    merged = statistics.Moments().merge(statistics.Moments.of(first[:7])).merge(statistics.Moments.of(first[7:]))
+    assert (merged.mean, merged.variance) == pytest.approx((first.mean(), first.var()))
+    assert statistics.correlation(first, second) == pytest.approx(np.corrcoef(first, second)[0, 1])
+    assert statistics.explained_variance(first / 2, first) == pytest.approx(0.75)
