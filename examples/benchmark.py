@@ -213,7 +213,10 @@ def compare(names, updates, trl_path):
             figures = "{update:7.2f} {sample:7.2f} {score:7.2f} {optimise:9.2f} {peak:9.2f}".format(**result)
             print(f"{name:9} {label:9} {figures}")
         speed_up, memory = theirs["update"] / ours["update"], ours["peak"] / theirs["peak"]
-        print(f"{'':9} {speed_up:.2f}× as fast in {memory:.2f}× the memory. Floor: {ours['flops'] / rate:.2f} s\n", flush=True)
+        print(
+            f"{'':9} {speed_up:.2f}× as fast in {memory:.2f}× the memory. Floor: {ours['flops'] / rate:.2f} s\n",
+            flush=True,
+        )
 
 
 def main():

@@ -49,7 +49,9 @@ def learning_curve(method, learning_rate, seed, updates, folder):
     shared |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True}
     parts = {"model": model, "processing_class": tokenizer, "reward_funcs": near_goal, "train_dataset": prompts}
     if method == GRPO:
-        trainer = GRPOTrainer(args=GRPOConfig(**shared, max_completion_length=STEPS, gradient_checkpointing=False), **parts)
+        trainer = GRPOTrainer(
+            args=GRPOConfig(**shared, max_completion_length=STEPS, gradient_checkpointing=False), **parts
+        )
     else:
         critic_rate = learning_rate * RECIPE["value_learning_rate"] / RECIPE["learning_rate"]
         settings = (RECIPE | {"value_learning_rate": critic_rate} if method == OURS else {}) | shared
@@ -95,10 +97,20 @@ def main():
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         for method in (DEFAULT, OURS, GRPO):
-            tuning = {rate: final(learning_curve(method, rate, TUNING_SEED, options.updates, folder)) for rate in LEARNING_RATES}
+            tuning = {
+                rate: final(learning_curve(method, rate, TUNING_SEED, options.updates, folder))
+                for rate in LEARNING_RATES
+            }
             rate = max(tuning, key=tuning.get)
-            print(f"{method}: final reward by learning rate", {key: round(float(value), 2) for key, value in tuning.items()}, flush=True)
-            results[method] = {"rate": rate, "curves": [learning_curve(method, rate, seed, options.updates, folder) for seed in SEEDS]}
+            print(
+                f"{method}: final reward by learning rate",
+                {key: round(float(value), 2) for key, value in tuning.items()},
+                flush=True,
+            )
+            results[method] = {
+                "rate": rate,
+                "curves": [learning_curve(method, rate, seed, options.updates, folder) for seed in SEEDS],
+            }
     options.output_dir.mkdir(parents=True, exist_ok=True)
     (options.output_dir / "curves.json").write_text(json.dumps(results))
     report(results, options.output_dir)

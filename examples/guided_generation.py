@@ -1,7 +1,7 @@
 """Judge the critic that examples/sentiment.py saved: does following it beat plain sampling on the true reward?
 
-    python examples/sentiment.py
-    python examples/guided_generation.py
+python examples/sentiment.py
+python examples/guided_generation.py
 """
 
 import argparse
@@ -34,7 +34,9 @@ def main():
     def rewards(num_candidates):
         """The mean true reward of each prompt. With one candidate there is no choice, so that is plain sampling."""
         repeated = prompts * options.samples_per_prompt
-        responses = critic.generate(policy, repeated, max_new_tokens=RESPONSE_LENGTH, num_candidates=num_candidates, seed=0)
+        responses = critic.generate(
+            policy, repeated, max_new_tokens=RESPONSE_LENGTH, num_candidates=num_candidates, seed=0
+        )
         results = classifier([prompt + response for prompt, response in zip(repeated, responses, strict=True)])
         positive = [next(item["score"] for item in result if item["label"] == "POSITIVE") for result in results]
         return [statistics.fmean(positive[index :: len(prompts)]) for index in range(len(prompts))]

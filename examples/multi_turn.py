@@ -27,7 +27,9 @@ def play(trainer, secrets):
         for game, guess in zip(playing, guesses, strict=True):
             word, secret = tokenizer.decode(guess), secrets[game]
             wins[game] = float(word == secret)
-            hint = "right" if word == secret else "what" if word not in NUMBERS else "higher" if word < secret else "lower"
+            hint = (
+                "right" if word == secret else "what" if word not in NUMBERS else "higher" if word < secret else "lower"
+            )
             responses[game] += guess.tolist() + tokenizer.encode(hint)
             masks[game] += [1, 0]
     return [query] * len(secrets), responses, wins, masks

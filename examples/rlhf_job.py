@@ -31,7 +31,9 @@ def train(script, args, model, tokenizer, train_dataset, eval_dataset):
         args,
         tokenizer,
         AutoModelForCausalLM.from_pretrained(args.sft_model_path, **loading),
-        reward_model=AutoModelForSequenceClassification.from_pretrained(args.reward_model_path, num_labels=1, **loading),
+        reward_model=AutoModelForSequenceClassification.from_pretrained(
+            args.reward_model_path, num_labels=1, **loading
+        ),
         train_dataset=train_dataset.select_columns("prompt"),
         eval_dataset=eval_dataset and eval_dataset.select_columns("prompt"),
         peft_config=get_peft_config(model),

@@ -1,6 +1,6 @@
 """Steer distilgpt2 towards positive text, with a sentiment classifier as the reward. Needs no GPU and no account.
 
-    python examples/sentiment.py
+python examples/sentiment.py
 """
 
 import argparse

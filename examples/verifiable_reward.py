@@ -1,6 +1,6 @@
 """Teach a chat model to answer a sum with the bare number, by LoRA and a rule that reads the `answer` column.
 
-    python examples/verifiable_reward.py
+python examples/verifiable_reward.py
 """
 
 import argparse
@@ -18,7 +18,9 @@ SYSTEM = {"role": "system", "content": "Reply with a number."}
 def sums():
     pairs = [(first, second) for first in range(1, 11) for second in range(1, 11)]
     random.Random(0).shuffle(pairs)
-    rows = [{"prompt": [SYSTEM, {"role": "user", "content": f"What is {a} + {b}?"}], "answer": str(a + b)} for a, b in pairs]
+    rows = [
+        {"prompt": [SYSTEM, {"role": "user", "content": f"What is {a} + {b}?"}], "answer": str(a + b)} for a, b in pairs
+    ]
     return Dataset.from_list(rows[32:]), Dataset.from_list(rows[:32])
 
 

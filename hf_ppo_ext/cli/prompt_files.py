@@ -2,7 +2,8 @@
 
 import csv
 import itertools
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,10 @@ import datasets
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset, Features, Value
+from datasets.fingerprint import Hasher
+
+from .. import __version__
+from ..rollout.episodes import quote
 
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".txt")
 ENCODING = "utf-8-sig"
@@ -40,20 +45,54 @@ def _read_parquet(path: Path) -> Dataset:
     return Dataset.from_parquet(str(path))
 
 
+def _from_rows(path: Path, rows: Callable[[], Iterator[dict]], features: Features | None = None) -> Dataset:
+    if next(rows(), None) is None:
+        raise ValueError("it has no prompts")
+    status = path.stat()
+    version = Hasher.hash([__version__, str(path.resolve()), status.st_mtime_ns, status.st_size])
+    return Dataset.from_generator(rows, features, fingerprint=version)
+
+
+def _json_values(path: Path) -> Iterator[Any]:
+    """The value on each line, or the one value of a whole file."""
+    with path.open(encoding=ENCODING) as file:
+        for number, line in enumerate(file, start=1):
+            try:
+                yield from [json.loads(line)] if line.strip() else []
+            except json.JSONDecodeError:
+                yield json.loads("\n" * (number - 1) + line + file.read())  # so that an error names the right line
+
+
+def _json_records(path: Path) -> Iterator[dict]:
+    """Arrow's own reader would turn the text "2024-01-02" into a timestamp."""
+    for value in _json_values(path):
+        for record in value if isinstance(value, list) else [value]:
+            if not isinstance(record, dict):
+                raise ValueError(f'it holds {quote(record)}, where an object such as {{"prompt": "..."}} belongs')
+            yield record
+
+
 def _read_json(path: Path) -> Dataset:
-    return Dataset.from_json(str(path), encoding=ENCODING)
+    names = dict.fromkeys(name for record in _json_records(path) for name in record)
+    return _from_rows(path, lambda: ({name: record.get(name) for name in names} for record in _json_records(path)))
 
 
 def _read_lines(path: Path) -> Dataset:
     return Dataset.from_text(str(path), encoding=ENCODING).rename_column("text", "prompt")
 
 
-def _records(path: Path, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Each record with the number of its last line."""
+def _records(path: Path, separator: str, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+    """Each record with the number of its first line."""
     csv.field_size_limit(2**31 - 1)
     with path.open(encoding=ENCODING, newline="") as file:
-        reader = csv.reader(file, delimiter=separator, skipinitialspace=True)
-        yield from ((reader.line_num, cells) for cells in reader)
+        reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict)
+        line = 1
+        try:
+            for cells in reader:
+                yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise ValueError(f"line {line} has a stray quote. Quote the whole cell, and double the quotes in it") from error
 
 
 def _find_header(path: Path) -> tuple[str, int, list[str]]:
@@ -76,8 +115,8 @@ def _read_table(path: Path) -> Dataset:
     if len({name.lower() for name in names.values()}) < len(names):
         raise ValueError(f"the header {header} names a column twice. Rename one")
 
-    def rows(modified: int) -> Iterator[dict[str, str]]:  # `modified` keys the cache of `datasets`
-        for line, cells in itertools.islice(_records(path, separator), skipped, None):
+    def rows() -> Iterator[dict[str, str]]:
+        for line, cells in itertools.islice(_records(path, separator, strict=True), skipped, None):
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise ValueError(
                     f"line {line} has {len(cells)} cells under a header of {len(header)}. "
@@ -85,8 +124,7 @@ def _read_table(path: Path) -> Dataset:
                 )
             yield {name: cells[index] if index < len(cells) else "" for index, name in names.items()}
 
-    features = Features({name: Value("string") for name in names.values()})
-    return Dataset.from_generator(rows, features, gen_kwargs={"modified": path.stat().st_mtime_ns})
+    return _from_rows(path, rows, Features({name: Value("string") for name in names.values()}))
 
 
 def _is_blank(column: pa.ChunkedArray) -> Any:
@@ -110,4 +148,6 @@ def _tidy(dataset: Dataset) -> Dataset:
         raise ValueError(f"record {missing + 1} has no prompt: {dataset[missing]}. Fill it in, or remove it")
     if not kept:
         raise ValueError("it has no prompts")
+    if name == "prompt" and not isinstance(example := dataset[kept[0]][name], str | list):
+        raise ValueError(f"a prompt must be text or a list of chat messages, not {quote(example)}")
     return dataset.select(kept)

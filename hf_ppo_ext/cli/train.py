@@ -1,7 +1,7 @@
 """`hf-ppo train`: a whole job from flags or a YAML file."""
 
+import argparse
 import importlib
-import importlib.util
 import os
 import sys
 from dataclasses import dataclass
@@ -48,10 +48,29 @@ class _Parser(TrlParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{message}. See hf-ppo train --help.")
 
+    def set_defaults_with_config(self, **settings: Any) -> list[str]:
+        """Read values as flags are read. YAML alone takes `no` for False, `1e-5` for text and `2` for no list."""
+        actions = {action.dest: action for action in self._actions if action.type is not None}
+        typed = {}
+        for key, value in settings.items():
+            name = key.replace("-", "_")
+            if name in actions and value is not None and not isinstance(value, dict):
+                action, values = actions[name], value if isinstance(value, list) else [value]
+                words = [("yes" if item else "no") if isinstance(item, bool) else str(item) for item in values]
+                try:
+                    converted = [self._get_value(action, word) for word in words]
+                except argparse.ArgumentError as error:
+                    raise ValueError(f"In the config file, {error}.") from error
+                value = converted if action.nargs == "+" or isinstance(value, list) else converted[0]
+            typed[name] = value
+        return super().set_defaults_with_config(**typed)
+
 
 def parse(arguments: list[str]) -> tuple[JobArguments, JobConfig, ModelConfig]:
     parser = _Parser((JobArguments, JobConfig, ModelConfig), prog="hf-ppo train", allow_abbrev=False)
-    arguments = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
+    arguments = [
+        part for word in arguments for part in (word.split("=", 1) if word.startswith("--config=") else [word])
+    ]
     if arguments[-1:] == ["--config"]:
         parser.error("--config needs the path of a YAML file")
     try:
@@ -116,8 +135,7 @@ def run(arguments: list[str]) -> None:
         raise ValueError("--model_name_or_path and --sft_model_path both name the policy. Keep one.")
     if not job.reward_funcs and not args.reward_model_path:
         raise ValueError("Give a reward: --reward_funcs module.function, or --reward_model_path.")
-    paths = job.reward_funcs.split() if isinstance(job.reward_funcs, str) else job.reward_funcs or []
-    rewards = [find_reward(path) for path in paths]
+    rewards = [find_reward(path) for path in job.reward_funcs or []]
     with args.main_process_first():
         train_dataset = load_prompts(job.dataset_name, job.dataset_train_split, job)
         eval_dataset = load_held_out(job, args)

@@ -41,6 +41,7 @@ def ppo_mode(model: Model) -> Iterator[None]:
     with _overriding() as override:
         for module in model.modules():
             checkpointed = isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing
+            checkpointed = checkpointed and torch.is_grad_enabled()
             if module.training != checkpointed:
                 override(module, "training", checkpointed)
             if checkpointed:

@@ -22,6 +22,7 @@ from .architectures import Model, backbone_of, base_of, block_names
 from .forward import Readings, read_hidden_states, read_policy, read_scores
 from .layout import Span
 from .loading import find_tokenizer, hub_keywords, load_policy
+from .modes import ppo_mode
 from .value_head import ValueHead
 
 
@@ -70,7 +71,7 @@ class PolicyAndValueWrapper(nn.Module):
         """Values alone. No gradient reaches the policy, even through a shared backbone."""
         if not self.shares_backbone:
             return Readings(values=read_scores(self.value_model, spans)[:, 0])
-        with torch.no_grad():
+        with torch.no_grad(), ppo_mode(self.policy):
             hidden = read_hidden_states(self.policy, spans)
         return Readings(values=self.value_model(hidden)[:, 0].float())
 

@@ -41,7 +41,7 @@ class Epochs:
 
     def run(self, optimizer_step: Callable[[], None]) -> dict[str, float]:
         steps: list[dict[str, float]] = []
-        with ppo_mode(self.networks), torch.enable_grad():
+        with torch.enable_grad(), ppo_mode(self.networks):
             for rows in self._minibatches():
                 if steps:
                     optimizer_step()

@@ -86,6 +86,6 @@ def test_statistics_match_numpy():
     torch.manual_seed(0)
     first, second = torch.randn(20) + 3, torch.randn(20)
     merged = statistics.Moments().merge(statistics.Moments.of(first[:7])).merge(statistics.Moments.of(first[7:]))
-    assert (merged.mean, merged.variance) == pytest.approx((first.mean(), first.var()))
+    assert (merged.mean, merged.variance) == pytest.approx((first.mean().item(), first.var().item()))
     assert statistics.correlation(first, second) == pytest.approx(np.corrcoef(first, second)[0, 1])
     assert statistics.explained_variance(first / 2, first) == pytest.approx(0.75)

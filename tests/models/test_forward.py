@@ -15,7 +15,9 @@ from tests.support import tiny
 
 PROMPTS = [*tiny.ragged(6, longest=6), tiny.ragged(1, shortest=14, longest=14)[0]]
 RESPONSES = [[*ids[:-1], tiny.PAD] for ids in tiny.ragged(7, seed=1, longest=5)]
-SPANS = [Span(p + r, range(len(p) - 1, len(p + r) - 1), range(len(p + r))) for p, r in zip(PROMPTS, RESPONSES, strict=True)]
+SPANS = [
+    Span(p + r, range(len(p) - 1, len(p + r) - 1), range(len(p + r))) for p, r in zip(PROMPTS, RESPONSES, strict=True)
+]
 
 
 def gradients(model, loss):

@@ -47,7 +47,10 @@ def test_under_peft_the_base_is_shared_and_the_actor_left_as_it_was():
 
 
 def test_the_coefficient_adapts_and_is_the_state():
-    adaptive, fixed = KLRewardTransform(tiny.policy(), 0.2, target=6, horizon=1000), KLRewardTransform(tiny.policy(), 0.2)
+    adaptive, fixed = (
+        KLRewardTransform(tiny.policy(), 0.2, target=6, horizon=1000),
+        KLRewardTransform(tiny.policy(), 0.2),
+    )
     for transform in (adaptive, fixed):
         transform.update(60, episodes=100)
     assert (adaptive.coef, fixed.coef) == pytest.approx((0.204, 0.2))

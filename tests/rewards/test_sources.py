@@ -168,7 +168,9 @@ def test_a_reward_model_uses_its_own_chat_template(tmp_path):
 def encoder(positions=32):
     torch.manual_seed(0)
     sizes = {"dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 2, "max_position_embeddings": positions}
-    config = transformers.DistilBertConfig(vocab_size=32, initializer_range=0.5, id2label={0: "BAD", 1: "GOOD"}, **sizes)
+    config = transformers.DistilBertConfig(
+        vocab_size=32, initializer_range=0.5, id2label={0: "BAD", 1: "GOOD"}, **sizes
+    )
     return transformers.DistilBertForSequenceClassification(config).eval()
 
 
@@ -176,7 +178,9 @@ def encoder(positions=32):
 @pytest.mark.parametrize("positions", [32, 5])
 def test_an_encoder_gives_the_named_labels_probability(positions, tmp_path):
     model, tokenizer = encoder(positions), permuted_tokenizer()
-    expected = [model(torch.tensor([tokenizer.encode(text)[-positions:]])).logits.softmax(1)[0, 1].item() for text in TEXTS]
+    expected = [
+        model(torch.tensor([tokenizer.encode(text)[-positions:]])).logits.softmax(1)[0, 1].item() for text in TEXTS
+    ]
     scores = scores_of(tmp_path, reward_funcs=model, reward_processing_classes=[tokenizer], reward_label="good")
     assert scores == pytest.approx(expected, abs=1e-5)
 

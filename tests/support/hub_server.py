@@ -102,7 +102,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def preupload(self, name, repo, files, body):
         listed = json.loads(body)["files"]
-        self.reply({"files": [{"path": file["path"], "uploadMode": "regular", "shouldIgnore": False} for file in listed]})
+        self.reply(
+            {"files": [{"path": file["path"], "uploadMode": "regular", "shouldIgnore": False} for file in listed]}
+        )
 
     def commit(self, name, repo, files, body):
         for line in map(json.loads, body.splitlines()):
@@ -121,7 +123,9 @@ class Handler(BaseHTTPRequestHandler):
         if folder and not inside:
             return self.refuse(404, "EntryNotFound")
         oids = {path: hashlib.sha1(data).hexdigest() for path, data in inside.items()}
-        return self.reply([{"type": "file", "path": path, "size": len(files[path]), "oid": oids[path]} for path in oids])
+        return self.reply(
+            [{"type": "file", "path": path, "size": len(files[path]), "oid": oids[path]} for path in oids]
+        )
 
     def resolve(self, name, repo, files, path):
         if path not in files:

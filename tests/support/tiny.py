@@ -6,7 +6,13 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+from transformers import (
+    TrainerCallback,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
 
 from hf_ppo_ext import PPOConfig, PPOTrainer
 
@@ -168,6 +174,14 @@ def plain_values(critic, ids):
     return critic.score(backbone(input_ids=torch.tensor([ids]), output_hidden_states=True).hidden_states[-1])[0, :, 0]
 
 
+def on_step_end(action):
+    class Callback(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            action(state)
+
+    return Callback()
+
+
 def replay(responses, **extra):
     """A rollout_func that answers the prompts with fixed responses."""
 
@@ -176,3 +190,10 @@ def replay(responses, **extra):
         return {"prompt_ids": ids, "completion_ids": responses[: len(ids)], "logprobs": None, **extra}
 
     return rollout
+
+
+def format_1_trainer(folder, kind, base):
+    """The run that wrote tests/fixtures/format-1."""
+    adapters = {"peft_config": lora(r=1), "value_peft_config": lora(r=1)} if kind == "lora" else {}
+    settings = {"save_steps": 1, "save_value_model": True, "normalize_scores": True, "kl_target": 0.1, "kl_horizon": 8}
+    return trainer(folder, model=str(base), **settings, **adapters)

@@ -69,7 +69,11 @@ def train(ppo, folder, case):
 
 def save_value_heads(ppo, folder):
     heads = {}
-    for name, adapter, options in (("full", None, {}), ("sharded", None, {"max_shard_size": "20KB"}), ("lora", tiny.lora(init_lora_weights=False), {})):
+    for name, adapter, options in (
+        ("full", None, {}),
+        ("sharded", None, {"max_shard_size": "20KB"}),
+        ("lora", tiny.lora(init_lora_weights=False), {}),
+    ):
         model = ppo.AutoModelForCausalLMWithValueHead.from_pretrained(str(folder / "base"), peft_config=adapter).eval()
         (folder / name).mkdir()
         model.save_pretrained(str(folder / name), **options)
@@ -88,7 +92,11 @@ if __name__ == "__main__":
     record = {
         "runs": [train(ppo, folder, case) for case in CASES],
         "parameters": list(inspect.signature(ppo.PPOTrainer).parameters),
-        "defaults": {field.name: field.default for field in dataclasses.fields(ppo.PPOConfig) if field.default is not dataclasses.MISSING},
+        "defaults": {
+            field.name: field.default
+            for field in dataclasses.fields(ppo.PPOConfig)
+            if field.default is not dataclasses.MISSING
+        },
         "value_heads": save_value_heads(ppo, folder),
     }
     torch.save(record, folder / "record.pt")

@@ -31,7 +31,9 @@ def test_defaults_work_on_a_cpu_and_survive_copying():
 
 
 def test_derived_fields_are_filled_in_and_follow_changes(tmp_path):
-    trainer = tiny.trainer(tmp_path, gradient_accumulation_steps=3, num_mini_batches=2, max_steps=-1, num_train_epochs=2)
+    trainer = tiny.trainer(
+        tmp_path, gradient_accumulation_steps=3, num_mini_batches=2, max_steps=-1, num_train_epochs=2
+    )
     expected = {"world_size": 1, "local_batch_size": 12, "batch_size": 12, "micro_batch_size": 4, "total_episodes": 32}
     expected |= {"mini_batch_size": 6, "local_mini_batch_size": 6, "num_total_batches": 3}
     assert {name: getattr(trainer.args, name) for name in expected} == expected
@@ -44,8 +46,14 @@ def test_derived_fields_are_filled_in_and_follow_changes(tmp_path):
     [
         *({name: 0} for name in ("temperature", "response_length", "num_ppo_epochs", "max_prompt_length", "max_steps")),
         *({name: -1} for name in ("kl_coef", "gamma", "cliprange", "score_clip", "value_warmup_steps", "entropy_coef")),
-        *({name: "other"} for name in ("stop_token", "kl_estimator", "loss_aggregation", "kl_coef", "hub_value_model_id")),
-        *({name: True} for name in ("auto_find_batch_size", "use_liger_kernel", "batch_eval_metrics", "ddp_static_graph")),
+        *(
+            {name: "other"}
+            for name in ("stop_token", "kl_estimator", "loss_aggregation", "kl_coef", "hub_value_model_id")
+        ),
+        *(
+            {name: True}
+            for name in ("auto_find_batch_size", "use_liger_kernel", "batch_eval_metrics", "ddp_static_graph")
+        ),
         {"num_mini_batches": 3},
         {"generate_completions_steps": 2.5},
         {"generate_completions_steps": 2, "generate_completions_strategy": "epoch"},

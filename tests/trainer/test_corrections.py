@@ -15,7 +15,9 @@ from tests.support import tiny
 
 def with_generation_settings(family):
     model = tiny.policy(family)
-    model.generation_config.update(repetition_penalty=1.3, do_sample=True, top_k=2, suppress_tokens=[7, 8], max_length=3)
+    model.generation_config.update(
+        repetition_penalty=1.3, do_sample=True, top_k=2, suppress_tokens=[7, 8], max_length=3
+    )
     return model
 
 
@@ -140,8 +142,8 @@ def test_metrics_count_real_tokens_only(tmp_path):
         entropy.append(torch.distributions.Categorical(logits=logits / 0.7).entropy().mean().item())
     gap = (logprobs[1] - logprobs[0]).detach()
     assert stats["policy/entropy_avg"] == pytest.approx(sum(entropy) / 2, rel=1e-4)
-    assert stats["val/ratio"] == pytest.approx((1 + gap.exp().mean()) / 2, rel=1e-4)
-    assert stats["policy/approxkl_avg"] == pytest.approx(gap.square().mean() / 4, rel=1e-4)
+    assert stats["val/ratio"] == pytest.approx((1 + gap.exp().mean().item()) / 2, rel=1e-4)
+    assert stats["policy/approxkl_avg"] == pytest.approx(gap.square().mean().item() / 4, rel=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "opt"])
@@ -171,7 +173,9 @@ def test_the_reward_model_is_not_trained(shared, tmp_path):
     elif shared == "policy":
         reward.model = policy.model
     before = tiny.weights(reward)
-    trainer = tiny.trained(tmp_path, model=policy, reward_model=reward, value_model=reward if shared == "model" else critic)
+    trainer = tiny.trained(
+        tmp_path, model=policy, reward_model=reward, value_model=reward if shared == "model" else critic
+    )
     assert tiny.distance(trainer.reward_model, before) == 0
     assert tiny.distance(trainer.value_model, before) > 0
 

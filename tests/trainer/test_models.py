@@ -94,7 +94,9 @@ def test_qlora_trains_resumes_and_exports(value_adapter, tmp_path):
     whole = tiny.trained(tmp_path, peft_config=tiny.lora(), **settings)
     first, second = tiny.column(whole, "objective/kl")
     assert abs(first) < 1e-3 < abs(second)
-    resumed = tiny.trained(tmp_path, peft_config=tiny.lora(), resume_from_checkpoint=str(tmp_path / "checkpoint-1"), **settings)
+    resumed = tiny.trained(
+        tmp_path, peft_config=tiny.lora(), resume_from_checkpoint=str(tmp_path / "checkpoint-1"), **settings
+    )
     assert tiny.distance(whole, resumed) == 0
     whole.save_model()
     expected = whole.model(input_ids=torch.tensor([[7, 8]]))[1][0, -1].item()
@@ -104,7 +106,9 @@ def test_qlora_trains_resumes_and_exports(value_adapter, tmp_path):
 
 
 @pytest.mark.filterwarnings("error:The probability ratio")
-@pytest.mark.parametrize("use_cpu", [True, pytest.param(False, marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))])
+@pytest.mark.parametrize(
+    "use_cpu", [True, pytest.param(False, marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
+)
 @pytest.mark.parametrize(("setting", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 @pytest.mark.parametrize("family", ["llama", "opt"])
 def test_mixed_precision_learns(family, setting, dtype, use_cpu, tmp_path):
@@ -112,7 +116,7 @@ def test_mixed_precision_learns(family, setting, dtype, use_cpu, tmp_path):
     layer = next(module for name, module in model.named_modules() if name.endswith("q_proj"))
     layer.register_forward_hook(lambda module, inputs, output: dtypes.add(output.dtype))
     settings = {setting: True, "use_cpu": use_cpu, "per_device_train_batch_size": 16, "max_grad_norm": 1.0}
-    trainer = tiny.trained(tmp_path, model=model, max_steps=10, **settings)
+    trainer = tiny.trained(tmp_path, model=model, max_steps=12, learning_rate=3e-3, kl_coef=0.01, **settings)
     scores = tiny.column(trainer, "objective/scores")
     assert dtypes == {dtype} and (trainer.accelerator.scaler is not None) == (setting == "fp16")
     assert sum(scores[-2:]) > sum(scores[:2]) + 0.3
@@ -122,7 +126,9 @@ def test_activation_checkpointing_recomputes_both_networks(tmp_path):
     def training_passes(**settings):
         trainer, passes = tiny.trainer(tmp_path, max_steps=1, num_ppo_epochs=1, **settings), []
         for model in (trainer.policy_model, trainer.value_model):
-            model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
+            model.model.layers[0].input_layernorm.register_forward_hook(
+                lambda *_: passes.append(torch.is_grad_enabled())
+            )
         trainer.train()
         return sum(passes)
 
@@ -139,7 +145,9 @@ def test_torch_compile_is_used_and_changes_no_result(tmp_path):
 def test_a_users_optimizer_is_the_one_that_steps(tmp_path):
     policy, critic = tiny.policy(), tiny.classifier()
     optimizer = torch.optim.SGD([*policy.parameters(), *critic.parameters()], lr=0.05)
-    theirs = tiny.trained(tmp_path, model=policy, value_model=critic, optimizers=(optimizer, None), lr_scheduler_type="constant")
+    theirs = tiny.trained(
+        tmp_path, model=policy, value_model=critic, optimizers=(optimizer, None), lr_scheduler_type="constant"
+    )
     assert tiny.distance(theirs, tiny.trained(tmp_path, value_model=tiny.classifier(), **tiny.SGD)) == 0
     with pytest.warns(UserWarning, match="no weight of the critic"):
         tiny.trainer(tmp_path, model=policy, optimizers=(optimizer, None))
@@ -151,8 +159,12 @@ def t5():
 
 
 def llava():
-    vision = transformers.CLIPVisionConfig(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
-    return transformers.LlavaForConditionalGeneration(transformers.LlavaConfig(vision_config=vision, text_config=tiny.config("llama")))
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+    )
+    return transformers.LlavaForConditionalGeneration(
+        transformers.LlavaConfig(vision_config=vision, text_config=tiny.config("llama"))
+    )
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,10 @@ def own(tmp_path, **settings):
 def test_generate_and_step_equal_train(tmp_path):
     settings = {"max_steps": 3, "num_mini_batches": 2, "missing_eos_penalty": 1.0, "max_grad_norm": 0.5}
     settings |= {"normalize_scores": True, "kl_target": 1.0, "kl_horizon": 10}
-    trained, stepped = tiny.trained(tmp_path, train_sampling_strategy="sequential", **settings), own(tmp_path, **settings)
+    trained, stepped = (
+        tiny.trained(tmp_path, train_sampling_strategy="sequential", **settings),
+        own(tmp_path, **settings),
+    )
     stats = run_loop(stepped, 3)
     assert tiny.distance(trained, stepped) == 0
     for theirs, ours in zip(tiny.logs(trained), tiny.logs(stepped), strict=True):
@@ -58,7 +61,7 @@ def test_masked_tokens_are_context_only_and_credit_crosses_them(tmp_path):
     trainer = own(tmp_path, num_ppo_epochs=1, kl_coef=0.0, gamma=0.5, lam=1.0, response_length=4)
     logprobs = tiny.plain_logprobs(trainer.policy_model, [7], [8, 9, 10, 11], 0.7).detach()
     stats = trainer.step([[7]], [[8, 9, 10, 11]], [4.0], response_masks=[torch.tensor([1, 0, 0, 1])])
-    assert stats["objective/entropy"] == pytest.approx(-(logprobs[0] + logprobs[3]), abs=1e-5)
+    assert stats["objective/entropy"] == pytest.approx(-(logprobs[0] + logprobs[3]).item(), abs=1e-5)
     assert stats["loss/value_avg"] == pytest.approx((2**2 + 4**2) / 4)  # the critic starts at 0; returns are 2 and 4
 
 
@@ -98,7 +101,11 @@ def test_rollout_func_equals_step_and_its_fields_reach_rewards(tmp_path):
     masks, bonuses = [[1, 0, 1], [1, 1], [0, 1], [1]], [0.0, 1.0, 2.0, 5.0]
     rollout = tiny.replay(RESPONSES, env_mask=masks, bonus=bonuses)
     trained = tiny.trained(
-        tmp_path, rollout_func=rollout, reward_funcs=lambda bonus, **_: bonus, max_steps=1, train_sampling_strategy="sequential"
+        tmp_path,
+        rollout_func=rollout,
+        reward_funcs=lambda bonus, **_: bonus,
+        max_steps=1,
+        train_sampling_strategy="sequential",
     )
     stepped = own(tmp_path, max_steps=1)
     stepped.step(QUERIES[:4], RESPONSES, bonuses, masks)
@@ -111,7 +118,12 @@ def test_the_samplers_gap_is_logged_and_corrected_on_request(tmp_path):
 
     def run(learning_rate, **settings):
         settings |= {**tiny.SGD, "learning_rate": learning_rate, "max_steps": 1, "num_ppo_epochs": 1}
-        return tiny.trained(tmp_path, rollout_func=tiny.replay(RESPONSES, logprobs=halved), train_sampling_strategy="sequential", **settings)
+        return tiny.trained(
+            tmp_path,
+            rollout_func=tiny.replay(RESPONSES, logprobs=halved),
+            train_sampling_strategy="sequential",
+            **settings,
+        )
 
     plain = run(0.03)
     [line] = tiny.logs(plain)

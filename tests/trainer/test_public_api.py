@@ -44,7 +44,9 @@ FIELDS_BEYOND_TRL = (
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_signatures(name):
-    parameters = [each for each in inspect.signature(operator.attrgetter(name)(hf_ppo_ext)).parameters if each != "self"]
+    parameters = [
+        each for each in inspect.signature(operator.attrgetter(name)(hf_ppo_ext)).parameters if each != "self"
+    ]
     assert parameters[: len(SIGNATURES[name].split())] == SIGNATURES[name].split()
 
 

@@ -36,21 +36,33 @@ def test_completions_schedule_calls_the_overridable_method(settings, expected, t
             calls.append((self.state.global_step, sampling))
 
     args = tiny.settings(tmp_path, max_steps=6, **settings)
-    Overriding(args, tiny.tokenizer(), tiny.policy(), train_dataset=tiny.prompts(), reward_funcs=tiny.high_tokens).train()
+    Overriding(
+        args, tiny.tokenizer(), tiny.policy(), train_dataset=tiny.prompts(), reward_funcs=tiny.high_tokens
+    ).train()
     assert calls == [(step, True) for step in expected]
 
 
 def test_completions_of_fixed_prompts_reach_the_console_and_files(tmp_path, capsys):
     tiny.trained(tmp_path, generate_completions_steps=1, num_completions_to_print=1, logging_strategy="no")
-    files = [[*map(json.loads, path.read_text().splitlines())] for path in sorted(tmp_path.glob("_completions/*.jsonl"))]
+    files = [
+        [*map(json.loads, path.read_text().splitlines())] for path in sorted(tmp_path.glob("_completions/*.jsonl"))
+    ]
     for step, records in enumerate(files, start=1):
-        assert [(record["step"], record["query"]) for record in records] == [(step, p) for p in tiny.prompts()["prompt"][:4]]
+        assert [(record["step"], record["query"]) for record in records] == [
+            (step, p) for p in tiny.prompts()["prompt"][:4]
+        ]
     printed = capsys.readouterr().out
     assert (len(files), printed.count("Completions at step"), printed.count("├")) == (2, 2, 0)
 
 
 def test_all_frequencies_count_updates(tmp_path):
-    frequencies = {"logging_steps": 2, "eval_strategy": "steps", "eval_steps": 3, "eval_on_start": True, "save_steps": 4}
+    frequencies = {
+        "logging_steps": 2,
+        "eval_strategy": "steps",
+        "eval_steps": 3,
+        "eval_on_start": True,
+        "save_steps": 4,
+    }
     shared = {"max_steps": 6, "gradient_accumulation_steps": 2, "num_mini_batches": 2, "warmup_steps": 2}
     trainer = tiny.trained(tmp_path, eval_dataset=tiny.prompts(5), **frequencies, **shared)
     every = tiny.trained(tmp_path / "every", **shared)
@@ -138,7 +150,9 @@ def test_a_signal_saves_between_updates(tmp_path):
             time.sleep(3.5)  # Trainer waits 3 seconds before it acts on the signal
         return tiny.high_tokens(completion_ids)
 
-    assert tiny.trained(tmp_path, reward_funcs=interrupted, enable_jit_checkpoint=True, max_steps=4).state.global_step == 2
+    assert (
+        tiny.trained(tmp_path, reward_funcs=interrupted, enable_jit_checkpoint=True, max_steps=4).state.global_step == 2
+    )
     resumed = tiny.trained(tmp_path, max_steps=4, resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert tiny.distance(resumed, tiny.trained(tmp_path, max_steps=4)) == 0
 

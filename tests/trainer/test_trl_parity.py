@@ -32,7 +32,9 @@ def test_same_episodes_give_trls_weights_and_metrics(oracle, case, tmp_path):
         rollout = run["rollouts"][trainer.state.global_step]
         return {"prompt_ids": rollout["queries"], "completion_ids": rollout["responses"], "logprobs": None}
 
-    trainer = PPOTrainer(PPOConfig(str(tmp_path), **trl_oracle.SETTINGS | case), **trl_oracle.parts(), rollout_func=replay)
+    trainer = PPOTrainer(
+        PPOConfig(str(tmp_path), **trl_oracle.SETTINGS | case), **trl_oracle.parts(), rollout_func=replay
+    )
     start = tiny.weights(trainer)
     trainer.train()
 

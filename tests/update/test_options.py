@@ -19,17 +19,23 @@ def written_out(args):
     def read(model):
         logits = [model(torch.tensor([q + r])).logits[0, len(q) - 1 : -1] / args.temperature for q, r in pairs]
         choices = [torch.distributions.Categorical(logits=row) for row in logits]
-        return [c.log_prob(torch.tensor(r)) for c, r in zip(choices, RESPONSES, strict=True)], [c.entropy() for c in choices]
+        return [c.log_prob(torch.tensor(r)) for c, r in zip(choices, RESPONSES, strict=True)], [
+            c.entropy() for c in choices
+        ]
 
     def values():
         return [tiny.plain_values(critic, q + r)[len(q) - 1 :][: args.response_length] for q, r in pairs]
 
     def gae(rewards, values, lam):
         deltas = rewards + args.gamma * torch.cat([values[1:], torch.zeros(1)]) - values
-        return torch.tensor([sum((args.gamma * lam) ** k * d for k, d in enumerate(deltas[t:])) for t in range(len(deltas))])
+        return torch.tensor(
+            [sum((args.gamma * lam) ** k * d for k, d in enumerate(deltas[t:])) for t in range(len(deltas))]
+        )
 
     def mean(rows):
-        return torch.cat(rows).mean() if args.loss_aggregation == "token-mean" else sum(r.mean() for r in rows) / len(rows)
+        return (
+            torch.cat(rows).mean() if args.loss_aggregation == "token-mean" else sum(r.mean() for r in rows) / len(rows)
+        )
 
     with torch.no_grad():
         old, ref, old_values = read(policy)[0], read(reference)[0], values()
@@ -46,15 +52,26 @@ def written_out(args):
         returns.append(gae(rewards, old_values[row], args.lam_value or args.lam) + old_values[row])
     advantages = [(row - torch.cat(advantages).mean()) / torch.cat(advantages).std() for row in advantages]
 
-    optimizer = torch.optim.SGD([{"params": policy.parameters()}, {"params": critic.parameters(), "lr": args.value_learning_rate or RATE}], RATE)
+    optimizer = torch.optim.SGD(
+        [{"params": policy.parameters()}, {"params": critic.parameters(), "lr": args.value_learning_rate or RATE}], RATE
+    )
     for _ in range(args.num_ppo_epochs):
         (new, entropy), new_values, policy_losses, value_losses = read(policy), values(), [], []
         for row, advantage in enumerate(advantages):
             ratio, gap = (new[row] - old[row]).exp(), ref[row] - new[row]
-            gain = torch.min(ratio * advantage, ratio.clamp(1 - args.cliprange, 1 + (args.cliprange_high or args.cliprange)) * advantage)
-            gain = torch.where(advantage < 0, torch.max(gain, args.dual_clip * advantage), gain) if args.dual_clip else gain
+            gain = torch.min(
+                ratio * advantage,
+                ratio.clamp(1 - args.cliprange, 1 + (args.cliprange_high or args.cliprange)) * advantage,
+            )
+            gain = (
+                torch.where(advantage < 0, torch.max(gain, args.dual_clip * advantage), gain)
+                if args.dual_clip
+                else gain
+            )
             policy_losses.append(-gain - args.entropy_coef * entropy[row] + args.kl_loss_coef * (gap.exp() - 1 - gap))
-            near = old_values[row] + (new_values[row] - old_values[row]).clamp(-args.cliprange_value, args.cliprange_value)
+            near = old_values[row] + (new_values[row] - old_values[row]).clamp(
+                -args.cliprange_value, args.cliprange_value
+            )
             value_losses.append(torch.max((new_values[row] - returns[row]) ** 2, (near - returns[row]) ** 2) / 2)
         optimizer.zero_grad()
         ((0 if args.value_warmup_steps else mean(policy_losses)) + args.vf_coef * mean(value_losses)).backward()
@@ -101,7 +118,9 @@ def test_option_has_its_written_out_effect(option, tmp_path):
     assert tiny.distance(trainer, stepped(tmp_path)) > 2e-4
 
 
-@pytest.mark.parametrize("option", [*OPTIONS[3:], {"max_approx_kl": 1e-3}, {"kl_target": 0.1, "kl_horizon": 8}], ids=str)
+@pytest.mark.parametrize(
+    "option", [*OPTIONS[3:], {"max_approx_kl": 1e-3}, {"kl_target": 0.1, "kl_horizon": 8}], ids=str
+)
 def test_option_resumes_exactly(option, tmp_path):
     settings = {**option, "max_steps": 3, "save_steps": 1, "num_ppo_epochs": 3}
     whole = tiny.trained(tmp_path, **settings)

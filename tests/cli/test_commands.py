@@ -1,0 +1,113 @@
+import json
+import sys
+
+import pytest
+import yaml
+
+from hf_ppo_ext import Critic, PolicyAndValueWrapper
+from hf_ppo_ext.cli.main import main
+from hf_ppo_ext.cli.train import parse
+from tests.support import processes, tiny
+
+REWARDS = """
+def holds_answer(completions, answer, **kwargs):
+    return [float(expected in completion) for completion, expected in zip(completions, answer)]
+"""
+FLAGS = "--model_name_or_path base --dataset_name prompts.csv --reward_funcs my_rewards.holds_answer"
+SETTINGS = {"output_dir": "out", "max_steps": 2, "response_length": 6, "learning_rate": 0.01, "use_cpu": True}
+SETTINGS |= {"per_device_train_batch_size": 4, "save_value_model": True, "num_sample_generations": 0}
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for model, name in ((tiny.policy(), "base"), (tiny.classifier(), "judge")):
+        model.save_pretrained(name)
+        tiny.tokenizer().save_pretrained(name)
+    tiny.prompts().add_column("answer", ["w2"] * 16).to_csv("prompts.csv")
+    (tmp_path / "my_rewards.py").write_text(REWARDS)
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(SETTINGS))
+    return tmp_path
+
+
+def test_the_command_equals_the_script(project):
+    main(f"train --config run.yaml {FLAGS}".split())
+    rewards = {}
+    exec(REWARDS, rewards)
+    dataset = tiny.prompts().add_column("answer", ["w2"] * 16)
+    script = tiny.trained(
+        project / "script", train_dataset=dataset, reward_funcs=rewards["holds_answer"], num_ppo_epochs=4
+    )
+    assert tiny.distance(script, PolicyAndValueWrapper.from_pretrained("out")) == 0
+
+
+def test_adapters_a_reward_model_streaming_and_evaluation(project):
+    extra = "--use_peft --value_use_peft --value_model_path judge --reward_model_path judge --dataset_streaming"
+    main(f"train --config=run.yaml {FLAGS} {extra} --eval_dataset_name prompts.csv --eval_strategy steps".split())
+    history = json.loads((project / "out/checkpoint-2/trainer_state.json").read_text())["log_history"]
+    assert {"eval_rewards/judge/mean", "eval_rewards/holds_answer/mean"} <= history[-1].keys()
+    assert (project / "out/adapter_model.safetensors").exists()
+    assert (project / "out/checkpoint-2/_value_model/trained_tensors.safetensors").exists()
+
+
+def test_under_accelerate_launch(project):
+    launcher = ["-m", "accelerate.commands.launch", "--num_processes", 1, "--cpu", "-m", "hf_ppo_ext.cli"]
+    processes.python(*launcher, "train", "--config", "run.yaml", *FLAGS.split())
+    assert tiny.distance(PolicyAndValueWrapper.from_pretrained("out").policy, tiny.policy()) > 0
+
+
+@pytest.mark.parametrize(("flags", "expected"), [("", "eos"), ("--stop_token none", None), ("--stop_token_id 7", None)])
+def test_it_stops_at_eos_by_default(flags, expected):
+    assert parse(flags.split())[1].stop_token == expected
+
+
+@pytest.mark.parametrize(
+    "recipe", sorted((processes.ROOT / "examples" / "recipes").glob("*.yaml")), ids=lambda path: path.stem
+)
+def test_recipes_run(recipe, project):
+    main(f"train --config {recipe} {FLAGS} --output_dir out --max_steps 4 --response_length 4 --use_cpu".split())
+    saved, wanted = json.loads((project / "out/training_args.json").read_text()), yaml.safe_load(recipe.read_text())
+    assert {name for name in wanted if saved[name] != wanted[name]} == {"response_length"}
+    assert tiny.distance(PolicyAndValueWrapper.from_pretrained("out").policy, tiny.policy()) > 0
+
+
+def test_yaml_values_are_read_like_flags(project):
+    (project / "typed.yaml").write_text(
+        "\ufefflearning_rate: 1e-5\r\nreward_weights: 2\r\nsave_strategy: no\r\nuse_peft: 'false'\r\n"
+    )
+    _, args, model = parse(["--config", "typed.yaml"])
+    assert (args.learning_rate, args.reward_weights, args.save_strategy, model.use_peft) == (1e-5, [2.0], "no", False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--dataset_name missing.csv --model_name_or_path tester/not-loaded-first", "no file missing.csv"),
+        ("--reward_funcs my_rewards.missing", "my_rewards.missing"),
+        ("--model_name_or_path tester/missing", "tester/missing"),
+        ("--ppo_epochs 2", "num_ppo_epochs"),
+        ("--no_such_flag 2", "no_such_flag"),
+        ("--max_steps many", "max_steps"),
+        ("--temperature 0", "temperature"),
+        ("--eval_strategy steps", "--eval_dataset_name"),
+        ("--config prompts.csv", "prompts.csv"),
+        ("--config missing.yaml", "missing.yaml"),
+    ],
+)
+def test_users_errors_are_one_line(flags, message, project):
+    with pytest.raises(SystemExit, match=f"^hf-ppo: error: [^\n]*{message}[^\n]*$"):
+        main(f"train {FLAGS} --use_cpu {flags}".split())
+
+
+def test_value_prints_json_or_colours(project, capsys, monkeypatch):
+    main(["value", "judge", "w7 [/INST]", "--json"])
+    result = json.loads(capsys.readouterr().out)
+    assert result["values"] == pytest.approx(tiny.plain_values(tiny.classifier(), [7, 5]).tolist(), abs=1e-5)
+    assert [result["score"]] == pytest.approx(Critic.from_pretrained("judge").score("w7 [/INST]"))
+    for name, value in {"FORCE_COLOR": "1", "COLORTERM": "truecolor", "TERM": "xterm", "NO_COLOR": ""}.items():
+        monkeypatch.setenv(name, value)
+    main(["value", "judge", "w7 [/INST]"])
+    colours = ["244;165;130", "146;197;222"][:: 1 if result["values"][0] < result["values"][1] else -1]
+    printed = capsys.readouterr().out
+    assert f"{colours[0]}mw7" in printed and f"{colours[1]}m [/INST]" in printed

@@ -1,0 +1,76 @@
+import json
+
+import pytest
+from datasets import Dataset
+
+from hf_ppo_ext.cli.prompt_files import read_prompt_file
+
+ROWS = [
+    {"prompt": "NA", "answer": "007"},
+    {"prompt": "007", "answer": "1.50"},
+    {"prompt": 'é, "x"; y', "answer": "null"},
+]
+CSV = 'prompt,answer\nNA,007\n007,1.50\n"é, ""x""; y",null\n'
+SEMICOLONS = 'Prompt ;answer\nNA;007\n;\n007;1.50\n\n"é, ""x""; y";null\n;\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def read(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_prompt_file(tmp_path / name).to_list()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("clean.csv", CSV),
+        ("spreadsheet.CSV", "\ufeff" + SEMICOLONS.replace("\n", "\r\n")),
+        ("title.csv", "sep=;\nMy prompts, 2026;\n\n" + SEMICOLONS),
+        ("trailing.csv", CSV.replace("\n", ",,\n")),
+        ("old-mac.csv", CSV.replace("\n", "\r")),
+        ("tabs.tsv", 'PROMPT\tanswer\nNA\t007\n007\t1.50\né, "x"; y\tnull'),
+        ("clean.jsonl", JSONL),
+        ("windows.jsonl", "\ufeff" + JSONL.replace("\n", "\r\n\r\n").replace('"prompt"', '"Prompt"')),
+        ("list.json", "\ufeff" + json.dumps(ROWS, indent=2)),
+    ],
+)
+def test_files_read_like_a_clean_one(name, content, tmp_path):
+    assert read(tmp_path, name, content) == ROWS
+
+
+def test_text_parquet_chats_and_dates(tmp_path):
+    assert read(tmp_path, "a.txt", "\ufeffNA\r\n\r\n  \r\n007, x\r\n") == [{"prompt": "NA"}, {"prompt": "007, x"}]
+    Dataset.from_list(ROWS).to_parquet(tmp_path / "a.parquet")
+    assert read_prompt_file(tmp_path / "a.parquet").to_list() == ROWS
+    for row in (
+        {"prompt": [{"role": "user", "content": "NA"}], "answer": 3},
+        {"prompt": "2024-01-02", "answer": "2024-01-03"},
+    ):
+        assert read(tmp_path, "a.jsonl", json.dumps(row)) == [row]
+
+
+def test_a_changed_file_is_read_again(tmp_path):
+    assert [read(tmp_path, "a.csv", f"prompt\n{text}\n")[0]["prompt"] for text in "ab"] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", "question,answer\nx,y\n", "`prompt` column"),
+        ("a.csv", "prompt\nHello, world\n", "line 2 has 2 cells.*double quotes"),
+        ("a.csv", 'prompt,answer\n"open,1\nnext,2\n', "quote"),
+        ("a.csv", "prompt,Prompt\nx,y\n", "twice"),
+        ("a.csv", "prompt,answer\n,3\n", "no prompt"),
+        ("a.csv", "prompt\n", "no prompts"),
+        ("a.csv", CSV.encode("cp1252"), "UTF-8"),
+        ("a.txt", "x\n".encode("utf-16"), "UTF-8"),
+        ("a.txt", "", "empty"),
+        ("a.jsonl", '{"prompt": "x"}\n{"prompt": x}\n', "line 2"),
+        ("a.jsonl", '{"prompt": 7}\n', "text"),
+        ("a.jsonl", '{"text": "x"}\n', "`prompt` column"),
+        ("a.xlsx", "x", "not one of"),
+    ],
+)
+def test_ambiguous_files_name_the_file_and_cause(name, content, cause, tmp_path):
+    with pytest.raises(ValueError, match=f"{name}.*{cause}"):
+        read(tmp_path, name, content)

@@ -1,0 +1,172 @@
+import json
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from hf_ppo_ext import Critic, PolicyAndValueWrapper
+from tests.support import killable_job, processes, tiny
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def noisy(completion_ids, **kwargs):
+    return [score + random.random() + torch.rand(()).item() for score in tiny.high_tokens(completion_ids)]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "mixtral", "opt", "cohere"])
+@pytest.mark.parametrize("adapter", [False, True], ids=["full", "lora"])
+def test_resumed_equals_whole_mid_epoch_and_at_its_end(family, adapter, tmp_path):
+    def build(folder):
+        settings = {"max_steps": 5, "save_steps": 1, "logging_steps": 2, "gradient_accumulation_steps": 2}
+        settings |= {"num_mini_batches": 2, "normalize_scores": True, "kl_target": 0.5, "kl_horizon": 50}
+        adapters = {"peft_config": tiny.lora(target_modules=["q_proj"]) if family == "mixtral" else tiny.lora()}
+        adapters["value_peft_config"] = tiny.lora() if family in ("gpt2", "llama") else None
+        return tiny.trainer(folder, family, reward_funcs=noisy, **settings, **adapters if adapter else {})
+
+    whole = build(tmp_path)
+    whole.train()
+    for step in (2, 3, 5):  # an epoch is two updates
+        resumed = build(tmp_path / str(step))
+        resumed.train(resume_from_checkpoint=tmp_path / f"checkpoint-{step}")
+        assert tiny.distance(whole, resumed) == 0
+        assert (tiny.logs(whole), whole.state.episode) == (tiny.logs(resumed), resumed.state.episode)
+
+
+def test_a_stream_resumes_at_its_place(tmp_path):
+    settings = {"max_steps": 4, "save_steps": 3, "train_dataset": tiny.prompts(10).to_iterable_dataset().shuffle(0)}
+    whole = tiny.trained(tmp_path, **settings)
+    assert (
+        tiny.distance(whole, tiny.trained(tmp_path, resume_from_checkpoint=str(tmp_path / "checkpoint-3"), **settings))
+        == 0
+    )
+
+
+@pytest.mark.parametrize("adapter", [False, True], ids=["full", "lora"])
+def test_the_reference_is_the_original_even_when_the_model_is_the_checkpoint(adapter, tmp_path):
+    tiny.policy().save_pretrained(tmp_path / "base")
+    whole = tiny.trained(
+        tmp_path, model=str(tmp_path / "base"), peft_config=tiny.lora() if adapter else None, save_steps=1
+    )
+    checkpoint = str(tmp_path / "checkpoint-1")
+    assert (
+        tiny.distance(whole, tiny.trained(tmp_path, model=checkpoint, resume_from_checkpoint=checkpoint, save_steps=1))
+        == 0
+    )
+
+
+@pytest.mark.parametrize("strategy", ["steps", "best"])
+@pytest.mark.parametrize(("limit", "left"), [(1, [2]), (3, [2, 4, 5])])
+def test_the_best_policy_and_critic_come_back_together(strategy, limit, left, tmp_path):
+    def peaks_at_two(completion_ids, trainer_state, **kwargs):
+        return [score - 10 * abs(trainer_state.global_step - 2) for score in tiny.high_tokens(completion_ids)]
+
+    settings = {"save_strategy": strategy, "save_steps": 1, "save_total_limit": limit, "load_best_model_at_end": True}
+    trainer = tiny.trainer(
+        tmp_path,
+        "gpt_neox",
+        reward_funcs=peaks_at_two,
+        eval_dataset=tiny.prompts(2),
+        eval_strategy="steps",
+        max_steps=5,
+        **settings,
+    )
+    at_step = {}
+    trainer.add_callback(tiny.on_step_end(lambda state: at_step.update({state.global_step: tiny.weights(trainer)})))
+    trainer.train()
+    assert tiny.distance(trainer, at_step[2]) == 0 < tiny.distance(trainer, at_step[5])
+    left = [1, 2] if (strategy, limit) == ("best", 3) else left
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == [f"checkpoint-{step}" for step in left]
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "_value_model/model.safetensors", "ppo_state.json"])
+@pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 10)], ids=["missing", "cut"])
+def test_a_damaged_checkpoint_is_passed_over_aloud(name, damage, tmp_path):
+    whole = tiny.trained(tmp_path, save_steps=1)
+    damage(tmp_path / "checkpoint-2" / name)
+    resumed = tiny.trainer(tmp_path, save_steps=1)
+    with pytest.raises(ValueError, match=f"incomplete.*{name}"):
+        resumed.train(tmp_path / "checkpoint-2")
+    with pytest.warns(UserWarning, match="checkpoint-1, the newest whole"):
+        resumed.train(True)
+    assert tiny.distance(whole, resumed) == 0
+
+
+@pytest.mark.parametrize("room", [100, 50_000, 120_000], ids=["config", "weights", "optimizer"])
+def test_a_full_disk_is_explained_and_costs_no_checkpoint(room, tmp_path):
+    trainer = tiny.trainer(tmp_path, save_steps=1, save_total_limit=1, logging_strategy="no")
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    trainer.add_callback(
+        tiny.on_step_end(
+            lambda state: state.global_step == 2 and resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        )
+    )
+    try:
+        with pytest.raises(OSError, match=r"Could not write .*checkpoint-2.*disk is full"):
+            trainer.train()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-1"]
+    assert tiny.distance(trainer, tiny.trained(tmp_path, resume_from_checkpoint="true")) == 0
+
+
+def test_checkpoints_that_cannot_resume_say_why(tmp_path):
+    tiny.trained(tmp_path, save_steps=1)
+    tiny.trained(tmp_path / "light", save_steps=1, save_only_model=True)
+    tiny.policy().save_pretrained(tmp_path / "trl" / "checkpoint-1")
+    newer = shutil.copytree(tmp_path / "checkpoint-1", tmp_path / "newer") / "ppo_state.json"
+    newer.write_text(json.dumps(json.loads(newer.read_text()) | {"format_version": 99}))
+    for checkpoint, settings, message in (
+        ("trl/checkpoint-1", {}, "no critic.*pass the folder as `model`"),
+        ("light/checkpoint-1", {}, "save_only_model"),
+        ("newer", {}, "Upgrade"),
+        ("checkpoint-1", {"gradient_accumulation_steps": 2}, r"batch_size=4 \(now 8\)"),
+        ("checkpoint-1", {"value_model": tiny.classifier(num_hidden_layers=1)}, "critic .* does not fit"),
+        ("checkpoint-1", {"peft_config": tiny.lora()}, "policy .* does not fit"),
+    ):
+        trainer = tiny.trainer(tmp_path, **settings)
+        before = tiny.weights(trainer)
+        with pytest.raises(ValueError, match=message):
+            trainer.train(tmp_path / checkpoint)
+        assert tiny.distance(trainer, before) == 0
+
+
+def test_killed_and_resumed_ends_with_the_whole_runs_weights(tmp_path):
+    """Set KILLS=20 for the long version."""
+    kills, rng, during_saves = int(os.environ.get("KILLS", 3)), random.Random(0), 0
+    updates = 4 * kills
+    command = ["-m", killable_job.__name__, str(tmp_path / "killed"), str(updates)]
+    for kill in range(kills):
+        with subprocess.Popen([sys.executable, *command], env=processes.environment(), stdout=-1, text=True) as process:
+            saves = (line for line in process.stdout if line == "about to save\n")
+            for _ in range(rng.randint(1, 2)):
+                next(saves)
+            time.sleep(rng.uniform(0.005, 0.03 if kill % 2 == 0 else 0.25))
+            process.kill()
+        during_saves += (tmp_path / "killed" / "_unfinished-checkpoint").exists()
+    processes.python(*command)
+    whole = killable_job.build(tmp_path / "whole", updates)
+    whole.train()
+    print(f"{during_saves} of {kills} kills fell inside a save")
+    assert tiny.distance(whole, PolicyAndValueWrapper.from_pretrained(tmp_path / "killed")) == 0
+
+
+@pytest.mark.parametrize("kind", ["full", "lora"])
+def test_format_1_still_opens(kind, tmp_path):
+    """Never regenerate these fixtures: they stand for what users have stored."""
+    checkpoint = FIXTURES / "format-1" / kind
+    expected = json.loads((FIXTURES / "format-1" / "expected.json").read_text())[kind]
+    trainer = tiny.format_1_trainer(tmp_path, kind, FIXTURES / "format-1" / "full" / "_reference")
+    trainer.train(checkpoint)
+    assert trainer.state.episode == 8
+    assert {name: tiny.logs(trainer)[-1][name] for name in expected["log"]} == pytest.approx(expected["log"], abs=1e-4)
+    assert Critic.from_pretrained(checkpoint).score("w7 w8") == pytest.approx(expected["value"], abs=1e-5)

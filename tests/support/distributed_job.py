@@ -1,0 +1,205 @@
+"""The scenarios that each back end goes through: `torchrun -m tests.support.distributed_job BACKEND FOLDER`."""
+
+import copy
+import functools
+import os
+import sys
+from pathlib import Path
+
+import torch
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PPOTrainer
+from hf_ppo_ext.distributed.tensors import whole_state
+from tests.support import tiny
+
+
+def zero(stage, **blocks):
+    sizes = dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
+    optimization = {"stage": stage, "reduce_bucket_size": 10_000, "stage3_param_persistence_threshold": 40}
+    return {"deepspeed": {**sizes, "gradient_clipping": "auto", "zero_optimization": optimization, **blocks}}
+
+
+ADAM_BLOCK = {
+    "type": "AdamW",
+    "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto") | {"torch_adam": True},
+}
+BACKENDS = {
+    "ddp": dict,
+    "fsdp2": lambda: {"fsdp": True, "fsdp_config": {"state_dict_type": "FULL_STATE_DICT"}},
+    "fsdp2-sharded-state": lambda: {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}},
+    "zero2": lambda: zero(2),
+    "zero2-optimizer-block": lambda: zero(2, optimizer=copy.deepcopy(ADAM_BLOCK)),
+    "zero3": lambda: zero(3),
+    "zero3-ungathered-optimizer-block": lambda: (
+        zero(3, optimizer=copy.deepcopy(ADAM_BLOCK)) | {"ds3_gather_for_generation": False}
+    ),
+}
+SCENARIOS = {
+    "full": {},
+    "lora": {"gradient_checkpointing": True},
+    "shared": {"value_warmup_steps": 1},
+    "warm-up": {"value_warmup_steps": 2, "max_approx_kl": 1e-9, "num_ppo_epochs": 3},
+    "plain-family": {},
+}
+SETTINGS = {
+    "max_steps": 3,
+    "response_length": 8,
+    "stop_token": None,
+    "stop_token_id": 9,
+    "learning_rate": 3e-3,
+    "adam_epsilon": 1e-3,  # or Adam would blow rounding noise up to whole steps
+    "max_grad_norm": 1.0,
+    "whiten_rewards": True,
+    "normalize_scores": True,
+    "kl_target": 0.1,
+    "kl_horizon": 20,
+    "per_device_train_batch_size": 2,
+    "per_device_eval_batch_size": 2,
+    "local_rollout_forward_batch_size": 3,
+    "eval_strategy": "steps",
+    "save_steps": 1,
+    "save_value_model": True,
+}
+PROBE = [7, 8, 9, 10]
+
+
+def shard_on_cpu():
+    """accelerate falls back to DDP on a CPU, though FSDP2 works there."""
+    initialise = AcceleratorState.__init__
+
+    @functools.wraps(initialise)
+    def with_fsdp(state, *args, fsdp_plugin=None, **kwargs):
+        initialise(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+            state.fsdp_plugin = fsdp_plugin
+            if state.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(state.mixed_precision)
+
+    AcceleratorState.__init__ = with_fsdp
+
+
+def save_starting_models(folder):
+    for family, name in (
+        ("qwen2", "full"),
+        ("gpt2", "lora"),
+        ("llama", "shared"),
+        ("gpt_neox", "warm-up"),
+        ("opt", "plain-family"),
+    ):
+        tiny.policy(family).save_pretrained(folder / "start" / name)
+        tiny.classifier(family).save_pretrained(folder / "start" / f"{name}-reward")
+
+
+def build(backend, scenario, folder, run, reward=tiny.high_tokens, **overrides):
+    """As in a user's script, the settings come first, so ZeRO-3 partitions the models while they load."""
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    settings = SETTINGS | SCENARIOS[scenario] | BACKENDS[backend]() | {"gradient_accumulation_steps": 4 // processes}
+    args = tiny.settings(folder / f"{backend}-{processes}" / scenario / run, **settings | overrides)
+    policy = AutoModelForCausalLM.from_pretrained(folder / "start" / scenario)
+    judge = AutoModelForSequenceClassification.from_pretrained(folder / "start" / f"{scenario}-reward")
+    return PPOTrainer(
+        args,
+        tiny.tokenizer(),
+        AutoModelForCausalLMWithValueHead(policy) if scenario == "shared" else policy,
+        reward_model=judge,
+        reward_funcs=reward,
+        train_dataset=tiny.prompts(),
+        eval_dataset=tiny.prompts(5, seed=1),
+        peft_config=tiny.lora() if scenario == "lora" else None,
+        value_peft_config=tiny.lora() if scenario == "lora" else None,
+    )
+
+
+def weights(trainer):
+    return whole_state(trainer.model.state_dict(keep_vars=True), clone=True)
+
+
+def held(tensors):
+    """The elements that this process really holds."""
+    parts = (getattr(tensor, "ds_tensor", tensor) for tensor in tensors)
+    return sum((part.to_local() if isinstance(part, DTensor) else part).numel() for part in parts)
+
+
+def observe(backend, scenario, folder):
+    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    prompts = []
+
+    def reward(completion_ids, **keywords):
+        prompts.extend(keywords["prompts"])
+        return tiny.high_tokens(completion_ids)
+
+    name = f"tester/{folder.name}-{backend}-{processes}-{scenario}"
+    trainer = build(backend, scenario, folder, "whole", reward, hub_model_id=name, generate_completions_steps=2)
+    seen = {"before": trainer.evaluate()["eval_score"], "eval_prompts": list(prompts)}
+    trainer.train()
+    seen |= {"weights": weights(trainer), "logs": tiny.logs(trainer), "eval": tiny.column(trainer, "eval_score")}
+    seen |= {"repo": name, "completions": trainer.generate_completions(), "backend": trainer.backend.name}
+    seen["active"] = (type(trainer.model_wrapped).__name__, trainer.is_fsdp_enabled, trainer.is_deepspeed_enabled)
+    moments = [value for state in trainer.optimizer.state.values() for key, value in state.items() if key != "step"]
+    frozen = [*trainer.reward_model.parameters(), *trainer.appraiser.kl_transform.reference.parameters()]
+    seen["held"] = {"trained": held(trainer.model.parameters()), "optimizer": held(moments), "frozen": held(frozen)}
+    trainer.push_to_hub()
+    seen["probe"] = probe(trainer)
+
+    checkpoint = Path(trainer.args.output_dir) / "checkpoint-1"
+    resumed = build(backend, scenario, folder, "resumed")
+    resumed.train(str(checkpoint))
+    seen["resumed"] = weights(resumed), tiny.logs(resumed)
+    if scenario not in ("full", "lora"):
+        return seen
+
+    # An uneven split: the processes hold different numbers of batches, and finish at different lengths.
+    stepped = build(backend, scenario, folder, "stepped", eval_strategy="no")
+    share = slice(None) if processes == 1 else (slice(0, 1), slice(1, None))[rank]
+    queries = tiny.ragged(8)[share]
+    seen["samples"] = [response.tolist() for response in stepped.generate([[7]] * len(queries))]
+    stepped.step(queries, tiny.ragged(8, seed=2, longest=8)[share], [float(score) for score in range(8)][share])
+    seen["stepped"] = weights(stepped)
+
+    def peaks_at_two(prompts, trainer_state, **keywords):
+        return [-100.0 * abs(trainer_state.global_step - 2)] * len(prompts)
+
+    best = build(backend, scenario, folder, "best", peaks_at_two, load_best_model_at_end=True, save_total_limit=1)
+    at_step = {}
+    best.add_callback(tiny.on_step_end(lambda state: at_step.update({state.global_step: weights(best)})))
+    best.train()
+    seen["best"] = weights(best), at_step[2], at_step[3]
+    best.train()
+    seen["second_run"] = tiny.column(best, "lr")
+    return seen
+
+
+def probe(trainer):
+    def read():
+        output, values = type(trainer.model).forward(trainer.model, input_ids=torch.tensor([PROBE]))
+        return output.logits, values
+
+    with torch.no_grad():
+        return trainer.backend.call(trainer.model, read)
+
+
+def fail_on_one_process(backend, folder):
+    def unlucky(completion_ids, **keywords):
+        if os.environ["RANK"] == "1":
+            raise KeyError("only on the second process")
+        return tiny.high_tokens(completion_ids)
+
+    try:
+        build(backend, "full", folder, "failing", unlucky).train()
+    except RuntimeError as error:
+        return str(error)
+
+
+if __name__ == "__main__":
+    backend, folder = sys.argv[1], Path(sys.argv[2])
+    shard_on_cpu()
+    results = {scenario: observe(backend, scenario, folder) for scenario in sys.argv[3:]}
+    results["failure"] = fail_on_one_process(backend, folder)
+    torch.save(results, folder / f"{backend}-{os.environ['RANK']}.pt")
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
