@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+import torch
 from transformers import TrainingArguments
 from transformers.trainer_utils import IntervalStrategy
 from transformers.utils import is_torch_bf16_gpu_available
@@ -77,6 +78,10 @@ class OnPolicyConfig(TrainingArguments):
         if wants_metric or self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
             self.metric_for_best_model: str | None = self.metric_for_best_model or "eval_score"
         super().__post_init__()
+        if self.deepspeed_plugin is not None and torch.distributed.is_initialized():
+            import deepspeed
+
+            deepspeed.init_distributed()  # on a CPU accelerate leaves this out, and ZeRO-3 then cannot load a model
         self._resolve_completions_schedule()
         self._derived: dict[str, int | None] = {}
         checks.check_rollout_settings(self)

@@ -175,9 +175,11 @@ class OnPolicyTrainer(SavingTrainer):
         if resume_from_checkpoint is not None:
             if self.is_deepspeed_enabled or self.is_fsdp_enabled:  # Trainer has loaded the others already
                 self._load_from_checkpoint(resume_from_checkpoint)
-            self._load_optimizer_and_scheduler(resume_from_checkpoint)
+            folder = Path(resume_from_checkpoint)
+            self.backend.load_optimizer(folder, self.optimizer)
+            self.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
             self._load_scaler(resume_from_checkpoint)
-            run_state = read_state(Path(resume_from_checkpoint))["run"]
+            run_state = read_state(folder)["run"]
         self._restore_run_state(run_state)
         self.callback_handler.train_dataloader = train_dataloader
         return self.model_wrapped, train_dataloader

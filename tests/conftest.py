@@ -54,3 +54,12 @@ def trl_1_12(tmp_path_factory):
         folder = tmp_path_factory.mktemp("trl")
         python("-m", "pip", "install", "--no-deps", "--target", folder, "trl==1.12.0")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def environment_restored():
+    """TrainingArguments talks to accelerate through environment variables."""
+    before = dict(os.environ)
+    yield
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]

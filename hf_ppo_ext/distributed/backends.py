@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import DistributedType, DynamoBackend, fsdp2_prepare_model, save_fsdp_optimizer
+from accelerate.utils import DistributedType, DynamoBackend, fsdp2_prepare_model
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
+from torch.distributed.tensor import DTensor
 from trl.models import prepare_deepspeed
 
 from ..config import PPOConfig
@@ -76,6 +77,9 @@ class Backend(Runner):
             if self.ranks.writes:
                 torch.save(optimizer.state_dict(), folder / "optimizer.pt")
 
+    def load_optimizer(self, folder: Path, optimizer: Any) -> None:
+        optimizer.load_state_dict(torch.load(folder / "optimizer.pt", map_location="cpu", weights_only=True))
+
 
 class _FrozenRoot(nn.Module):
     """The outermost sharded unit of a frozen model: calling it gathers the weights outside the layers."""
@@ -132,8 +136,24 @@ class FSDP2(Backend):
         return results[0]
 
     def save_optimizer(self, folder: Path, model: Model, optimizer: Any) -> None:
+        """Each process writes its shard. torch's own formats need a state for every weight, which warm-up lacks."""
+        saved = optimizer.state_dict()
+        saved["state"] = {
+            index: {name: value.to_local() if isinstance(value, DTensor) else value for name, value in state.items()}
+            for index, state in saved["state"].items()
+        }
         with self.ranks.together():
-            save_fsdp_optimizer(self.plugin, self.accelerator, optimizer, model, str(folder))
+            torch.save(saved, folder / f"optimizer_{self.ranks.index}.pt")
+
+    def load_optimizer(self, folder: Path, optimizer: Any) -> None:
+        saved = torch.load(folder / f"optimizer_{self.ranks.index}.pt", map_location="cpu", weights_only=True)
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        for index, state in saved["state"].items():
+            for name, value in state.items():
+                if isinstance(weights[index], DTensor) and isinstance(value, Tensor) and value.ndim:
+                    state[name] = torch.zeros_like(weights[index], dtype=value.dtype)
+                    state[name].to_local().copy_(value)
+        optimizer.load_state_dict(saved)
 
 
 class DeepSpeed(Backend):
@@ -198,6 +218,9 @@ class DeepSpeed(Backend):
 
     def save_optimizer(self, folder: Path, model: Model, optimizer: Any) -> None:
         model.save_checkpoint(str(folder), exclude_frozen_parameters=True)
+
+    def load_optimizer(self, folder: Path, optimizer: Any) -> None:
+        """The engine has loaded it along with the weights."""
 
 
 def choose_backend(accelerator: Accelerator, args: PPOConfig, models: list[Model]) -> Backend:

@@ -57,11 +57,12 @@ class Runner:
     ) -> list[Result]:
         """One result per item, in the items' order."""
         batches = batches_by_length(lengths, self.batch_size)
+        fillers = self.most(len(batches)) - len(batches)
         results: dict[int, Result] = {}
         with torch.no_grad(), ppo_mode(model):
             for batch in batches:
                 results.update(zip(batch, self.call(model, partial(work, [items[i] for i in batch])), strict=True))
-            for _ in range(self.most(len(batches)) - len(batches)):
+            for _ in range(fillers):
                 self.call(model, partial(work, [filler]))
         return [results[index] for index in range(len(items))]
 

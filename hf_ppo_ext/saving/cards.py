@@ -96,9 +96,11 @@ def policy_card(facts: CardFacts, base: str, *, is_adapter: bool) -> str:
     introduction += f" on prompts from {', '.join(map(as_code, datasets))}." if datasets else "."
     if facts.critic_repo:
         introduction += f" Its critic is {_link(facts.critic_repo, facts.revision)}."
+    source = _source(facts.policy_repo, facts.revision)
     usage = (
-        "from transformers import pipeline\n\n"
-        f'generator = pipeline("text-generation", model={_source(facts.policy_repo, facts.revision)})\n'
+        "from transformers import AutoTokenizer, pipeline\n\n"
+        f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
+        f'generator = pipeline("text-generation", model={source}, tokenizer=tokenizer)\n'
         'print(generator("The movie was", max_new_tokens=20)[0]["generated_text"])'
     )
     return _card(

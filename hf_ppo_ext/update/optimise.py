@@ -17,6 +17,7 @@ from ..config import PPOConfig
 from ..distributed.backends import Backend
 from ..models.architectures import Model
 from ..models.forward import Readings
+from ..models.layout import Span
 from ..models.modes import ppo_mode
 from ..models.runner import batches_by_length
 from ..models.wrapper import PolicyAndValueWrapper
@@ -75,16 +76,15 @@ class Epochs:
 
         lengths = [episodes.spans[row].length for row in rows]
         batches = [rows[batch] for batch in batches_by_length(lengths, self.args.per_device_train_batch_size)]
-        passes = self.backend.most(len(batches))
+        passes = int(ranks.max(len(batches)))  # most back ends reduce gradients in every backward pass
         terms: dict[str, list[Tensor]] = defaultdict(list)
         for number in range(passes):
             is_filler = number >= len(batches)
             batch = rows[:1] if is_filler else batches[number]
             spans = [episodes.spans[row] for row in batch]
-            read = partial(self.networks.read, temperature=self.args.temperature)
             with self.backend.accumulating(self.wrapped, last=number == passes - 1):
-                readings = self.wrapped(work=partial(read if self.trains_policy else self.networks.read_values, spans))
-                loss, batch_terms = self._loss(Readings(*readings), batch, *weights)
+                readings = self.wrapped(work=partial(self._read, spans))
+                loss, batch_terms = self._loss(readings, batch, *weights)
                 self.backend.backward(loss * (0 if is_filler else ranks.size))  # back ends average over processes
             for name, term in batch_terms.items():
                 terms[name].append(term.detach() * (not is_filler))
@@ -97,6 +97,12 @@ class Epochs:
         if deviations:
             metrics[DEVIATION] = ranks.max(torch.stack(deviations).max().item())
         return metrics
+
+    def _read(self, spans: list[Span]) -> Readings:
+        networks = self.networks
+        readings = networks.read(spans, self.args.temperature) if self.trains_policy else networks.read_values(spans)
+        assert readings.values is not None
+        return readings._replace(values=readings.values.clone())  # FSDP warns of an output that is a view
 
     def _loss(
         self, new: Readings, rows: Tensor, policy_weights: Tensor, value_weights: Tensor

@@ -95,9 +95,10 @@ def test_scores_and_token_values_of_texts_and_chats(tmp_path, repo_id):
 
 
 def test_guidance_keeps_the_candidate_of_highest_value():
-    critic, policy = Critic(tiny.classifier(), tiny.tokenizer()), tiny.policy()
+    critic, policy = Critic(tiny.classifier(seed=2), tiny.tokenizer()), tiny.policy()
     settings = {"max_new_tokens": 2, "chunk_tokens": 1, "num_candidates": 1500, "temperature": 50.0, "seed": 0}
     ids = [7]
     for _ in range(2):  # so many candidates that every token is among them
         ids.append(max(range(len(tiny.WORDS)), key=lambda token: tiny.plain_values(critic.model, [*ids, token])[-1]))
+    assert tiny.EOS not in ids
     assert critic.generate(policy, "w7", **settings) == [critic.tokenizer.decode(ids[1:], skip_special_tokens=True)]

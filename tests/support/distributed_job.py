@@ -1,6 +1,7 @@
 """The scenarios that each back end goes through: `torchrun -m tests.support.distributed_job BACKEND FOLDER`."""
 
 import copy
+import faulthandler
 import functools
 import os
 import sys
@@ -147,7 +148,7 @@ def observe(backend, scenario, folder):
     seen["probe"] = probe(trainer)
 
     checkpoint = Path(trainer.args.output_dir) / "checkpoint-1"
-    resumed = build(backend, scenario, folder, "resumed")
+    resumed = build(backend, scenario, folder, "resumed", reward)
     resumed.train(str(checkpoint))
     seen["resumed"] = weights(resumed), tiny.logs(resumed)
     if scenario not in ("full", "lora"):
@@ -197,6 +198,7 @@ def fail_on_one_process(backend, folder):
 
 if __name__ == "__main__":
     backend, folder = sys.argv[1], Path(sys.argv[2])
+    faulthandler.dump_traceback_later(int(os.environ.get("JOB_TIMEOUT", 400)), exit=True)  # a hang shows where it is
     shard_on_cpu()
     results = {scenario: observe(backend, scenario, folder) for scenario in sys.argv[3:]}
     results["failure"] = fail_on_one_process(backend, folder)
