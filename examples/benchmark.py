@@ -65,9 +65,13 @@ def random_prompts(lengths):
     return Dataset.from_dict({"input_ids": [torch.randint(100, 20_000, (n,), generator=generator) for n in lengths]})
 
 
-def trainer_inputs(workload, config_class, folder, updates, **settings):
+def load_tokenizer(workload):
     tokenizer = AutoTokenizer.from_pretrained(workload.model or DISTILGPT2, padding_side="left")
     tokenizer.add_special_tokens({"pad_token": "[PAD]"})  # not EOS, so that no response stops early
+    return tokenizer
+
+
+def trainer_inputs(workload, config_class, folder, updates, **settings):
     episodes = len(workload.prompt_lengths)
     args = config_class(
         output_dir=folder,
@@ -85,7 +89,7 @@ def trainer_inputs(workload, config_class, folder, updates, **settings):
     )
     return {
         "args": args,
-        "processing_class": tokenizer,
+        "processing_class": load_tokenizer(workload),
         "model": load(workload, AutoModelForCausalLM),
         "ref_model": None,
         "reward_model": load(workload, AutoModelForSequenceClassification, num_labels=1),
@@ -222,7 +226,7 @@ def compare(names, updates, trl_path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}")
-    parser.add_argument("--updates", type=int, default=4)
+    parser.add_argument("--updates", type=int, default=3)
     parser.add_argument("--trl_path", help="a folder made by: pip install --no-deps --target FOLDER trl==1.12.0")
     parser.add_argument("--worker", choices=["ours", "trl"], help=argparse.SUPPRESS)
     options = parser.parse_args()

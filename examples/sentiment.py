@@ -18,9 +18,10 @@ REWARD = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RESPONSE_LENGTH = 12
 
 SUBJECTS = (
-    "movie film book story ending plot acting music album concert show game restaurant food dinner coffee hotel "
-    "room trip city weather service phone laptop car class lecture meeting weekend party"
-).split()
+    *("movie", "film", "book", "story", "ending", "plot", "acting", "music", "album", "concert", "show", "game"),
+    *("restaurant", "food", "dinner", "coffee", "hotel", "room", "trip", "city", "weather", "service", "phone"),
+    *("laptop", "car", "class", "lecture", "meeting", "weekend", "party"),
+)
 OPENINGS = (
     *("The {} was", "This {} is", "I thought the {}", "Honestly, the {}", "My review: the {}"),
     *("After the {}, I", "Our {} turned out", "That {} made me", "Overall the {} felt", "They said the {}"),

@@ -92,7 +92,9 @@ def _records(path: Path, separator: str, *, strict: bool = False) -> Iterator[tu
                 yield line, cells
                 line = reader.line_num + 1
         except csv.Error as error:
-            raise ValueError(f"line {line} has a stray quote. Quote the whole cell, and double the quotes in it") from error
+            raise ValueError(
+                f"line {line} has a stray quote. Quote the whole cell, and double the quotes in it"
+            ) from error
 
 
 def _find_header(path: Path) -> tuple[str, int, list[str]]:

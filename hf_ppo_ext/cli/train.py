@@ -147,7 +147,7 @@ def run(arguments: list[str]) -> None:
         loading_policy = {**loading, "quantization_config": quantization, "device_map": {"": args.device}}
     else:
         loading_policy = loading
-    extra, args.model_init_kwargs = args.model_init_kwargs or {}, None
+    extra, args.model_init_kwargs = args.model_init_kwargs, None
     critic = None
     if job.value_model_path:
         critic = AutoModelForSequenceClassification.from_pretrained(job.value_model_path, num_labels=1, **loading)
@@ -157,7 +157,7 @@ def run(arguments: list[str]) -> None:
     trainer = PPOTrainer(
         args,
         find_tokenizer(policy_name, **source),
-        load_policy(policy_name, **{**source, **loading_policy, **dict(extra)}),
+        load_policy(policy_name, **{**source, **loading_policy, **(extra if isinstance(extra, dict) else {})}),
         reward_model=args.reward_model_path,
         train_dataset=train_dataset,
         value_model=critic,

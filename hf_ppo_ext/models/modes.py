@@ -14,7 +14,6 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .architectures import Model
 
-
 # With few rows, a CPU's product is bound by reading the weights, and BLAS streams its left operand about twice as fast.
 MAX_FEW_ROWS = 64
 

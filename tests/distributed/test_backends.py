@@ -11,8 +11,6 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from tests.support import distributed_job as job
 from tests.support import processes, tiny
 
-pytestmark = pytest.mark.xdist_group("distributed")
-
 ACTIVE = {
     "ddp": ("replicated", "DistributedDataParallel", False, False),
     "fsdp2": ("fsdp2", "FSDPPolicyAndValueWrapper", True, False),
@@ -57,10 +55,10 @@ def test_the_back_end_is_really_active(backend, ranks):
 
 def test_weights_and_metrics_match_one_process(backend, ranks, alone):
     for name, seen in scenarios(ranks):
-        if name in ("warm-up", "shared") and backend.startswith("zero"):
+        warmed = job.SCENARIOS[name].get("value_warmup_steps", 0)
+        assert seen["policy_moved"] == [step >= warmed for step in range(3)], name
+        if warmed and backend.startswith("zero"):
             # DeepSpeed counts the warm-up's steps for the policy too, which changes Adam's bias correction.
-            warmed = job.SCENARIOS[name]["value_warmup_steps"]
-            assert seen["eval"][:warmed] == pytest.approx([seen["before"]] * warmed, abs=1e-6), name
             lines = warmed
         else:
             assert tiny.distance(seen["weights"], alone[name]["weights"]) < 1e-5, name

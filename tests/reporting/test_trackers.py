@@ -13,7 +13,8 @@ from tests.support import tiny
 trainer = tiny.trained("out", report_to="wandb", generate_completions_steps=2, save_value_model=True)
 trainer.save_model()
 run = wandb.run
-json.dump({"config": dict(run.config), "tags": run.tags, "step": run.summary["train/global_step"]}, open("run.json", "w"))
+seen = {"config": dict(run.config), "tags": run.tags, "step": run.summary["train/global_step"]}
+json.dump(seen, open("run.json", "w"))
 run.finish()
 """
 

@@ -48,7 +48,7 @@ SCENARIOS = {
 }
 SETTINGS = {
     "max_steps": 3,
-    "response_length": 8,
+    "response_length": 5,
     "stop_token": None,
     "stop_token_id": 9,
     "learning_rate": 3e-3,
@@ -61,7 +61,6 @@ SETTINGS = {
     "per_device_train_batch_size": 2,
     "per_device_eval_batch_size": 2,
     "local_rollout_forward_batch_size": 3,
-    "eval_strategy": "steps",
     "save_steps": 1,
     "save_value_model": True,
 }
@@ -92,8 +91,8 @@ def save_starting_models(folder):
         ("gpt_neox", "warm-up"),
         ("opt", "plain-family"),
     ):
-        tiny.policy(family).save_pretrained(folder / "start" / name)
-        tiny.classifier(family).save_pretrained(folder / "start" / f"{name}-reward")
+        tiny.policy(family, num_hidden_layers=1).save_pretrained(folder / "start" / name)
+        tiny.classifier(family, num_hidden_layers=1).save_pretrained(folder / "start" / f"{name}-reward")
 
 
 def build(backend, scenario, folder, run, reward=tiny.high_tokens, **overrides):
@@ -116,8 +115,8 @@ def build(backend, scenario, folder, run, reward=tiny.high_tokens, **overrides):
     )
 
 
-def weights(trainer):
-    return whole_state(trainer.model.state_dict(keep_vars=True), clone=True)
+def weights(model):
+    return whole_state(model.state_dict(keep_vars=True), clone=True)
 
 
 def held(tensors):
@@ -137,8 +136,11 @@ def observe(backend, scenario, folder):
     name = f"tester/{folder.name}-{backend}-{processes}-{scenario}"
     trainer = build(backend, scenario, folder, "whole", reward, hub_model_id=name, generate_completions_steps=2)
     seen = {"before": trainer.evaluate()["eval_score"], "eval_prompts": list(prompts)}
+    policies = [weights(trainer.model.policy)]
+    trainer.add_callback(tiny.on_step_end(lambda state: policies.append(weights(trainer.model.policy))))
     trainer.train()
-    seen |= {"weights": weights(trainer), "logs": tiny.logs(trainer), "eval": tiny.column(trainer, "eval_score")}
+    seen["policy_moved"] = [tiny.distance(policies[0], policy) > 0 for policy in policies[1:]]
+    seen |= {"weights": weights(trainer.model), "logs": tiny.logs(trainer), "eval": trainer.evaluate()["eval_score"]}
     seen |= {"repo": name, "completions": trainer.generate_completions(), "backend": trainer.backend.name}
     seen["active"] = (type(trainer.model_wrapped).__name__, trainer.is_fsdp_enabled, trainer.is_deepspeed_enabled)
     moments = [value for state in trainer.optimizer.state.values() for key, value in state.items() if key != "step"]
@@ -150,26 +152,37 @@ def observe(backend, scenario, folder):
     checkpoint = Path(trainer.args.output_dir) / "checkpoint-1"
     resumed = build(backend, scenario, folder, "resumed", reward)
     resumed.train(str(checkpoint))
-    seen["resumed"] = weights(resumed), tiny.logs(resumed)
+    seen["resumed"] = weights(resumed.model), tiny.logs(resumed)
     if scenario not in ("full", "lora"):
         return seen
 
     # An uneven split: the processes hold different numbers of batches, and finish at different lengths.
-    stepped = build(backend, scenario, folder, "stepped", eval_strategy="no")
+    stepped = build(backend, scenario, folder, "stepped")
     share = slice(None) if processes == 1 else (slice(0, 1), slice(1, None))[rank]
     queries = tiny.ragged(8)[share]
     seen["samples"] = [response.tolist() for response in stepped.generate([[7]] * len(queries))]
     stepped.step(queries, tiny.ragged(8, seed=2, longest=8)[share], [float(score) for score in range(8)][share])
-    seen["stepped"] = weights(stepped)
+    seen["stepped"] = weights(stepped.model)
 
     def peaks_at_two(prompts, trainer_state, **keywords):
         return [-100.0 * abs(trainer_state.global_step - 2)] * len(prompts)
 
-    best = build(backend, scenario, folder, "best", peaks_at_two, load_best_model_at_end=True, save_total_limit=1)
+    best = build(
+        backend,
+        scenario,
+        folder,
+        "best",
+        peaks_at_two,
+        load_best_model_at_end=True,
+        save_total_limit=1,
+        eval_strategy="steps",
+    )
+    best.eval_dataset = tiny.prompts(2)
     at_step = {}
-    best.add_callback(tiny.on_step_end(lambda state: at_step.update({state.global_step: weights(best)})))
+    best.add_callback(tiny.on_step_end(lambda state: at_step.update({state.global_step: weights(best.model)})))
     best.train()
-    seen["best"] = weights(best), at_step[2], at_step[3]
+    seen["best"] = weights(best.model), at_step[2], at_step[3]
+    best.args.eval_strategy = best.args.save_strategy = "no"
     best.train()
     seen["second_run"] = tiny.column(best, "lr")
     return seen

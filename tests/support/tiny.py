@@ -7,11 +7,11 @@ from datasets import Dataset
 from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
-    TrainerCallback,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     PreTrainedTokenizerFast,
+    TrainerCallback,
 )
 
 from hf_ppo_ext import PPOConfig, PPOTrainer

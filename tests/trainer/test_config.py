@@ -13,8 +13,8 @@ from tests.support import tiny
 @pytest.mark.parametrize("parser", [HfArgumentParser, TrlParser])
 @pytest.mark.parametrize("config", [OnPolicyConfig, PPOConfig])
 def test_flags_parse_and_have_help(parser, config):
-    flags = "--stop_token eos --generate_completions_steps 0.25 --total_episodes 64 --chat_template_kwargs".split()
-    [args] = parser(config).parse_args_into_dataclasses([*flags, '{"a": "b"}'])
+    flags = "--stop_token eos --generate_completions_steps 0.25 --total_episodes 64 --chat_template_kwargs"
+    [args] = parser(config).parse_args_into_dataclasses([*flags.split(), '{"a": "b"}'])
     assert (args.stop_token, args.generate_completions_strategy, args.total_episodes) == ("eos", "steps", 64)
     assert args.chat_template_kwargs == {"a": "b"}
     assert "--response_length" in parser(config).format_help()

@@ -9,8 +9,6 @@ import torch
 from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PPOConfig, PPOTrainer
 from tests.support import processes, tiny, trl_oracle
 
-pytestmark = pytest.mark.xdist_group("trl")
-
 UNAFFECTED_BY_PADDING = (
     *("objective/kl", "objective/entropy", "objective/scores", "objective/non_score_reward", "objective/rlhf_reward"),
     *("loss/policy_avg", "loss/value_avg", "policy/clipfrac_avg", "lr", "episode"),

@@ -1,0 +1,163 @@
+"""How this package's time and memory scale, and what its design choices are worth.
+
+    python examples/benchmark_scaling.py                  # everything
+    python examples/benchmark_scaling.py shared engines
+
+Each measurement runs in a process of its own.
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+import benchmark
+import psutil
+import pyarrow
+import torch
+from benchmark import DEVICE, DISTILGPT2, RAGGED, Workload, now
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, GenerationConfig, TrainerCallback
+
+from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PPOConfig, PPOTrainer
+
+VOCAB = benchmark.WORKLOADS["vocab"]
+
+
+def timed_training(inputs, *callbacks):
+    watch = benchmark.Stopwatch()
+    trainer = PPOTrainer(**inputs, callbacks=[watch, *callbacks])
+    trainer.train()
+    return trainer, {"seconds per update": benchmark.median(watch.seconds()), "peak GiB": benchmark.peak_gib()}
+
+
+def uneven(folder, stops):
+    """Token 0 gets a probability of 1 in 12, so as the stop token it gives lengths with a long tail."""
+    inputs = benchmark.trainer_inputs(
+        VOCAB._replace(prompt_lengths=[8] * 32), PPOConfig, folder, 3, stop_token_id=0 if stops else None
+    )
+    head = torch.nn.Linear(64, 151_936)
+    head.weight, head.bias.data = inputs["model"].lm_head.weight, torch.zeros(151_936)
+    head.bias.data[0] = 0.7 * torch.tensor(151_936 / 11).log()
+    inputs["model"].lm_head = head
+    trainer, result = timed_training(inputs)
+    lengths = [line["objective/response_length"] for line in trainer.state.log_history[1:-1]]
+    return result | {"mean response": sum(lengths) / len(lengths), "longest allowed": VOCAB.response}
+
+
+def rollout(folder, episodes):
+    workload = VOCAB._replace(prompt_lengths=RAGGED * (episodes // len(RAGGED)), response=16)
+    return timed_training(
+        benchmark.trainer_inputs(workload, PPOConfig, folder, 2, local_rollout_forward_batch_size=16)
+    )[1]
+
+
+def long_run(folder, updates):
+    resident = {}
+
+    class Sampler(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            resident[state.global_step] = psutil.Process().memory_info().rss / 2**30
+
+    workload = VOCAB._replace(prompt_lengths=RAGGED[::4], micro_batch=4, response=4)
+    timed_training(benchmark.trainer_inputs(workload, PPOConfig, folder, updates), Sampler())
+    return {f"resident GiB after {step}": resident[step] for step in (updates // 10, updates // 2, updates)}
+
+
+def large_dataset(folder, rows):
+    path, schema = Path(folder) / "prompts.arrow", pyarrow.schema({"prompt": pyarrow.string()})
+    with pyarrow.ipc.new_stream(str(path), schema) as writer:
+        for start in range(0, rows, 1000):
+            writer.write(
+                pyarrow.table({"prompt": [f"Prompt {start + row}. " + "And so on. " * 20 for row in range(1000)]})
+            )
+    inputs = benchmark.trainer_inputs(VOCAB._replace(prompt_lengths=[8] * 8, response=4), PPOConfig, folder, 1)
+    inputs["train_dataset"], watch = Dataset.from_file(str(path)).shuffle(seed=0), benchmark.Stopwatch()
+    before, start = psutil.Process().memory_info(), now()
+    trainer = PPOTrainer(**inputs, callbacks=[watch])
+    after = psutil.Process().memory_info()
+    trainer.train()
+    private = (after.rss - getattr(after, "shared", 0)) - (before.rss - getattr(before, "shared", 0))
+    sizes = {"dataset MiB": path.stat().st_size / 2**20, "MiB that the constructor adds": private / 2**20}
+    return {"seconds to the end of the first update": watch.marks[1] - start} | sizes
+
+
+def shared(folder, is_shared):
+    inputs = benchmark.trainer_inputs(Workload(DISTILGPT2, [8] * 16, 16, 24, 2), PPOConfig, folder, 3)
+    if is_shared:
+        inputs |= {"model": AutoModelForCausalLMWithValueHead(inputs["model"]), "value_model": None}
+    return timed_training(inputs)[1]
+
+
+def engines(folder, engine):
+    """Sampling alone, for the prompts of the `ragged` workload."""
+    workload = benchmark.WORKLOADS["ragged"]
+    model = benchmark.load(workload, AutoModelForCausalLM).to(DEVICE)
+    prompts = list(benchmark.random_prompts(RAGGED)["input_ids"])
+    tokenizer = benchmark.load_tokenizer(workload)
+    settings = {
+        "max_new_tokens": workload.response,
+        "do_sample": True,
+        "temperature": 0.7,
+        "top_k": 0,
+        "pad_token_id": 0,
+    }
+    model.generation_config = GenerationConfig()
+    if engine == "ours":
+        args = PPOConfig(folder, response_length=workload.response, kl_coef=0.0, bf16=False)
+        trainer = PPOTrainer(args, tokenizer, model)
+    tokenizer.pad_token = tokenizer.pad_token if engine == "ours" else tokenizer.eos_token
+    padded = tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(DEVICE)
+    run = {
+        "ours": lambda: trainer.generate(prompts),
+        "generate": lambda: model.generate(**padded, **settings),
+        "static cache": lambda: model.generate(**padded, **settings, cache_implementation="static"),
+        "continuous batching": lambda: continuous(model, prompts, settings),
+    }[engine]
+    times = []
+    for _ in range(2):
+        start = now()
+        run()
+        times.append(now() - start)
+    return {"seconds": min(times)}
+
+
+def continuous(model, prompts, settings):
+    from transformers import ContinuousBatchingConfig
+
+    memory = ContinuousBatchingConfig(num_blocks=32, max_batch_tokens=256)
+    results = model.generate_batch(prompts, GenerationConfig(**settings, eos_token_id=-1), memory, progress_bar=False)
+    if sum(len(result.generated_tokens) for result in results.values()) != len(prompts) * settings["max_new_tokens"]:
+        raise RuntimeError("generate_batch did not produce every token.")
+
+
+MEASUREMENTS = {
+    uneven: [False, True],
+    rollout: [16, 160],
+    long_run: [200],
+    large_dataset: [1_000_000],
+    shared: [False, True],
+    engines: ["ours", "generate", "static cache", "continuous batching"],
+}
+
+
+def main():
+    by_name = {measure.__name__: measure for measure in MEASUREMENTS}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(by_name)}")
+    parser.add_argument("--worker", type=json.loads, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if set(options.names) - set(by_name):
+        parser.error(f"Choose from {', '.join(by_name)}.")
+    for name in options.names or by_name:
+        if options.worker is not None:
+            with tempfile.TemporaryDirectory() as folder:
+                print(json.dumps(by_name[name](folder, options.worker)))
+            return
+        for case in MEASUREMENTS[by_name[name]]:
+            result = benchmark.in_new_process(__file__, name, "--worker", json.dumps(case))
+            print(f"{name}({case}): " + ", ".join(f"{key} {value:.2f}" for key, value in result.items()), flush=True)
+
+
+if __name__ == "__main__":
+    main()

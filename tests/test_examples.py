@@ -1,0 +1,40 @@
+"""The examples that need no download, and those that take any model."""
+
+import json
+import re
+
+import pytest
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from tests.support import processes, tiny
+
+EXAMPLES = processes.ROOT / "examples"
+
+
+@pytest.mark.parametrize("script", ["ppo.py", "ppo_tldr.py"])
+def test_trls_command_lines_publish_two_repos_and_delete_nothing(script, tmp_path, repo_id):
+    for model, name in ((tiny.policy(), "base"), (tiny.classifier(), "judge")):
+        model.save_pretrained(tmp_path / name)
+        tiny.tokenizer().save_pretrained(tmp_path / name)
+    for split in ("train", "validation"):
+        tiny.prompts(8).to_json(tmp_path / "prompts" / f"{split}.jsonl")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "notes.txt").write_text("mine")
+    flags = (
+        "--dataset_name prompts --dataset_test_split validation --output_dir out --per_device_train_batch_size 2 "
+        "--gradient_accumulation_steps 2 --total_episodes 8 --model_name_or_path base --sft_model_path base "
+        "--reward_model_path judge --missing_eos_penalty 1.0 --stop_token eos --response_length 5 --use_cpu "
+        f"--eval_strategy steps --eval_steps 2 --push_to_hub --save_value_model --hub_model_id {repo_id}"
+    )
+    processes.python(EXAMPLES / script, *flags.split(), cwd=tmp_path)
+    assert tiny.distance(AutoModelForCausalLM.from_pretrained(repo_id), tiny.policy()) > 0
+    critic = AutoModelForSequenceClassification.from_pretrained(f"{repo_id}-value-model")
+    assert 0 < tiny.distance(critic, tiny.classifier()) < 1e-3
+    assert "eval_score" in json.loads((tmp_path / "out/checkpoint-2/trainer_state.json").read_text())["log_history"][-1]
+    assert (tmp_path / "out" / "notes.txt").read_text() == "mine"
+
+
+def test_the_multi_turn_loop_learns(tmp_path):
+    output = processes.python(EXAMPLES / "multi_turn.py", "--output_dir", tmp_path, "--updates", 30).stdout
+    first, last = map(int, re.findall(r"(\d+)%", output))
+    assert last > first + 10
