@@ -26,7 +26,7 @@ from hf_ppo_ext import PPOConfig, PPOTrainer
 
 GOALS = [-9, -6, -3, 0, 3, 6, 9]
 STEPS, ROLLOUT, REACH = 16, 32, 4
-LEARNING_RATES, TUNING_SEED, SEEDS = (1e-4, 3e-4, 1e-3), 0, (1, 2, 3)
+LEARNING_RATES, TUNING_SEED, SEEDS = (3e-4, 1e-3, 3e-3), 0, (1, 2, 3)
 SMOOTHING = 5  # updates
 RECIPE = yaml.safe_load((Path(__file__).parent / "recipes" / "verifiable.yaml").read_text())
 DEFAULT, OURS, GRPO = "PPO, TRL's defaults", "PPO, verifiable recipe", "GRPO"
@@ -91,7 +91,7 @@ def report(results, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output_dir", type=Path, default="outputs/compare_grpo")
-    parser.add_argument("--updates", type=int, default=80)
+    parser.add_argument("--updates", type=int, default=150)
     options = parser.parse_args()
 
     results = {}

@@ -21,6 +21,7 @@ ENCODING = "utf-8-sig"
 SEPARATORS = ",;\t|"
 PROMPT_COLUMNS = ("prompt", "input_ids")
 MAX_ROWS_ABOVE_HEADER = 20
+BLANK = r"^(```\w*)?$"  # nothing, or the fence around a table that was pasted from a chat
 
 
 def read_prompt_file(path: Path) -> Dataset:
@@ -78,7 +79,8 @@ def _read_json(path: Path) -> Dataset:
 
 
 def _read_lines(path: Path) -> Dataset:
-    return Dataset.from_text(str(path), encoding=ENCODING).rename_column("text", "prompt")
+    lines = Dataset.from_text(str(path), encoding=ENCODING)
+    return lines.map(lambda batch: {"prompt": [*map(str.strip, batch["text"])]}, batched=True, remove_columns="text")
 
 
 def _records(path: Path, separator: str, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
@@ -124,14 +126,14 @@ def _read_table(path: Path) -> Dataset:
                     f"line {line} has {len(cells)} cells under a header of {len(header)}. "
                     f"Put a text that has {separator!r} in it between double quotes"
                 )
-            yield {name: cells[index] if index < len(cells) else "" for index, name in names.items()}
+            yield {name: cells[index].strip() if index < len(cells) else "" for index, name in names.items()}
 
     return _from_rows(path, rows, Features({name: Value("string") for name in names.values()}))
 
 
 def _is_blank(column: pa.ChunkedArray) -> Any:
     if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-        return pc.equal(pc.utf8_trim_whitespace(column), "").fill_null(True).to_numpy()
+        return pc.match_substring_regex(pc.utf8_trim_whitespace(column), BLANK).fill_null(True).to_numpy()
     return column.is_null().to_numpy()
 
 

@@ -41,6 +41,15 @@ def is_fast_family(model: Model) -> bool:
     )
 
 
+def fits_sliding_window(model: Model, length: int) -> bool:
+    """Whether plain causal attention is right for a sequence this long."""
+    return length <= (getattr(base_of(model).config, "sliding_window", None) or length)
+
+
+def is_compiled(model: Model) -> bool:
+    return any(module._compiled_call_impl is not None for module in model.modules())
+
+
 def logit_transform(model: Model) -> tuple[float, float | None]:
     """The scale and the soft cap that a fast family applies to its head's output."""
     config = model.config

@@ -8,11 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .architectures import Model, base_of, is_fast_family
+from .architectures import Model, base_of, fits_sliding_window, is_compiled, is_fast_family
+from .packed_attention import SequenceMask
 
 # Per token and layer, attention over a row of W tokens takes 4·W·H operations and the linear layers about 24·H².
 # Attention kernels run at around half their rate, so the two take equally long at W = 3·H.
 BREAK_EVEN_WIDTH_PER_HIDDEN = 3
+# The mask of a row is quadratic in its width: 4 MiB at this.
+MAX_ONE_ROW_WIDTH = 2048
 
 
 class Span(NamedTuple):
@@ -50,6 +53,17 @@ def cheapest_rows(lengths: Sequence[int], hidden_size: int) -> list[list[int]]:
     return min((pack(lengths, count) for count in (len(lengths), *range(1, most_full_rows + 1))), key=cost)
 
 
+def _suits_one_row(model: Model, lengths: Sequence[int]) -> bool:
+    """Whether to put ragged sequences in one row, with no padding at all, and attend to each on its own."""
+    return (
+        min(lengths) < max(lengths)
+        and sum(lengths) <= MAX_ONE_ROW_WIDTH
+        and base_of(model).config._attn_implementation == "sdpa"
+        and fits_sliding_window(model, max(lengths))
+        and not is_compiled(model)
+    )
+
+
 class Layout:
     """The inputs of one pass over `spans`: packed for a fast family, else one right-padded row each."""
 
@@ -58,7 +72,13 @@ class Layout:
         self.device = next(model.parameters(), torch.empty(0)).device
         lengths = [span.length for span in spans]
         packs = may_pack and is_fast_family(model)
-        rows = cheapest_rows(lengths, base_of(model).config.hidden_size) if packs else [[i] for i in range(len(spans))]
+        one_row = packs and self.device.type == "cpu" and _suits_one_row(model, lengths)
+        if one_row:
+            rows = [list(range(len(spans)))]
+        elif packs:
+            rows = cheapest_rows(lengths, base_of(model).config.hidden_size)
+        else:
+            rows = [[index] for index in range(len(spans))]
         width = max(sum(lengths[index] for index in row) for row in rows)
 
         self.starts = [0] * len(spans)  # in the flattened rectangle
@@ -78,7 +98,9 @@ class Layout:
             "position_ids": self._tensor(positions).view(-1, width),
         }
         # With no mask and no cache, transformers keeps packed sequences apart where `position_ids` restart.
-        if not packs:
+        if one_row:
+            self.inputs["attention_mask"] = SequenceMask.of(self.inputs["position_ids"], lengths)
+        elif not packs:
             real = torch.arange(width, device=self.device) < self._tensor(lengths)[:, None]
             self.inputs["attention_mask"] = real.long()
 

@@ -174,6 +174,8 @@ def _call(function: Callable, per_episode: dict[str, list], extras: dict[str, An
     """Call with fresh lists, and with only the keywords that a function without `**kwargs` names."""
     keywords = {key: list(values) for key, values in per_episode.items()} | extras
     parameters = inspect.signature(function).parameters
+    # A spreadsheet's `Answer` is the function's `answer`.
+    keywords = {key.lower(): value for key, value in keywords.items() if key.lower() in parameters} | keywords
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         keywords = {key: value for key, value in keywords.items() if key in parameters}
     return function(**keywords)

@@ -10,9 +10,10 @@ from torch.nn import functional
 from transformers import Cache, DynamicCache, GenerationConfig
 from transformers.cache_utils import DynamicLayer
 
-from ..models.architectures import Model, base_of
+from ..models.architectures import Model, base_of, fits_sliding_window
 from ..models.forward import logits_at
 from ..models.layout import Layout, Span
+from ..models.packed_attention import packed_mask
 
 DRAW_BLOCK = 256
 # Dropping rows copies the cache, so it waits until this share of the batch has finished.
@@ -85,11 +86,11 @@ class _Batch:
         keywords = inspect.signature(base_of(policy).forward).parameters
         self.cache_keyword = "cache" if "cache" in keywords else "past_key_values"  # transformers renamed it
         width = max(map(len, prompts))
-        fits_window = width <= (getattr(policy.config, "sliding_window", None) or width)
+        fits_window = fits_sliding_window(policy, width)
         layout = Layout(policy, [Span(ids, values_at=[len(ids) - 1]) for ids in prompts], may_pack=fits_window)
         inputs = dict(layout.inputs)
-        if fits_window:
-            inputs["attention_mask"] = _packed_mask(inputs["position_ids"], policy)
+        if "attention_mask" not in inputs:
+            inputs["attention_mask"] = _explicit_mask(inputs["position_ids"], policy)
         prefilled = DynamicCache()
         self.logits, _ = logits_at(policy, layout.value_index, self._with_cache(inputs, prefilled))
 
@@ -129,10 +130,9 @@ class _Batch:
             layer.keep(rows, padding)
 
 
-def _packed_mask(position_ids: Tensor, policy: Model) -> Tensor:
+def _explicit_mask(position_ids: Tensor, policy: Model) -> Tensor:
     """Causal attention within each packed sequence. With a cache, transformers does not derive it."""
-    sequence = (position_ids == 0).cumsum(dim=1)
-    visible = (sequence[:, :, None] == sequence[:, None, :]).tril()[:, None]
+    visible = packed_mask(position_ids)
     if policy.config._attn_implementation == "sdpa":
         return visible
     dtype = base_of(policy).get_input_embeddings().weight.dtype

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models.architectures import Model, is_fast_family
+from ..models.architectures import Model, is_compiled, is_fast_family
 from ..models.modes import decoding_mode
 from ..models.runner import Runner
 from .decoding import Sample, decode_fast, decode_plain
@@ -39,8 +39,7 @@ def sample(
         return decode_plain(policy, ids, batch_noise, temperature, stop_ids, synced=runner.sharded)
 
     # Compiled layers would be traced again for each layer's cache.
-    compiled = any(module._compiled_call_impl is not None for module in policy.modules())
-    eager = torch.compiler.set_stance("force_eager") if compiled else nullcontext()
+    eager = torch.compiler.set_stance("force_eager") if is_compiled(policy) else nullcontext()
     with eager, runner.autocast(), runner.sampling(policy), decoding_mode(policy):
         items = list(zip(prompts, noise, strict=True))
         samples = runner.map(policy, work, items, [len(ids) for ids in prompts], ([0], torch.zeros(length, 2)))

@@ -27,6 +27,7 @@ def read(tmp_path, name, content):
         ("spreadsheet.CSV", "\ufeff" + SEMICOLONS.replace("\n", "\r\n")),
         ("title.csv", "sep=;\nMy prompts, 2026;\n\n" + SEMICOLONS),
         ("trailing.csv", CSV.replace("\n", ",,\n")),
+        ("pasted.csv", "```csv\n" + CSV.replace("NA,007", "NA , 007 ") + "```\n"),
         ("old-mac.csv", CSV.replace("\n", "\r")),
         ("tabs.tsv", 'PROMPT\tanswer\nNA\t007\n007\t1.50\né, "x"; y\tnull'),
         ("clean.jsonl", JSONL),
@@ -39,7 +40,7 @@ def test_files_read_like_a_clean_one(name, content, tmp_path):
 
 
 def test_text_parquet_chats_and_dates(tmp_path):
-    assert read(tmp_path, "a.txt", "\ufeffNA\r\n\r\n  \r\n007, x\r\n") == [{"prompt": "NA"}, {"prompt": "007, x"}]
+    assert read(tmp_path, "a.txt", "\ufeffNA \r\n\r\n  \r\n007, x\r\n") == [{"prompt": "NA"}, {"prompt": "007, x"}]
     Dataset.from_list(ROWS).to_parquet(tmp_path / "a.parquet")
     assert read_prompt_file(tmp_path / "a.parquet").to_list() == ROWS
     for row in (

@@ -5,7 +5,7 @@ import torch
 from peft import get_peft_model
 from torch.testing import assert_close
 
-from hf_ppo_ext.models import architectures, vocabulary_head
+from hf_ppo_ext.models import architectures, layout, vocabulary_head
 from hf_ppo_ext.models.forward import read_policy, read_scores
 from hf_ppo_ext.models.layout import Layout, Span
 from hf_ppo_ext.models.modes import ppo_mode
@@ -18,6 +18,13 @@ RESPONSES = [[*ids[:-1], tiny.PAD] for ids in tiny.ragged(7, seed=1, longest=5)]
 SPANS = [
     Span(p + r, range(len(p) - 1, len(p + r) - 1), range(len(p + r))) for p, r in zip(PROMPTS, RESPONSES, strict=True)
 ]
+
+
+@pytest.fixture(params=["one row", "several rows"])
+def each_packing(request, monkeypatch):
+    """Several rows are what long batches and accelerators get."""
+    if request.param == "several rows":
+        monkeypatch.setattr(layout, "MAX_ONE_ROW_WIDTH", 0)
 
 
 def gradients(model, loss):
@@ -39,14 +46,14 @@ def assert_matches_plain_pass(model):
     assert_close(ours, gradients(model, weights[0] @ expected + weights[1] @ entropy), atol=2e-5, rtol=1e-4)
 
 
-def test_every_fast_family_is_tested_and_really_packs():
+def test_every_fast_family_is_tested_and_really_packs(each_packing):
     assert tiny.FAMILIES.keys() > architectures.FAST_FAMILIES
     assert len(Layout(tiny.policy(), SPANS).inputs["input_ids"]) < len(SPANS)
     assert len(Layout(tiny.policy("opt"), SPANS).inputs["input_ids"]) == len(SPANS)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_logprobs_entropy_and_gradients(family):
+def test_logprobs_entropy_and_gradients(family, each_packing):
     assert_matches_plain_pass(tiny.policy(family))
 
 
@@ -79,14 +86,14 @@ def test_low_precision_logits_are_reduced_in_fp32():
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "mistral", "bloom", "opt"])
-def test_values(family):
+def test_values(family, each_packing):
     critic = tiny.classifier(family)
     expected = torch.cat([tiny.plain_values(critic, span.tokens) for span in SPANS])
     assert_close(read_scores(critic, SPANS)[:, 0], expected, atol=2e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_sampling_agrees_with_a_plain_pass_and_with_the_plain_sampler(family, monkeypatch):
+def test_sampling_agrees_with_a_plain_pass_and_with_the_plain_sampler(family, each_packing, monkeypatch):
     model, stops = tiny.policy(family), {1, 7, 8, 9}
     noise = list(torch.rand(len(PROMPTS), 9, 2))
     samples = sample(Runner(8), model, PROMPTS, noise, 9, 0.7, stops)

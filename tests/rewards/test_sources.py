@@ -51,6 +51,11 @@ def test_functions_get_grpos_keywords(tmp_path):
     assert replaying(tmp_path, reward_funcs=reward).generate_completions()[1]["verdict"] == "b"
 
 
+def test_a_columns_letter_case_does_not_matter(tmp_path):
+    rows = [{"prompt": row["prompt"], "Answer": row["answer"]} for row in ROWS]
+    assert scores_of(tmp_path, train_dataset=rows, reward_funcs=lambda answer, **_: answer) == [0, 1, 2, 3]
+
+
 def test_weights_sum_sources_and_none_abstains(tmp_path):
     async def odd_only(answer, **kwargs):
         await asyncio.sleep(0)
