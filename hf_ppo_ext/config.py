@@ -75,9 +75,16 @@ class OnPolicyConfig(TrainingArguments):
             wants_fp16 = self.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp16"
             self.bf16 = not (wants_fp16 or self.use_cpu) and is_torch_bf16_gpu_available()
         wants_metric = self.load_best_model_at_end or self.save_strategy == "best"
-        if wants_metric or self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+        follows_metric = self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy")
+        if wants_metric or follows_metric:
             self.metric_for_best_model: str | None = self.metric_for_best_model or "eval_score"
         super().__post_init__()
+        if follows_metric:  # these schedulers take their metric for a loss
+            mode = "max" if self.greater_is_better else "min"
+            self.lr_scheduler_kwargs: Any = {"mode": mode, **(self.lr_scheduler_kwargs or {})}
+        switches = {"true": True, "yes": True, "false": None, "no": None}  # a flag's value is a string
+        resume: Any = self.resume_from_checkpoint
+        self.resume_from_checkpoint: Any = switches.get(str(resume).lower(), resume)
         if self.deepspeed_plugin is not None and torch.distributed.is_initialized():
             import deepspeed
 
@@ -91,7 +98,7 @@ class OnPolicyConfig(TrainingArguments):
         if self.generate_completions_strategy is not None:
             self.generate_completions_strategy = IntervalStrategy(self.generate_completions_strategy)
         elif self.generate_completions_steps is not None:
-            self.generate_completions_strategy = IntervalStrategy.STEPS
+            self.generate_completions_strategy = IntervalStrategy("steps" if self.generate_completions_steps else "no")
         if self.generate_completions_strategy == "steps" and not self.generate_completions_steps:
             self.generate_completions_steps = self.logging_steps
 

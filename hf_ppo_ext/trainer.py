@@ -33,6 +33,20 @@ from .update.experience import Appraiser, advantages_and_returns
 from .update.optimise import DEVIATION, Epochs
 
 
+class _Wired:
+    """A model that the trainer is built around. Assigning another would have no effect, so that is refused."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, trainer: Any, owner: type) -> Model:
+        return self if trainer is None else vars(trainer).get(self.name)
+
+    def __set__(self, trainer: Any, model: Model) -> None:
+        if vars(trainer).setdefault(self.name, model) is not model:
+            raise AttributeError(f"{self.name} cannot be replaced. Build a new PPOTrainer with it.")
+
+
 class PPOTrainer(OnPolicyTrainer):
     """Proximal Policy Optimization for causal language models. The positional parameters are TRL 1.12's.
 
@@ -55,6 +69,8 @@ class PPOTrainer(OnPolicyTrainer):
         rollout_func: `rollout_func(prompts, trainer)` samples in the trainer's place, as for `GRPOTrainer`.
         value_peft_config: An adapter to put on the critic.
     """
+
+    policy_model, value_model, ref_model, reward_model = _Wired(), _Wired(), _Wired(), _Wired()
 
     def __init__(
         self,

@@ -25,7 +25,7 @@ from transformers.trainer_utils import TrainOutput
 
 from .distributed.backends import DeepSpeed
 from .distributed.ranks import Ranks
-from .rollout.datasets import Row, count_rows, evaluation_loader, training_loader
+from .rollout.datasets import Row, count_rows, evaluation_loader, is_stream, training_loader
 from .saving.checkpoints import read_state
 from .trainer_saving import SavingTrainer
 from .update.allocator import keep_freed_memory
@@ -54,6 +54,7 @@ class OnPolicyTrainer(SavingTrainer):
     _prepared = False  # the model is wrapped, and there is an optimizer
     _started = False  # a run has begun, in either kind of loop
     _own_loop_open = False
+    _resumed_from: str | None = None  # what `resume` loaded, until an update moves on from it
 
     def _set_up_loop(self) -> None:
         args = self.args
@@ -81,9 +82,12 @@ class OnPolicyTrainer(SavingTrainer):
     ) -> TrainOutput:
         if self.train_dataset is None:
             raise ValueError("train() needs a train_dataset. Without one, call generate() and step() yourself.")
+        self.args._derive(count_rows(self.train_dataset))  # the script may have changed the settings since
         if self.args.num_total_batches is None:
             raise ValueError("The length of train_dataset is unknown. Set total_episodes or max_steps.")
-        checkpoint = self._pending_checkpoint() if resume_from_checkpoint is None else resume_from_checkpoint
+        checkpoint = resume_from_checkpoint
+        if checkpoint is None:
+            checkpoint = self._resumed_from or self._pending_checkpoint()
         checkpoint = self._find_checkpoint(checkpoint) if checkpoint else None
         self._choose_best_metric()
         self._own_loop_open = False
@@ -129,7 +133,7 @@ class OnPolicyTrainer(SavingTrainer):
     def set_initial_training_values(self, args: Any, dataloader: DataLoader) -> tuple[int, ...]:
         """An epoch is as many whole rollouts as the prompts fill."""
         updates, rows = args.num_total_batches, count_rows(self.train_dataset)
-        per_epoch = updates if rows is None else max(1, rows // args.batch_size)
+        per_epoch = updates if rows is None or is_stream(self.train_dataset) else max(1, rows // args.batch_size)
         episodes = updates * args.batch_size
         slots = per_epoch * args.gradient_accumulation_steps
         return math.ceil(updates / per_epoch), per_epoch, rows or episodes, episodes, args.batch_size, slots, updates
@@ -150,6 +154,7 @@ class OnPolicyTrainer(SavingTrainer):
     def _run_update(self, update: Callable[[], tuple[float, int]]) -> float:
         if callable(getattr(self.optimizer, "train", None)):  # schedule-free optimizers
             self.optimizer.train()
+        self._resumed_from = None
         try:
             loss, tokens = update()
         except BaseException:
@@ -202,6 +207,9 @@ class OnPolicyTrainer(SavingTrainer):
             self.lr_scheduler.load_state_dict(self._schedule_start[0])
             for group, rate in zip(self.optimizer.param_groups, self._schedule_start[1], strict=True):
                 group["lr"] = rate
+            if "scheduler" not in self.backend.config:  # then it is ours, and the run's length may have changed
+                self.lr_scheduler = None
+                self.create_scheduler(max_steps)
         self._prepared = True
         self.callback_handler.model = self.model.view_for_callbacks()
         self.callback_handler.lr_scheduler = self.lr_scheduler
@@ -229,21 +237,26 @@ class OnPolicyTrainer(SavingTrainer):
 
     def resume(self, checkpoint: Any = True) -> None:
         """Take up a loop of `generate` and `step` from a checkpoint folder, by default the newest whole one."""
-        self._open_own_loop(self._find_checkpoint(checkpoint))
+        folder = self._find_checkpoint(checkpoint)
+        self._start_own_run(folder)
+        self._resumed_from, self._own_loop_open = folder, False
 
-    def _open_own_loop(self, checkpoint: str | None) -> None:
+    def _start_own_run(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
+            self._load_from_checkpoint(checkpoint)
+        updates = self.args.num_total_batches or UNKNOWN_LENGTH
+        self._init_training_state(updates, updates, 1, checkpoint, None)
+        self._prepare_for_training(updates, None, checkpoint)
+        self._load_rng_state(checkpoint)
+
+    def _open_own_loop(self) -> None:
         args = self.args
         self._check_own_loop_schedule()
         self._choose_best_metric()
-        if checkpoint is not None or not self._started:
-            if checkpoint is not None and not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
-                self._load_from_checkpoint(checkpoint)
-            updates = args.num_total_batches or UNKNOWN_LENGTH
-            self._init_training_state(updates, updates, 1, checkpoint, None)
-            self._prepare_for_training(updates, None, checkpoint)
-            self._load_rng_state(checkpoint)
+        if not self._started:
+            self._start_own_run(None)
         if self.state.global_step >= self.state.max_steps:
-            if checkpoint is None and "constant" not in args.lr_scheduler_type.value:
+            if "constant" not in args.lr_scheduler_type.value:
                 warnings.warn(
                     f"The learning-rate schedule ended after {self.state.max_steps} updates, so further steps may "
                     "change nothing. Raise max_steps, or set lr_scheduler_type='constant'.",
@@ -294,7 +307,7 @@ class OnPolicyTrainer(SavingTrainer):
             raise RuntimeError("step() cannot run inside train().")
         self._ready_to_run()
         if not self._own_loop_open:
-            self._open_own_loop(None)
+            self._open_own_loop()
 
     def _own_step(self, update: Callable[[], tuple[float, int]]) -> dict[str, float]:
         """What Trainer's loop does around `training_step`."""

@@ -33,6 +33,7 @@ class SavingTrainer(Trainer):
     _checkpoints: Checkpoints | None = None
 
     def _set_up_saving(self, exporter: Exporter, own_reference: Any) -> None:
+        exporter.refuse_own_base(self.args.output_dir)
         self._exporter = exporter
         self._checkpoints = Checkpoints(exporter, own_reference, self.backend.ranks)
         self._facts = CardFacts(git=git_state())
@@ -107,6 +108,7 @@ class SavingTrainer(Trainer):
                 )
         names = self._repos and (self._repos.policy, self._repos.critic, self._repos.revision)
         self._facts.policy_repo, self._facts.critic_repo, self._facts.revision = ranks.gather(names)[0]
+        self._exporter.refuse_own_base(str(self._facts.policy_repo))
         self.hub_model_id = self._facts.policy_repo
 
     def push_to_hub(
@@ -197,8 +199,7 @@ class SavingTrainer(Trainer):
         ranks, folder = self.backend.ranks, None
         with ranks.together():
             if ranks.index == 0:
-                newest = checkpoint is True or str(checkpoint).lower() == "true"  # a flag's value is a string
-                folder = newest_whole(Path(self.args.output_dir)) if newest else Path(str(checkpoint))
+                folder = newest_whole(Path(self.args.output_dir)) if checkpoint is True else Path(str(checkpoint))
                 state = read_state(folder)
                 check_resumable(folder, state, self._geometry())
                 print(f"Resuming from {folder}, after {state['run']['episode']} episodes.")

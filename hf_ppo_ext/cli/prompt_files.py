@@ -46,7 +46,7 @@ def _read_parquet(path: Path) -> Dataset:
     return Dataset.from_parquet(str(path))
 
 
-def _from_rows(path: Path, rows: Callable[[], Iterator[dict]], features: Features | None = None) -> Dataset:
+def _from_rows(path: Path, rows: Callable[[], Iterator[dict]], features: Features) -> Dataset:
     if next(rows(), None) is None:
         raise ValueError("it has no prompts")
     status = path.stat()
@@ -73,9 +73,26 @@ def _json_records(path: Path) -> Iterator[dict]:
             yield record
 
 
+def _json_features(path: Path) -> Features:
+    """One type for each key, over the whole file. Left to itself, `datasets` would parse "007" beside a 1."""
+    schema, records = pa.schema([]), _json_records(path)
+    while batch := list(itertools.islice(records, 10_000)):
+        for name in dict.fromkeys(name for record in batch for name in record):
+            try:
+                column = pa.schema({name: pa.array([record.get(name) for record in batch]).type})
+                schema = pa.unify_schemas([schema, column], promote_options="permissive")
+            except pa.ArrowException as error:
+                raise ValueError(
+                    f"`{name}` mixes types ({error}). Write all its values alike, such as in quotes"
+                ) from error
+    return Features.from_arrow_schema(schema)
+
+
 def _read_json(path: Path) -> Dataset:
-    names = dict.fromkeys(name for record in _json_records(path) for name in record)
-    return _from_rows(path, lambda: ({name: record.get(name) for name in names} for record in _json_records(path)))
+    features = _json_features(path)
+    return _from_rows(
+        path, lambda: ({name: row.get(name) for name in features} for row in _json_records(path)), features
+    )
 
 
 def _read_lines(path: Path) -> Dataset:
@@ -110,7 +127,7 @@ def _find_header(path: Path) -> tuple[str, int, list[str]]:
     ]
     if not found:
         raise ValueError("no header row has a `prompt` column. Name the column of prompts `prompt`")
-    return min(found, key=lambda header: (-sum(map(bool, header[2])), header[1]))
+    return min(found, key=lambda header: (header[1], -sum(map(bool, header[2]))))
 
 
 def _read_table(path: Path) -> Dataset:
@@ -121,9 +138,9 @@ def _read_table(path: Path) -> Dataset:
 
     def rows() -> Iterator[dict[str, str]]:
         for line, cells in itertools.islice(_records(path, separator, strict=True), skipped, None):
-            if any(cell.strip() for cell in cells[len(header) :]):
+            if any(cell.strip() for cell in cells[max(names) + 1 :]):
                 raise ValueError(
-                    f"line {line} has {len(cells)} cells under a header of {len(header)}. "
+                    f"line {line} has {len(cells)} cells under a header of {max(names) + 1}. "
                     f"Put a text that has {separator!r} in it between double quotes"
                 )
             yield {name: cells[index].strip() if index < len(cells) else "" for index, name in names.items()}

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, get_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -59,8 +60,11 @@ def check_adapters(policy: Model, peft_config: Any, value_peft_config: Any, args
         if peft_config is not None:
             raise ValueError("The model already has an adapter. Remove peft_config, or call merge_and_unload() first.")
         adapters = list(policy.peft_config)
-    elif getattr(policy, "_hf_peft_config_loaded", False):
-        raise ValueError("Load the policy's adapter with PeftModel.from_pretrained(..., is_trainable=True).")
+    elif any(isinstance(module, BaseTunerLayer) for module in policy.modules()):
+        raise ValueError(
+            "The model has adapter layers, but is no PeftModel. If an earlier trainer put them in, load the model "
+            "again or pass that trainer's policy_model. Else use PeftModel.from_pretrained(..., is_trainable=True)."
+        )
     else:
         adapters = [] if peft_config is None else [args.model_adapter_name or "default"]
         if peft_config is None and is_quantized(policy):

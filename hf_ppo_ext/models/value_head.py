@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from peft import PeftModel, get_peft_model
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
 from ..distributed.tensors import whole_state
-from ..saving.exports import write_policy
+from ..saving.exports import CRITIC_FOLDER, HEAD_FILE, write_policy
 from ..saving.hub import HubRepos
+from ..saving.weights import TENSORS_FILE
 from .architectures import Model, base_of, refuse_unsupported_policy
 from .loading import hub_keywords, load_policy
 
-HEAD_FILE = "value_head.safetensors"
 HEAD_KEYS = ("v_head.summary.weight", "v_head.summary.bias")
 
 
@@ -129,7 +129,7 @@ class AutoModelForCausalLMWithValueHead(nn.Module):
 
 
 def _read_head(name: str, source: dict[str, Any]) -> dict[str, Tensor] | None:
-    """The head from our own file, or from among the weights, where TRL's class put it."""
+    """The head from a trainer's save, from our own file, or from among the weights, where TRL's class put it."""
 
     def find(filename: str) -> str | None:
         return cached_file(name, filename, _raise_exceptions_for_missing_entries=False, **source)
@@ -142,6 +142,10 @@ def _read_head(name: str, source: dict[str, Any]) -> dict[str, Tensor] | None:
         with safe_open(path, "pt") as file:
             return {key: file.get_tensor(key) for key in {*HEAD_KEYS} & {*file.keys()}}
 
+    if (trained := Path(name) / CRITIC_FOLDER / TENSORS_FILE).exists():
+        state = {f"v_head.{key}": tensor for key, tensor in load_file(trained).items()}
+        if state.keys() == {*HEAD_KEYS}:
+            return state
     for filename in (HEAD_FILE, "model.safetensors", "pytorch_model.bin"):
         files = {filename}
         if (index := find(f"{filename}.index.json")) is not None:

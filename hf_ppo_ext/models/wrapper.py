@@ -137,6 +137,7 @@ class PolicyAndValueWrapper(nn.Module):
         """Publish the policy to `repo_id`, and the critic to `value_repo_id` or `<repo_id>-value-model`."""
         exporter = self._exporter(processing_class, max_shard_size)
         repos = HubRepos.open(repo_id, value_repo_id or True, token=token, private=private, revision=revision)
+        exporter.refuse_own_base(repos.policy)
         with tempfile.TemporaryDirectory() as folder:
             exporter.export(Path(folder), CardFacts(repos.policy, repos.critic, revision))
             return repos.upload_export(Path(folder), commit_message)

@@ -35,7 +35,7 @@ class Collector:
         self.stop_ids = stop_ids_for(encoder.tokenizer, args.stop_token, args.stop_token_id)
         if self.stop_ids:
             token_ids(sorted(self.stop_ids), encoder.vocabulary_size, "The stop token")
-        self.temperature = args.temperature
+        self._watching_temperature: float | None = None
         self.begin_update(0)
 
     def begin_update(self, step: int) -> None:
@@ -45,14 +45,14 @@ class Collector:
     @contextmanager
     def watching(self, first_episode: int, temperature: float) -> Iterator[None]:
         """Sample on the side: the same noise each time, and no trace in training."""
-        training = self.dice, self._sampled, self.temperature
+        training = self.dice, self._sampled, self._watching_temperature
         self.dice = Dice((self.args.seed, Purpose.WATCHING), self.backend.ranks, first_episode)
-        self._sampled, self.temperature = {}, temperature
+        self._sampled, self._watching_temperature = {}, temperature
         try:
             with global_random_state_kept(self.backend.accelerator.device):
                 yield
         finally:
-            self.dice, self._sampled, self.temperature = training
+            self.dice, self._sampled, self._watching_temperature = training
 
     def collect(self, rows: Sequence[Row], source: str) -> Episodes:
         with self.backend.ranks.together():
@@ -84,6 +84,11 @@ class Collector:
             self._episode(prompt, response, mask, f"response_masks[{index}]")
             for index, (prompt, response, mask) in enumerate(zip(prompts, tokens, masks, strict=True))
         ]
+        pad, eos = self.encoder.tokenizer.pad_token_id, self.encoder.tokenizer.eos_token_id
+        for index, episode in enumerate(episodes):
+            is_ours_or_masked = episode.logprobs is not None or (episode.actions and not episode.actions[-1])
+            if episode.response[-2:] in ([pad, pad], [eos, pad]) and not is_ours_or_masked:
+                raise ValueError(f"responses[{index}] ends in padding. Cut each response after its stop token.")
         return Episodes(episodes, self.args.response_length)
 
     def _read_queries(self, queries: Sequence[Any], response_lengths: list[int]) -> list[Prompt]:
@@ -96,7 +101,8 @@ class Collector:
 
     def _sample(self, prompts: Sequence[Prompt], length: int) -> list[Sample]:
         ids, noise = [prompt.ids for prompt in prompts], self.dice.throw(len(prompts), length)
-        return sample(self.backend, self.policy, ids, noise, length, self.temperature, self.stop_ids)
+        temperature = self._watching_temperature or self.args.temperature
+        return sample(self.backend, self.policy, ids, noise, length, temperature, self.stop_ids)
 
     def _has_stopped(self, response: list[int]) -> bool:
         return response[-1] in self.stop_ids if self.stop_ids else self.encoder.tokenizer.eos_token_id in response
@@ -107,7 +113,7 @@ class Collector:
 
     def _from_rollout_func(self, rollout_func: Callable[[list[Any]], Any], prompts: list[Prompt]) -> Episodes:
         # The function may call `generate`, which needs every process. One without prompts borrows another's.
-        contents = [prompt.content for prompt in prompts]
+        contents = [prompt.ids if prompt.is_decoded else prompt.content for prompt in prompts]
         borrowed = next(first for first in self.backend.ranks.gather(contents[:1]) if first)
         output = rollout_func(contents or borrowed)
         with self.backend.ranks.together():

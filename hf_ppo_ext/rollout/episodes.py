@@ -34,6 +34,7 @@ class Prompt:
     content: str | list[dict[str, Any]]  # the text or chat messages
     columns: dict[str, Any] = field(default_factory=dict)  # the rest of the row, for reward functions
     truncated: bool = False
+    is_decoded: bool = False  # it came as ids, and `content` is only their text
 
 
 @dataclass

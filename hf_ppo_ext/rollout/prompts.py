@@ -95,7 +95,7 @@ class PromptEncoder:
     def _encode_row(self, row: Mapping, inputs: Mapping, what: str) -> Prompt:
         if "input_ids" in inputs:
             prompt = self.from_ids(inputs["input_ids"], what, inputs.get("attention_mask"))
-            prompt.content = row.get("prompt") or prompt.content
+            prompt.content, prompt.is_decoded = row.get("prompt") or prompt.content, not row.get("prompt")
         elif "prompt" in row:
             ids = encode_text(self.tokenizer, row["prompt"], what, **self.template_keywords)
             prompt = self._fit(token_ids(ids, self.vocabulary_size, what), row["prompt"], what)
@@ -109,6 +109,8 @@ class PromptEncoder:
             return [token for token, kept in zip(ids, torch.as_tensor(mask).tolist(), strict=True) if kept]
         pad = self.tokenizer.pad_token_id
         if pad in (self.tokenizer.eos_token_id, self.tokenizer.bos_token_id):  # then it may be meant
+            if ids[:2] == [pad, pad]:
+                warnings.warn("A prompt starts with repeated padding, which counts as text. Remove it.", stacklevel=1)
             return ids
         real = [position for position, token in enumerate(ids) if token != pad]
         return ids[real[0] : real[-1] + 1] if real else []

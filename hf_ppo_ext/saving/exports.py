@@ -3,6 +3,7 @@
 import copy
 import os
 import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,14 +21,16 @@ from ..models.architectures import Model, backbone_of, base_of, has_score_head, 
 from ..models.copies import changing_tensors, classifier_from, critic_on, empty_classifier, plain_copy
 from ..models.loading import source_name
 from .cards import MARKER, CardFacts, critic_card, policy_card
+from .weights import TENSORS_FILE, write_tensors
 
 CRITIC_FOLDER = "_value_model"
 COMPLETIONS_FOLDER = "_completions"
 CARD = "README.md"
+HEAD_FILE = "value_head.safetensors"
 # A loader takes any of these for the model, so none may outlive the export that wrote it.
 MODEL_FILES = (
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "config.json"),
-    *("adapter_model.safetensors", "adapter_config.json"),
+    *("adapter_model.safetensors", "adapter_config.json", HEAD_FILE, TENSORS_FILE),
 )
 
 
@@ -148,8 +151,16 @@ class Exporter:
                 "Use another critic, or turn save_value_model off. Checkpoints keep it either way."
             )
 
+    def refuse_own_base(self, place: str | Path) -> None:
+        base = source_name(self.policy)
+        if base and isinstance(self.policy, PeftModel) and os.path.realpath(base) == os.path.realpath(place):
+            raise ValueError(f"The adapter would replace its own base model in {place}. Save it somewhere else.")
+
     def export(self, folder: Path, facts: CardFacts) -> None:
         """Write to `folder`, replacing the model that is there and nothing else."""
+        self.refuse_own_base(folder)
+        if not self.with_critic and (folder / CRITIC_FOLDER).exists():
+            warnings.warn(f"{folder / CRITIC_FOLDER} is an earlier save's critic, not this policy's.", stacklevel=1)
         with write_errors_explained(folder), staged(folder / "_saving", self.ranks) as staging:
             self.write(staging, facts)
             with self.ranks.together():
@@ -172,6 +183,8 @@ class Exporter:
                 self.write_cards(folder, facts)
 
     def write_critic(self, folder: Path) -> None:
+        if self.shares_backbone:  # for AutoModelForCausalLMWithValueHead to load
+            write_tensors(self.value_model, folder, self.ranks)
         critic = self._standalone_critic()
         with self.ranks.together():
             if not self.ranks.writes:

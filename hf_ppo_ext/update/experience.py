@@ -54,6 +54,7 @@ class Appraiser:
             self.kl_transform.coef = self.args.kl_coef
 
     def appraise(self, episodes: Episodes, scores: Scores) -> Experience:
+        self._follow_settings()
         final, per_token = self.scaler.scale(scores)
         earned = move_to_kept_slots(per_token, episodes.policy_mask) + at_last_slot(final, episodes.value_mask)
         experience = Experience(episodes, scores, self._logprobs(episodes), self._values(episodes), earned)
@@ -65,6 +66,15 @@ class Appraiser:
         with self.backend.ranks.together():
             _refuse_non_finite(experience)
         return experience
+
+    def _follow_settings(self) -> None:
+        """Callbacks anneal these."""
+        if self.kl_transform is not None:
+            self.kl_transform.temperature = self.args.temperature
+            if self.args.kl_target is None:
+                self.kl_transform.coef = self.args.kl_coef
+        elif self.args.kl_coef or self.args.kl_loss_coef:
+            raise ValueError("The trainer was built without a KL term, so it has no reference. Start with one above 0.")
 
     def _logprobs(self, episodes: Episodes) -> Tensor:
         """What sampling gave, and a forward pass for episodes that came from elsewhere."""

@@ -72,6 +72,14 @@ def test_recipes_run(recipe, project):
     assert tiny.distance(PolicyAndValueWrapper.from_pretrained("out").policy, tiny.policy()) > 0
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"), [("true", True), ("false", None), ("out/checkpoint-2", "out/checkpoint-2")]
+)
+def test_resuming_from_a_yaml_file(text, expected, project):
+    (project / "resume.yaml").write_text(f"resume_from_checkpoint: {text}")
+    assert parse(["--config", "resume.yaml"])[1].resume_from_checkpoint == expected
+
+
 def test_yaml_values_are_read_like_flags(project):
     (project / "typed.yaml").write_text(
         "\ufefflearning_rate: 1e-5\r\nreward_weights: 2\r\nsave_strategy: no\r\nuse_peft: 'false'\r\n"

@@ -50,6 +50,12 @@ def test_text_parquet_chats_and_dates(tmp_path):
         assert read(tmp_path, "a.jsonl", json.dumps(row)) == [row]
 
 
+def test_late_keys_and_rows_that_mention_prompts(tmp_path):
+    late = {"prompt": "y", "answer": 2.5, "hint": "z"}
+    assert read(tmp_path, "a.jsonl", '{"prompt": "x", "answer": 1}\n' * 1500 + json.dumps(late))[-1] == late
+    assert read(tmp_path, "a.tsv", "prompt\nmodel, prompt, seed\n") == [{"prompt": "model, prompt, seed"}]
+
+
 def test_a_changed_file_is_read_again(tmp_path):
     assert [read(tmp_path, "a.csv", f"prompt\n{text}\n")[0]["prompt"] for text in "ab"] == ["a", "b"]
 
@@ -60,6 +66,8 @@ def test_a_changed_file_is_read_again(tmp_path):
         ("a.csv", "question,answer\nx,y\n", "`prompt` column"),
         ("a.csv", "prompt\nHello, world\n", "line 2 has 2 cells.*double quotes"),
         ("a.csv", 'prompt,answer\n"open,1\nnext,2\n', "quote"),
+        ("a.csv", "prompt,\nHello, world\n", "line 2 has 2 cells"),
+        ("a.jsonl", '{"prompt": "x", "answer": 1}\n{"prompt": "y", "answer": "007"}\n', "`answer` mixes types"),
         ("a.csv", "prompt,Prompt\nx,y\n", "twice"),
         ("a.csv", "prompt,answer\n,3\n", "no prompt"),
         ("a.csv", "prompt\n", "no prompts"),

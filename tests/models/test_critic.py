@@ -68,6 +68,8 @@ def test_a_shared_backbone_resumes_and_exports_two_plain_models(adapter, bias, t
     assert tiny.distance(whole, run(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))) == 0
     whole.save_model()
     output, values = whole.model.eval()(input_ids=IDS)
+    for folder in (tmp_path, tmp_path / "checkpoint-2"):
+        assert_close(AutoModelForCausalLMWithValueHead.from_pretrained(folder).eval()(IDS)[2], values[..., 0])
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits, output.logits)
     assert_close(
         AutoModelForSequenceClassification.from_pretrained(tmp_path / "_value_model")(IDS).logits + bias, values[:, -1]

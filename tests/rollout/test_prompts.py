@@ -71,6 +71,17 @@ def test_a_stream_trains_like_the_same_rows_in_order_and_starts_again(tmp_path):
         tiny.trained(tmp_path, train_dataset=tiny.prompts().to_iterable_dataset(), max_steps=-1)
 
 
+def test_a_stream_with_a_length_reaches_all_its_rows(tmp_path):
+    class Stream(torch.utils.data.IterableDataset):
+        def __len__(self):
+            return 6
+
+        def __iter__(self):
+            return ({"prompt": "w7", "row": row} for row in range(6))
+
+    assert [call["row"] for call in recorded(tmp_path, train_dataset=Stream())[1]] == [[0, 1, 2, 3], [4, 5, 0, 1]]
+
+
 def test_long_prompts_keep_their_end_and_are_counted(tmp_path):
     rows = [{"prompt": text} for text in ("w6 w7 w8 w9", "w6", "w7 w8", "w6 w6 w6")]
     with pytest.warns(UserWarning, match="2 of the 4"):

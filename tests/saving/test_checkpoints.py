@@ -41,6 +41,17 @@ def test_resumed_equals_whole_mid_epoch_and_at_its_end(family, adapter, tmp_path
         assert (tiny.logs(whole), whole.state.episode) == (tiny.logs(resumed), resumed.state.episode)
 
 
+@pytest.mark.parametrize("look", ["evaluate", "generate_completions"])
+def test_looking_first_does_not_cancel_the_resume(look, tmp_path):
+    whole = tiny.trained(tmp_path, save_steps=1)
+    settings = {"eval_dataset": tiny.prompts(2), "save_strategy": "epoch"}
+    resumed = tiny.trainer(tmp_path, resume_from_checkpoint=str(tmp_path / "checkpoint-1"), **settings)
+    getattr(resumed, look)()
+    assert resumed.state.global_step == 1
+    resumed.train()
+    assert tiny.distance(whole, resumed) == 0
+
+
 def test_a_stream_resumes_at_its_place(tmp_path):
     settings = {"max_steps": 4, "save_steps": 3, "train_dataset": tiny.prompts(10).to_iterable_dataset().shuffle(0)}
     whole = tiny.trained(tmp_path, **settings)

@@ -102,6 +102,21 @@ def test_saving_again_replaces_the_model_and_keeps_the_users_files(tmp_path):
     assert (tmp_path / "README.md").read_text() == (tmp_path / "notes.txt").read_text() == "mine"
 
 
+def test_an_adapter_never_replaces_its_base_and_a_stale_critic_is_announced(tmp_path, repo_id):
+    base = tmp_path / "base"
+    tiny.trainer(base, save_value_model=True).save_model()
+    tiny.policy().push_to_hub(repo_id)
+    for attempt in (
+        lambda: tiny.trainer(base, model=str(base), peft_config=tiny.lora()),
+        lambda: tiny.trainer(tmp_path, model=str(base), peft_config=tiny.lora()).save_model(base),
+        lambda: tiny.trainer(tmp_path, model=repo_id, peft_config=tiny.lora(), hub_model_id=repo_id).push_to_hub(),
+    ):
+        with pytest.raises(ValueError, match="its own base model"):
+            attempt()
+    with pytest.warns(UserWarning, match="earlier save's critic"):
+        tiny.trainer(base).save_model()
+
+
 def test_cards_keep_text_as_text_and_paths_out(tmp_path):
     tiny.policy().save_pretrained(tmp_path / "base")
     trainer = tiny.trainer(tmp_path, model=str(tmp_path / "base"))

@@ -27,7 +27,7 @@ class Repo:
 
 
 def digest(files):
-    return hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+    return hashlib.sha1(repr([(path, hash(files[path])) for path in sorted(files)]).encode()).hexdigest()
 
 
 class Hub(ThreadingHTTPServer):

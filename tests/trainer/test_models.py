@@ -178,6 +178,7 @@ def llava():
         (lambda: {"model": get_peft_model(tiny.policy(), tiny.lora(inference_mode=True))}, "is_trainable"),
         (lambda: {"peft_config": PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")}, "adds tokens"),
         (lambda: {"peft_config": tiny.lora(), "ref_adapter_name": "other"}, "not among"),
+        (lambda: {"model": get_peft_model(tiny.policy(), tiny.lora()).get_base_model()}, "adapter layers"),
         (lambda: {"model_init_kwargs": {"dtype": "auto"}}, "given by id"),
         (lambda: {"importance_weight_cap": 2.0}, "rollout_func"),
         (lambda: {"processing_class": None}, "processing_class"),

@@ -82,6 +82,7 @@ def test_each_call_of_generate_samples_anew(tmp_path):
         (([[7]], [[8]], [1.0, 2.0]), "2 rewards for 1"),
         (([[7]], [[]], [1.0]), r"responses\[0\] is empty"),
         (([[7]], [torch.tensor([[8]])], [1.0]), "flat sequence"),
+        (([[7]], [[9, tiny.EOS, tiny.PAD]], [1.0]), "ends in padding"),
         (([[7]], [[8]], [math.nan]), "finite"),
         (([[7]], [[8, 9]], [1.0], [[1]]), r"response_masks\[0\]"),
         (([[7]], [[8] * 96], [1.0]), "context window"),
@@ -110,6 +111,20 @@ def test_rollout_func_equals_step_and_its_fields_reach_rewards(tmp_path):
     stepped = own(tmp_path, max_steps=1)
     stepped.step(QUERIES[:4], RESPONSES, bonuses, masks)
     assert tiny.distance(trained, stepped) == 0
+
+
+def test_rollout_func_gets_tokenized_prompts_as_ids(tmp_path):
+    def echo(prompts, trainer):
+        assert prompts == [[3, 7, tiny.EOS, 4]] * 4
+        return {"prompt_ids": prompts, "completion_ids": trainer.generate(prompts), "logprobs": None}
+
+    rows = [{"input_ids": [3, 7, tiny.EOS, 4]}]
+    assert (
+        tiny.distance(
+            tiny.trained(tmp_path, train_dataset=rows, rollout_func=echo), tiny.trained(tmp_path, train_dataset=rows)
+        )
+        == 0
+    )
 
 
 def test_the_samplers_gap_is_logged_and_corrected_on_request(tmp_path):

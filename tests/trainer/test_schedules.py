@@ -25,6 +25,7 @@ def steps_with(trainer, name):
         ({"generate_completions_steps": 0.4}, [3, 6]),
         ({"generate_completions_strategy": "epoch"}, [4, 6]),
         ({"generate_completions_strategy": "no", "num_sample_generations": 6}, []),
+        ({"generate_completions_steps": 0, "num_sample_generations": 6}, []),
         ({"num_sample_generations": 2}, [1, 4]),
     ],
 )
@@ -141,6 +142,29 @@ def test_training_twice_starts_a_new_schedule_from_the_current_weights(tmp_path)
     assert (tiny.column(trainer, "lr"), trainer.state.episode) == ([0.01, 0.005], 8)
     assert tiny.distance(first, trainer) > 0
     assert abs(tiny.column(trainer, "objective/kl")[0]) > 1e-3
+
+
+def test_settings_may_change_after_construction(tmp_path):
+    trainer = tiny.trainer(tmp_path)
+    trainer.args.max_steps = 3
+    trainer.add_callback(tiny.on_step_end(lambda state: vars(trainer.args).update(kl_coef=0.5, temperature=1.5)))
+    trainer.train()
+    assert tiny.column(trainer, "objective/kl_coef") == [0.05, 0.5, 0.5]
+    assert max(tiny.column(trainer, "val/ratio_deviation")) < 2e-5
+    with pytest.raises(AttributeError, match="new PPOTrainer"):
+        trainer.reward_model = tiny.classifier()
+
+
+@pytest.mark.parametrize(("slope", "last_rate"), [(1, 0.01), (-1, 0.001)])
+def test_the_plateau_scheduler_wants_a_rising_score(slope, last_rate, tmp_path):
+    def linear(prompts, trainer_state, **kwargs):
+        return [slope * trainer_state.global_step] * len(prompts)
+
+    plateau = {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 0}, "max_steps": 3}
+    trainer = tiny.trained(
+        tmp_path, reward_funcs=linear, eval_dataset=tiny.prompts(1), eval_strategy="steps", **plateau
+    )
+    assert tiny.column(trainer, "lr")[-1] == pytest.approx(last_rate)
 
 
 def test_a_signal_saves_between_updates(tmp_path):
