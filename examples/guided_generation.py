@@ -22,7 +22,7 @@ def interval(samples):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--folder", default="outputs/sentiment")
-    parser.add_argument("--samples_per_prompt", type=int, default=3)
+    parser.add_argument("--samples_per_prompt", type=int, default=2)
     options = parser.parse_args()
 
     policy = AutoModelForCausalLM.from_pretrained(options.folder)
