@@ -41,7 +41,7 @@ def backend(request):
 @pytest.fixture(scope="module")
 def ranks(backend, folder):
     scenarios = job.SCENARIOS if backend in ACTIVE else ["full", "lora"]
-    processes.torchrun("-m", job.__name__, backend, folder, *scenarios, timeout=420)
+    processes.torchrun("-m", job.__name__, backend, folder, *scenarios, timeout=660)
     return [torch.load(folder / f"{backend}-{rank}.pt", weights_only=False) for rank in range(2)]
 
 

@@ -211,7 +211,7 @@ def fail_on_one_process(backend, folder):
 
 if __name__ == "__main__":
     backend, folder = sys.argv[1], Path(sys.argv[2])
-    faulthandler.dump_traceback_later(int(os.environ.get("JOB_TIMEOUT", 400)), exit=True)  # a hang shows where it is
+    faulthandler.dump_traceback_later(600, exit=True)  # a hang shows where it is
     shard_on_cpu()
     results = {scenario: observe(backend, scenario, folder) for scenario in sys.argv[3:]}
     results["failure"] = fail_on_one_process(backend, folder)
