@@ -11,7 +11,7 @@ from ..algorithm.kl import KL_ESTIMATORS, MAX_CONTROL_ERROR, adapt_kl_coef, esti
 from ..models.architectures import Model, refuse_unsupported_policy, vocabulary_size
 from ..models.copies import frozen_snapshot
 from ..models.runner import Runner
-from ..rollout.episodes import Episode, Episodes, Prompt, read_mask
+from ..rollout.episodes import Episode, Episodes, Prompt, one_mask_each, read_mask
 from ..rollout.prompts import token_ids
 from .scores import check_scores
 
@@ -76,9 +76,7 @@ class KLRewardTransform:
 
         Tokens where `response_masks` is 0 get no penalty, and pass their reward to the token before.
         """
-        masks = [None] * len(queries) if response_masks is None else response_masks
-        if not len(queries) == len(responses) == len(masks):
-            raise ValueError(f"Got {len(queries)} queries, {len(responses)} responses and {len(masks)} masks.")
+        masks = one_mask_each(queries, responses, response_masks)
         size, records = vocabulary_size(self.actor), []
         for index, (query, response, mask) in enumerate(zip(queries, responses, masks, strict=True)):
             prompt = Prompt(token_ids(query, size, f"queries[{index}]"), f"queries[{index}]")

@@ -13,7 +13,7 @@ from ..distributed.backends import Backend
 from ..models.architectures import Model
 from .datasets import Row
 from .decoding import Sample
-from .episodes import Episode, Episodes, Prompt, quote, read_mask
+from .episodes import Episode, Episodes, Prompt, one_mask_each, quote, read_mask
 from .prompts import PromptEncoder, token_ids
 from .randomness import Dice, Purpose, global_random_state_kept
 from .sampling import sample, stop_ids_for
@@ -75,9 +75,7 @@ class Collector:
         return [tokens for tokens, _ in samples]
 
     def from_tensors(self, queries: Sequence[Any], responses: Sequence[Any], masks: Sequence[Any] | None) -> Episodes:
-        masks = [None] * len(queries) if masks is None else masks
-        if not len(queries) == len(responses) == len(masks):
-            raise ValueError(f"Got {len(queries)} queries, {len(responses)} responses and {len(masks)} masks.")
+        masks = one_mask_each(queries, responses, masks)
         tokens = [token_ids(ids, self.encoder.vocabulary_size, f"responses[{i}]") for i, ids in enumerate(responses)]
         prompts = self._read_queries(queries, [len(ids) for ids in tokens])
         episodes = [

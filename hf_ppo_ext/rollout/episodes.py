@@ -19,6 +19,13 @@ def quote(value: Any) -> str:
     return text if len(text) <= QUOTED_CHARACTERS else text[:QUOTED_CHARACTERS] + "…"
 
 
+def one_mask_each(queries: Sequence[Any], responses: Sequence[Any], masks: Sequence[Any] | None) -> Sequence[Any]:
+    masks = [None] * len(queries) if masks is None else masks
+    if not len(queries) == len(responses) == len(masks):
+        raise ValueError(f"Got {len(queries)} queries, {len(responses)} responses and {len(masks)} masks.")
+    return masks
+
+
 def read_mask(mask: Any, length: int, what: str) -> list[bool] | None:
     if mask is None:
         return None
