@@ -29,8 +29,9 @@ from .rollout.prompts import PromptEncoder
 from .saving.exports import Exporter
 from .trainer_checks import check_datasets, check_generation_keywords, check_optimizer, check_wiring, refuse_keywords
 from .trainer_loop import OnPolicyTrainer
-from .update.experience import Appraiser, advantages_and_returns
-from .update.optimise import DEVIATION, Epochs
+from .update.experience import Appraiser
+from .update.objective import DEVIATION, Objective
+from .update.optimise import Epochs
 
 
 class _Wired:
@@ -173,15 +174,15 @@ class PPOTrainer(OnPolicyTrainer):
 
     def _learn_from(self, episodes: Episodes, scores: Scores) -> tuple[float, int]:
         args, ranks, update = self.args, self.backend.ranks, self.state.global_step
-        with self._clock("appraise"):  # values, the KL penalty, advantages
+        epochs = Epochs(episodes, self.model, self.model_wrapped, self.backend, args, update)
+        with self._clock("appraise"):  # values and the KL penalty
             self.appraiser.scaler.observe(scores, ranks.sum)
-            experience = self.appraiser.appraise(episodes, scores)
-            advantages, returns = advantages_and_returns(experience, args, ranks.sum)
+            experience = self.appraiser.appraise(episodes, scores, unvalued=epochs.rows_valued_here)
         with self._clock("optimise"):
-            epochs = Epochs(experience, advantages, returns, self.model, self.model_wrapped, self.backend, args, update)
-            metrics = epochs.run(self._optimizer_step)
+            objective = Objective(experience, args, ranks.sum)
+            metrics = epochs.run(objective, self._optimizer_step)
 
-        metrics |= rollout_metrics(experience, returns, self.processing_class.eos_token_id, ranks)
+        metrics |= rollout_metrics(experience, objective.returns, self.processing_class.eos_token_id, ranks)
         count, response_tokens, all_tokens = ranks.sum(episodes.counts()).tolist()
         if self.appraiser.kl_transform is not None:
             self.appraiser.kl_transform.update(metrics["objective/kl"], count)

@@ -10,15 +10,22 @@ def generalized_advantages(rewards: Tensor, values: Tensor, mask: Tensor, gamma:
     `t'` is the next slot that `mask` keeps, so credit crosses masked slots undiscounted. After the last slot,
     `V` and `A` are 0. `lam` is one number or one per episode.
     """
-    advantages = torch.zeros_like(rewards)
-    next_value = next_advantage = rewards.new_zeros(len(rewards))
-    for slot in reversed(range(rewards.shape[1])):
-        kept = mask[:, slot]
-        delta = rewards[:, slot] + gamma * next_value - values[:, slot]
-        advantages[:, slot] = torch.where(kept, delta + gamma * lam * next_advantage, 0)
-        next_advantage = torch.where(kept, advantages[:, slot], next_advantage)
-        next_value = torch.where(kept, values[:, slot], next_value)
-    return advantages
+    values_from_here = _accumulate_backwards(torch.where(mask, values, 0), (~mask).to(values.dtype))
+    next_values = torch.zeros_like(values)
+    next_values[:, :-1] = values_from_here[:, 1:]
+    deltas = torch.where(mask, rewards + gamma * next_values - values, 0)
+    decay = torch.as_tensor(gamma * lam, dtype=deltas.dtype, device=deltas.device).reshape(-1, 1)
+    return torch.where(mask, _accumulate_backwards(deltas, torch.where(mask, decay, 1)), 0)
+
+
+def _accumulate_backwards(terms: Tensor, factors: Tensor) -> Tensor:
+    """`x[t] = terms[t] + factors[t] × x[t + 1]`. Each round doubles the slots that a sum covers, so few are needed."""
+    sums, factors, reach = terms.clone(), factors.clone(), 1
+    while reach < terms.shape[1]:
+        sums[:, :-reach] += factors[:, :-reach] * sums[:, reach:]
+        factors[:, :-reach] = factors[:, :-reach] * factors[:, reach:]
+        reach *= 2
+    return sums
 
 
 def length_adaptive_lambda(lengths: Tensor, alpha: float) -> Tensor:

@@ -62,6 +62,10 @@ class Backend(Runner):
         if not is_quantized(model) and len(set(getattr(model, "hf_device_map", {}).values())) <= 1:
             model.to(self.accelerator.device)
 
+    def can_train_apart(self) -> bool:
+        """Whether the gradient of a step may come from passes over the critic alone, then over the policy alone."""
+        return self.name == "replicated" and self.args.ddp_find_unused_parameters is not False
+
     @contextmanager
     def accumulating(self, model: Model, *, last: bool) -> Iterator[None]:
         """Around one micro-batch. Gradients cross processes after the last of a minibatch."""

@@ -15,7 +15,7 @@ from ..algorithm.statistics import Moments, correlation, explained_variance, whi
 from ..config import PPOConfig
 from ..distributed.ranks import Ranks
 from ..update.experience import Experience, sampler_logprobs
-from ..update.optimise import DEVIATION
+from ..update.objective import DEVIATION
 
 # The largest |ratio − 1| over a minibatch that rounding alone explains, by the least precise dtype in use.
 RATIO_TOLERANCE = {torch.float32: 0.02, torch.float16: 0.25, torch.bfloat16: 1.0}

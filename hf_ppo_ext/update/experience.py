@@ -1,12 +1,12 @@
-"""From scored episodes to everything that the loss needs."""
+"""From scored episodes to log-probabilities, values and shaped rewards."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..algorithm.advantages import at_last_slot, generalized_advantages, length_adaptive_lambda, move_to_kept_slots
-from ..algorithm.statistics import Total, whiten
+from ..algorithm.advantages import at_last_slot, move_to_kept_slots
 from ..config import PPOConfig
 from ..distributed.backends import Backend
 from ..models.architectures import Model
@@ -53,18 +53,19 @@ class Appraiser:
         if self.kl_transform is not None:
             self.kl_transform.coef = self.args.kl_coef
 
-    def appraise(self, episodes: Episodes, scores: Scores) -> Experience:
+    def appraise(self, episodes: Episodes, scores: Scores, unvalued: Sequence[int] = ()) -> Experience:
+        """The rows in `unvalued` get values of 0, for the caller to fill in."""
         self._follow_settings()
         final, per_token = self.scaler.scale(scores)
         earned = move_to_kept_slots(per_token, episodes.policy_mask) + at_last_slot(final, episodes.value_mask)
-        experience = Experience(episodes, scores, self._logprobs(episodes), self._values(episodes), earned)
+        experience = Experience(episodes, scores, self._logprobs(episodes), self._values(episodes, unvalued), earned)
         if self.kl_transform is not None:
             experience.kl_coef = self.kl_transform.coef
             experience.rewards, experience.kl, experience.ref_logprobs, _ = self.kl_transform._penalise(
                 earned, experience.logprobs, episodes, self.backend
             )
         with self.backend.ranks.together():
-            _refuse_non_finite(experience)
+            refuse_non_finite(experience)
         return experience
 
     def _follow_settings(self) -> None:
@@ -86,15 +87,16 @@ class Appraiser:
         ]
         return episodes.from_slots(rows, episodes.policy_mask)
 
-    def _values(self, episodes: Episodes) -> Tensor:
+    def _values(self, episodes: Episodes, unvalued: Sequence[int]) -> Tensor:
+        mask = episodes.value_mask.clone()
+        mask[list(unvalued)] = False
+        spans = [span for span, slots in zip(episodes.spans, mask, strict=True) if slots.any()]
         with self.backend.autocast():
-            rows = self.backend.read(
-                self.model, lambda spans: self.model.read_values(spans).values, episodes.spans, "values_at"
-            )
-        return episodes.from_slots(rows, episodes.value_mask)
+            rows = self.backend.read(self.model, lambda batch: self.model.read_values(batch).values, spans, "values_at")
+        return episodes.from_slots(rows, mask)
 
 
-def _refuse_non_finite(experience: Experience) -> None:
+def refuse_non_finite(experience: Experience) -> None:
     outputs = {
         "The policy": experience.logprobs,
         "The critic": experience.values,
@@ -105,22 +107,6 @@ def _refuse_non_finite(experience: Experience) -> None:
         if grid is not None and len(rows := (~grid.isfinite()).any(dim=1).nonzero()):
             prompt = quote(experience.episodes[int(rows[0])].prompt.content)
             raise FloatingPointError(f"{source} gave a non-finite number for the prompt {prompt}.")
-
-
-def advantages_and_returns(experience: Experience, args: PPOConfig, total: Total) -> tuple[Tensor, Tensor]:
-    """Whitened advantages at the policy's slots, and the critic's targets at its own."""
-    episodes, rewards, values = experience.episodes, experience.rewards, experience.values
-    if args.whiten_rewards:
-        rewards = whiten(rewards, episodes.value_mask, keep_mean=True, total=total)
-
-    def gae(lam: float | Tensor) -> Tensor:
-        return generalized_advantages(rewards, values, episodes.value_mask, args.gamma, lam)
-
-    policy_lam: float | Tensor = args.lam
-    if args.lam_length_alpha is not None:
-        policy_lam = length_adaptive_lambda(episodes.policy_mask.sum(dim=1), args.lam_length_alpha)
-    returns = gae(args.lam if args.lam_value is None else args.lam_value) + values
-    return whiten(gae(policy_lam), episodes.policy_mask, total=total), returns
 
 
 def sampler_logprobs(experience: Experience) -> Tensor:

@@ -2,53 +2,67 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from statistics import fmean, variance
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..algorithm.kl import estimate_kl
-from ..algorithm.losses import importance_weights, loss_weights, policy_loss, value_loss
 from ..config import PPOConfig
 from ..distributed.backends import Backend
 from ..models.architectures import Model
-from ..models.forward import Readings
+from ..models.forward import Readings, read_policy
 from ..models.layout import Span
 from ..models.modes import ppo_mode
 from ..models.runner import batches_by_length
 from ..models.wrapper import PolicyAndValueWrapper
+from ..rollout.episodes import Episodes
 from ..rollout.randomness import Purpose
-from .experience import Experience, sampler_logprobs
+from .experience import refuse_non_finite
+from .objective import DEVIATION, Objective
 
-DEVIATION = "val/ratio_deviation"
+Reader = Callable[[list[Span]], Readings]
+Terms = dict[str, Tensor]  # a micro-batch's share of the loss and of the metrics
 
 
 @dataclass
 class Epochs:
     """Takes every optimizer step of an update but the last, whose gradient it leaves for Trainer."""
 
-    experience: Experience
-    advantages: Tensor
-    returns: Tensor
+    episodes: Episodes
     networks: PolicyAndValueWrapper
     wrapped: Model  # `networks` inside DDP or a DeepSpeed engine
     backend: Backend
     args: PPOConfig
     update: int  # how many came before
 
-    def run(self, optimizer_step: Callable[[], None]) -> dict[str, float]:
-        steps: list[dict[str, float]] = []
+    @cached_property
+    def minibatches(self) -> list[Tensor]:
+        shuffle = np.random.default_rng([self.args.seed, Purpose.MINIBATCHES, self.update, self.backend.ranks.index])
+        orders = (torch.from_numpy(shuffle.permutation(len(self.episodes))) for _ in range(self.args.num_ppo_epochs))
+        return [rows for order in orders for rows in order.tensor_split(self.args.num_mini_batches)]
+
+    @property
+    def rows_valued_here(self) -> list[int]:
+        """The first step sees the critic as it was in the rollout, so its rows need no pass for their old values."""
+        apart = not self.networks.shares_backbone and self.backend.can_train_apart()
+        return self.minibatches[0].tolist() if apart else []
+
+    @property
+    def trains_policy(self) -> bool:
+        return self.update >= self.args.value_warmup_steps
+
+    def run(self, objective: Objective, optimizer_step: Callable[[], None]) -> dict[str, float]:
         with torch.enable_grad(), ppo_mode(self.networks):
-            for rows in self._minibatches():
-                if steps:
-                    optimizer_step()
-                steps.append(self._accumulate_gradient(rows))
+            steps = [self._metrics(self._first_gradient(objective))]
+            for rows in self.minibatches[1:]:
                 if steps[-1].get("policy/approxkl_avg", 0) > (self.args.max_approx_kl or math.inf):
                     break
+                optimizer_step()
+                steps.append(self._metrics(self._gradient(objective, rows)))
         metrics = {name: fmean(step[name] for step in steps) for name in steps[0]}
         metrics["optimizer_steps"] = len(steps)
         if self.trains_policy:
@@ -56,40 +70,63 @@ class Epochs:
             metrics["val/ratio_var"] = variance(step["val/ratio"] for step in steps) if len(steps) > 1 else 0.0
         return metrics
 
-    @property
-    def trains_policy(self) -> bool:
-        return self.update >= self.args.value_warmup_steps
+    def _gradient(self, objective: Objective, rows: Tensor) -> list[Terms]:
+        both = partial(self.networks.read, temperature=self.args.temperature)
+        read = both if self.trains_policy else self.networks.read_values
+        return self._passes(rows, read, partial(objective.terms, weights=objective.weights(rows)))
 
-    def _minibatches(self) -> Iterator[Tensor]:
-        shuffle = np.random.default_rng([self.args.seed, Purpose.MINIBATCHES, self.update, self.backend.ranks.index])
-        for _ in range(self.args.num_ppo_epochs):
-            order = torch.from_numpy(shuffle.permutation(len(self.experience.episodes)))
-            yield from order.tensor_split(self.args.num_mini_batches)
+    def _first_gradient(self, objective: Objective) -> list[Terms]:
+        """The critic goes first where it can, since the policy's advantages need the values of all rows."""
+        rows = self.minibatches[0]
+        if not self.rows_valued_here:
+            objective.compute_advantages()
+            return self._gradient(objective, rows)
 
-    def _accumulate_gradient(self, rows: Tensor) -> dict[str, float]:
-        """Weights sum to 1 over the whole minibatch, so how it is split changes no result."""
-        episodes, ranks = self.experience.episodes, self.backend.ranks
-        weights = []
-        for mask in (episodes.policy_mask, episodes.value_mask):
-            weights.append(episodes.zeros())
-            weights[-1][rows] = loss_weights(mask[rows], self.args.loss_aggregation, ranks.sum)
+        terms = partial(objective.terms, weights=objective.weights(rows))
 
-        lengths = [episodes.spans[row].length for row in rows]
+        def record_and_compare(new: Readings, batch: Tensor) -> Terms:
+            assert new.values is not None
+            objective.record_old_values(batch, new.values.detach())
+            return terms(new, batch)
+
+        passes = self._passes(rows, self.networks.read_values, record_and_compare, ends_step=not self.trains_policy)
+        with self.backend.ranks.together():
+            refuse_non_finite(objective.old)
+        objective.compute_advantages()
+        if self.trains_policy:
+            read = partial(read_policy, self.networks.policy, temperature=self.args.temperature)
+            passes += self._passes(rows, read, terms)
+        return passes
+
+    def _passes(
+        self, rows: Tensor, read: Reader, terms: Callable[[Readings, Tensor], Terms], *, ends_step: bool = True
+    ) -> list[Terms]:
+        """Forward and backward over the micro-batches of a minibatch."""
+        spans, ranks = self.episodes.spans, self.backend.ranks
+        lengths = [spans[row].length for row in rows]
         batches = [rows[batch] for batch in batches_by_length(lengths, self.args.per_device_train_batch_size)]
-        passes = int(ranks.max(len(batches)))  # most back ends reduce gradients in every backward pass
-        terms: dict[str, list[Tensor]] = defaultdict(list)
-        for number in range(passes):
+        count = int(ranks.max(len(batches)))  # most back ends reduce gradients in every backward pass
+        passes = []
+        for number in range(count):
             is_filler = number >= len(batches)
             batch = rows[:1] if is_filler else batches[number]
-            spans = [episodes.spans[row] for row in batch]
-            with self.backend.accumulating(self.wrapped, last=number == passes - 1):
-                readings = self.wrapped(work=partial(self._read, spans))
-                loss, batch_terms = self._loss(readings, batch, *weights)
-                self.backend.backward(loss * (0 if is_filler else ranks.size))  # back ends average over processes
-            for name, term in batch_terms.items():
-                terms[name].append(term.detach() * (not is_filler))
+            with self.backend.accumulating(self.wrapped, last=ends_step and number == count - 1):
+                found = terms(self.wrapped(work=partial(self._read, read, [spans[row] for row in batch])), batch)
+                self.backend.backward(found["loss"] * (0 if is_filler else ranks.size))  # back ends take the mean
+            passes.append({name: term.detach() * (not is_filler) for name, term in found.items()})
+        return passes
 
-        deviations = terms.pop(DEVIATION, None)
+    def _read(self, read: Reader, spans: list[Span]) -> Readings:
+        device = self.backend.accelerator.device  # and a copy, since FSDP warns of an output that is a view
+        return Readings(*(None if part is None else part.to(device, copy=True) for part in read(spans)))
+
+    def _metrics(self, passes: list[Terms]) -> dict[str, float]:
+        """The terms of one step, summed over its passes on all processes."""
+        terms: dict[str, list[Tensor]] = defaultdict(list)
+        for found in passes:
+            for name, term in found.items():
+                terms[name].append(term)
+        ranks, deviations = self.backend.ranks, terms.pop(DEVIATION, None)
         totals = ranks.sum(torch.stack([torch.stack(parts).sum() for parts in terms.values()]))
         metrics = dict(zip(terms, totals.tolist(), strict=True))
         if not math.isfinite(metrics["loss"]):
@@ -97,56 +134,3 @@ class Epochs:
         if deviations:
             metrics[DEVIATION] = ranks.max(torch.stack(deviations).max().item())
         return metrics
-
-    def _read(self, spans: list[Span]) -> Readings:
-        networks = self.networks
-        readings = networks.read(spans, self.args.temperature) if self.trains_policy else networks.read_values(spans)
-        assert readings.values is not None
-        return readings._replace(values=readings.values.clone())  # FSDP warns of an output that is a view
-
-    def _loss(
-        self, new: Readings, rows: Tensor, policy_weights: Tensor, value_weights: Tensor
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """A micro-batch's share of the minibatch's loss and metrics."""
-        args, old, device = self.args, self.experience, self.backend.accelerator.device
-
-        def at_values(grid: Tensor) -> Tensor:
-            return grid[rows][old.episodes.value_mask[rows]].to(device)
-
-        def at_actions(grid: Tensor) -> Tensor:
-            return grid[rows][old.episodes.policy_mask[rows]].to(device)
-
-        assert new.values is not None
-        weights = at_values(value_weights)
-        errors, clipped = value_loss(
-            new.values.to(device), at_values(old.values), at_values(self.returns), args.cliprange_value
-        )
-        terms = {"loss/value_avg": weights @ errors, "val/clipfrac_avg": weights @ clipped.float()}
-        loss = args.vf_coef * terms["loss/value_avg"]
-        if new.logprobs is None or new.entropy is None:
-            return loss, {"loss": loss, **terms}
-
-        weights, logprobs = at_actions(policy_weights), new.logprobs.to(device)
-        log_ratio = logprobs - at_actions(old.logprobs)
-        ratio = log_ratio.exp()
-        clip_high = args.cliprange if args.cliprange_high is None else args.cliprange_high
-        losses, clipped = policy_loss(ratio, at_actions(self.advantages), args.cliprange, clip_high, args.dual_clip)
-        if args.importance_weight_cap is not None:
-            outside = at_actions(sampler_logprobs(old))
-            losses = losses * importance_weights(at_actions(old.logprobs), outside, args.importance_weight_cap)
-        terms |= {
-            "loss/policy_avg": weights @ losses,
-            "policy/entropy_avg": weights @ new.entropy.to(device),
-            "policy/clipfrac_avg": weights @ clipped.float(),
-            "policy/approxkl_avg": weights @ log_ratio.square() / 2,
-            "val/ratio": weights @ ratio,
-            DEVIATION: (ratio - 1).abs().max(),
-        }
-        loss = loss + terms["loss/policy_avg"]
-        if args.entropy_coef:
-            loss = loss - args.entropy_coef * terms["policy/entropy_avg"]
-        if args.kl_loss_coef:
-            assert old.ref_logprobs is not None
-            terms["loss/kl_avg"] = weights @ estimate_kl(logprobs, at_actions(old.ref_logprobs), "k3")
-            loss = loss + args.kl_loss_coef * terms["loss/kl_avg"]
-        return loss, {"loss": loss, **terms}
