@@ -12,14 +12,14 @@ from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .architectures import Model
+from . import blocked_linear
+from .architectures import Model, base_of, is_compiled
 
-# With few rows, a CPU's product is bound by reading the weights, and BLAS streams its left operand about twice as fast.
-MAX_FEW_ROWS = 64
+Override = Callable[[nn.Module, str, Any], None]
 
 
 @contextmanager
-def _overriding() -> Iterator[Callable[[nn.Module, str, Any], None]]:
+def _overriding() -> Iterator[Override]:
     """Set attributes of modules until the block ends."""
     with ExitStack() as undo:
 
@@ -48,27 +48,24 @@ def ppo_mode(model: Model) -> Iterator[None]:
                 override(module, "_gradient_checkpointing_func", checkpoint)
             if type(module) is NewGELUActivation and "forward" not in vars(module):
                 override(module, "forward", _fused_gelu)
+            if isinstance(module, GradientCheckpointingLayer) and not is_compiled(module):
+                _use_blocked_products(module, override)
             if isinstance(module, PreTrainedModel):  # packed rows come without a mask on purpose
                 override(module, "warn_if_padding_and_no_attention_mask", _say_nothing)
         yield
 
 
 @contextmanager
-def decoding_mode(model: Model) -> Iterator[None]:
-    """Linear layers that suit one token per row."""
+def decoding_mode(policy: Model) -> Iterator[None]:
+    """Sampling calls the whole head, which other passes read tile by tile."""
     with _overriding() as override:
-        for module in model.modules():
-            if type(module) is nn.Linear and module.weight.device.type == "cpu" and "forward" not in vars(module):
-                override(module, "forward", partial(_linear_for_few_rows, module))
+        _use_blocked_products(base_of(policy).get_output_embeddings(), override)
         yield
 
 
-def _linear_for_few_rows(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    rows = inputs.reshape(-1, layer.in_features)
-    if len(rows) > MAX_FEW_ROWS or inputs.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
-        return functional.linear(inputs, layer.weight, layer.bias)
-    outputs = (layer.weight @ rows.T).T.contiguous().view(*inputs.shape[:-1], -1)
-    return outputs if layer.bias is None else outputs.add_(layer.bias)
+def _use_blocked_products(parent: nn.Module, override: Override) -> None:
+    for layer in filter(blocked_linear.suits, parent.modules()):
+        override(layer, "forward", partial(blocked_linear.forward, layer))
 
 
 def _say_nothing(*inputs: Any) -> None:

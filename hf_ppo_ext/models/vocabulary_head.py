@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+
+from . import blocked_linear
 
 # Logits in a tile. On a CPU a tile should stay in cache; an accelerator wants few, large kernels.
 CPU_TILE = 2**18
@@ -39,7 +40,7 @@ class _Logits:
             return self.inputs[:, tile].float().clamp(min=LOWEST_LOGIT).mul_(self.scale)
         dtype = self.inputs.dtype
         bias = None if self.bias is None else self.bias[tile].to(dtype)
-        logits = functional.linear(self.inputs, self.weight[tile].to(dtype), bias).float()
+        logits = blocked_linear.linear(self.inputs, self.weight[tile].to(dtype), bias).float()
         if self.cap is not None:
             logits.div_(self.cap).tanh_().mul_(self.cap)
         return logits.mul_(self.scale)
