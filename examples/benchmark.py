@@ -176,7 +176,7 @@ def needed_flops(workload, policy):
     responses = workload.response * len(workload.prompt_lengths)
     backbone_pass = 2 * layers * (sum(workload.prompt_lengths) + responses)
     policy_pass = backbone_pass + 2 * head * responses
-    rollout = 2 * policy_pass + 2 * backbone_pass  # sampling and the reference; the critic and the reward
+    rollout = 2 * policy_pass + backbone_pass  # sampling, the reference and the reward. The first epoch gives values.
     return rollout + workload.epochs * ((2 if workload.lora else 3) * policy_pass + 3 * backbone_pass)
 
 

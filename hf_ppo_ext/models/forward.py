@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from . import vocabulary_head
 from .architectures import Model, backbone_of, base_of, is_fast_family, logit_transform
+from .last_layer import reading_only
 from .layout import Layout, Span, pick
 
 
@@ -21,7 +22,8 @@ def read_policy(policy: Model, spans: Sequence[Span], temperature: float, value_
     layout = Layout(policy, spans)
     head = base_of(policy).get_output_embeddings()
     if is_fast_family(policy) and _is_plain_linear(head):
-        hidden = _hidden_states(policy, layout)
+        with reading_only(policy, layout.read_index):
+            hidden = _hidden_states(policy, layout)
         scale, cap = logit_transform(base_of(policy))
         logprobs, entropy = vocabulary_head.from_hidden_states(
             pick(hidden, layout.logprob_index), head, layout.targets, scale / temperature, cap
@@ -37,16 +39,19 @@ def read_policy(policy: Model, spans: Sequence[Span], temperature: float, value_
 
 def read_scores(model: Model, spans: Sequence[Span]) -> Tensor:
     """`score(hidden states)` at each `values_at`, as `[positions, labels]`."""
+    head = base_of(model).score
+    if type(getattr(head, "original_module", head)) is nn.Linear:  # as it is, or wrapped by PEFT
+        return head(read_hidden_states(model, spans)).float()
     layout = Layout(model, spans)
-    # A custom head may look across positions, so it sees them all.
-    scores = base_of(model).score(_hidden_states(model, layout))
+    scores = head(_hidden_states(model, layout))  # a custom head may look across positions, so it sees them all
     return pick(scores if scores.ndim == 3 else scores[..., None], layout.value_index).float()
 
 
 def read_hidden_states(model: Model, spans: Sequence[Span]) -> Tensor:
     """The backbone's output at each `values_at`."""
     layout = Layout(model, spans)
-    return pick(_hidden_states(model, layout), layout.value_index)
+    with reading_only(model, index := layout.value_index):
+        return pick(_hidden_states(model, layout), index)
 
 
 def logits_at(policy: Model, index: Tensor, inputs: dict[str, Any]) -> tuple[Tensor, Any]:

@@ -16,6 +16,8 @@ from .packed_attention import SequenceMask
 BREAK_EVEN_WIDTH_PER_HIDDEN = 3
 # The mask of a row is quadratic in its width: 4 MiB at this.
 MAX_ONE_ROW_WIDTH = 2048
+# On a CPU, reading the weights costs a pass as much as about 80 tokens do. Beyond this, that is too little to matter.
+MAX_FILLED_TOKENS = 1024
 
 
 class Span(NamedTuple):
@@ -55,13 +57,22 @@ def cheapest_rows(lengths: Sequence[int], hidden_size: int) -> list[list[int]]:
 
 def _suits_one_row(model: Model, lengths: Sequence[int]) -> bool:
     """Whether to put ragged sequences in one row, with no padding at all, and attend to each on its own."""
+    is_ragged = min(lengths) < max(lengths)
+    return is_ragged and sum(lengths) <= MAX_ONE_ROW_WIDTH and _attends_by_sequence(model, max(lengths))
+
+
+def _attends_by_sequence(model: Model, longest: int) -> bool:
     return (
-        min(lengths) < max(lengths)
-        and sum(lengths) <= MAX_ONE_ROW_WIDTH
+        is_fast_family(model)
         and base_of(model).config._attn_implementation == "sdpa"
-        and fits_sliding_window(model, max(lengths))
+        and fits_sliding_window(model, longest)
         and not is_compiled(model)
     )
+
+
+def room_in_micro_batch(model: Model, size: int, longest: int) -> int:
+    """How many tokens a CPU's micro-batch may be filled to: those it would hold with padding. 0 if it cannot be."""
+    return min(size * longest, MAX_FILLED_TOKENS) if _attends_by_sequence(model, longest) else 0
 
 
 class Layout:
@@ -117,6 +128,10 @@ class Layout:
     @property
     def value_index(self) -> Tensor:
         return self._index([span.values_at for span in self.spans])
+
+    @property
+    def read_index(self) -> Tensor:
+        return self._index([sorted({*span.logprobs_at, *span.values_at}) for span in self.spans])
 
     @property
     def targets(self) -> Tensor:

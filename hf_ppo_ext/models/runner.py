@@ -19,9 +19,18 @@ Result = TypeVar("Result")
 FILLER_SPAN = Span([0, 0], [0], [0])
 
 
-def batches_by_length(lengths: Sequence[int], batch_size: int) -> list[list[int]]:
-    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    return [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+def batches_by_length(lengths: Sequence[int], batch_size: int, room: int = 0) -> list[list[int]]:
+    """The longest first. A batch takes more than `batch_size` sequences only while it stays within `room` tokens."""
+    batches: list[list[int]] = []
+    tokens = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        tokens += lengths[index]
+        if batches and (len(batches[-1]) < batch_size or tokens <= room):
+            batches[-1].append(index)
+        else:
+            batches.append([index])
+            tokens = lengths[index]
+    return batches
 
 
 class Runner:

@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicLayer
 
 from ..models.architectures import Model, base_of, fits_sliding_window
 from ..models.forward import logits_at
+from ..models.last_layer import reading_only
 from ..models.layout import Layout, Span
 from ..models.packed_attention import packed_mask
 
@@ -92,7 +93,8 @@ class _Batch:
         if "attention_mask" not in inputs:
             inputs["attention_mask"] = _explicit_mask(inputs["position_ids"], policy)
         prefilled = DynamicCache()
-        self.logits, _ = logits_at(policy, layout.value_index, self._with_cache(inputs, prefilled))
+        with reading_only(policy, last_tokens := layout.value_index):
+            self.logits, _ = logits_at(policy, last_tokens, self._with_cache(inputs, prefilled))
 
         self.rows = torch.arange(len(prompts), device=layout.device)
         self.positions = torch.tensor([len(ids) for ids in prompts], device=layout.device)

@@ -15,7 +15,7 @@ from ..config import PPOConfig
 from ..distributed.backends import Backend
 from ..models.architectures import Model
 from ..models.forward import Readings, read_policy
-from ..models.layout import Span
+from ..models.layout import Span, room_in_micro_batch
 from ..models.modes import ppo_mode
 from ..models.runner import batches_by_length
 from ..models.wrapper import PolicyAndValueWrapper
@@ -46,23 +46,28 @@ class Epochs:
         return [rows for order in orders for rows in order.tensor_split(self.args.num_mini_batches)]
 
     @property
+    def trains_apart(self) -> bool:
+        """Whether the two networks take turns, so that only one holds activations at a time."""
+        return not self.networks.shares_backbone and self.backend.can_train_apart()
+
+    @property
     def rows_valued_here(self) -> list[int]:
         """The first step sees the critic as it was in the rollout, so its rows need no pass for their old values."""
-        apart = not self.networks.shares_backbone and self.backend.can_train_apart()
-        return self.minibatches[0].tolist() if apart else []
+        return self.minibatches[0].tolist() if self.trains_apart else []
 
     @property
     def trains_policy(self) -> bool:
         return self.update >= self.args.value_warmup_steps
 
     def run(self, objective: Objective, optimizer_step: Callable[[], None]) -> dict[str, float]:
+        steps: list[dict[str, float]] = []
         with torch.enable_grad(), ppo_mode(self.networks):
-            steps = [self._metrics(self._first_gradient(objective))]
-            for rows in self.minibatches[1:]:
+            for rows in self.minibatches:
+                if steps:
+                    optimizer_step()
+                steps.append(self._metrics(self._gradient(objective, rows, is_first=not steps)))
                 if steps[-1].get("policy/approxkl_avg", 0) > (self.args.max_approx_kl or math.inf):
                     break
-                optimizer_step()
-                steps.append(self._metrics(self._gradient(objective, rows)))
         metrics = {name: fmean(step[name] for step in steps) for name in steps[0]}
         metrics["optimizer_steps"] = len(steps)
         if self.trains_policy:
@@ -70,32 +75,28 @@ class Epochs:
             metrics["val/ratio_var"] = variance(step["val/ratio"] for step in steps) if len(steps) > 1 else 0.0
         return metrics
 
-    def _gradient(self, objective: Objective, rows: Tensor) -> list[Terms]:
-        both = partial(self.networks.read, temperature=self.args.temperature)
-        read = both if self.trains_policy else self.networks.read_values
-        return self._passes(rows, read, partial(objective.terms, weights=objective.weights(rows)))
-
-    def _first_gradient(self, objective: Objective) -> list[Terms]:
-        """The critic goes first where it can, since the policy's advantages need the values of all rows."""
-        rows = self.minibatches[0]
-        if not self.rows_valued_here:
-            objective.compute_advantages()
-            return self._gradient(objective, rows)
-
+    def _gradient(self, objective: Objective, rows: Tensor, *, is_first: bool) -> list[Terms]:
+        """The critic's passes come first, since in the first step they find the values that advantages need."""
+        networks, temperature = self.networks, self.args.temperature
         terms = partial(objective.terms, weights=objective.weights(rows))
+        if not self.trains_apart:
+            if is_first:
+                objective.compute_advantages()
+            read = partial(networks.read, temperature=temperature) if self.trains_policy else networks.read_values
+            return self._passes(rows, read, terms)
 
-        def record_and_compare(new: Readings, batch: Tensor) -> Terms:
-            assert new.values is not None
-            objective.record_old_values(batch, new.values.detach())
+        def value_terms(new: Readings, batch: Tensor) -> Terms:
+            if is_first and new.values is not None:
+                objective.record_old_values(batch, new.values.detach())
             return terms(new, batch)
 
-        passes = self._passes(rows, self.networks.read_values, record_and_compare, ends_step=not self.trains_policy)
-        with self.backend.ranks.together():
-            refuse_non_finite(objective.old)
-        objective.compute_advantages()
+        passes = self._passes(rows, networks.read_values, value_terms, ends_step=not self.trains_policy)
+        if is_first:
+            with self.backend.ranks.together():
+                refuse_non_finite(objective.old)
+            objective.compute_advantages()
         if self.trains_policy:
-            read = partial(read_policy, self.networks.policy, temperature=self.args.temperature)
-            passes += self._passes(rows, read, terms)
+            passes += self._passes(rows, partial(read_policy, networks.policy, temperature=temperature), terms)
         return passes
 
     def _passes(
@@ -103,8 +104,7 @@ class Epochs:
     ) -> list[Terms]:
         """Forward and backward over the micro-batches of a minibatch."""
         spans, ranks = self.episodes.spans, self.backend.ranks
-        lengths = [spans[row].length for row in rows]
-        batches = [rows[batch] for batch in batches_by_length(lengths, self.args.per_device_train_batch_size)]
+        batches = self._micro_batches(rows)
         count = int(ranks.max(len(batches)))  # most back ends reduce gradients in every backward pass
         passes = []
         for number in range(count):
@@ -115,6 +115,14 @@ class Epochs:
                 self.backend.backward(found["loss"] * (0 if is_filler else ranks.size))  # back ends take the mean
             passes.append({name: term.detach() * (not is_filler) for name, term in found.items()})
         return passes
+
+    def _micro_batches(self, rows: Tensor) -> list[Tensor]:
+        networks, size = self.networks, self.args.per_device_train_batch_size
+        lengths = [self.episodes.spans[row].length for row in rows]
+        models = [networks.policy] if networks.shares_backbone else [networks.policy, networks.value_model]
+        on_cpu = self.backend.accelerator.device.type == "cpu"
+        room = min(room_in_micro_batch(model, size, max(lengths)) for model in models) if on_cpu else 0
+        return [rows[batch] for batch in batches_by_length(lengths, size, room)]
 
     def _read(self, read: Reader, spans: list[Span]) -> Readings:
         device = self.backend.accelerator.device  # and a copy, since FSDP warns of an output that is a view

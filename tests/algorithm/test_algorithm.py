@@ -31,6 +31,19 @@ def test_gae_reduces_to_returns_and_to_one_step_errors_across_masked_slots(seed)
     assert not result[~mask].any()
 
 
+@pytest.mark.parametrize("slots", [1, 2, 64, 65, 700])
+def test_gae_follows_its_recurrence_at_any_length(slots):
+    torch.manual_seed(slots)
+    rewards, values, mask = torch.randn(slots), torch.randn(slots), torch.rand(slots) > 0.3
+    expected, next_value, next_advantage = torch.zeros(slots), 0.0, 0.0
+    for slot in reversed(mask.nonzero()[:, 0].tolist()):
+        next_advantage = rewards[slot].item() + 0.999 * (next_value + 0.99 * next_advantage) - values[slot].item()
+        expected[slot], next_value = next_advantage, values[slot].item()
+    rewards[~mask] = values[~mask] = torch.nan
+    result = advantages.generalized_advantages(rewards[None], values[None], mask[None], 0.999, 0.99)
+    assert_close(result[0], expected, atol=1e-4, rtol=1e-5)
+
+
 def test_length_adaptive_lambda_is_clamped():
     assert_close(advantages.length_adaptive_lambda(tensor([5, 20, 100]), 0.05), tensor([0, 0, 0.8]))
 

@@ -16,7 +16,8 @@ from tests.support import tiny
 PROMPTS = [*tiny.ragged(6, longest=6), tiny.ragged(1, shortest=14, longest=14)[0]]
 RESPONSES = [[*ids[:-1], tiny.PAD] for ids in tiny.ragged(7, seed=1, longest=5)]
 SPANS = [
-    Span(p + r, range(len(p) - 1, len(p + r) - 1), range(len(p + r))) for p, r in zip(PROMPTS, RESPONSES, strict=True)
+    Span(p + r, range(len(p) - 1, len(p + r) - 1), range(len(p) - 1, len(p + r)))
+    for p, r in zip(PROMPTS, RESPONSES, strict=True)
 ]
 
 
@@ -88,8 +89,30 @@ def test_low_precision_logits_are_reduced_in_fp32():
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "mistral", "bloom", "opt"])
 def test_values(family, each_packing):
     critic = tiny.classifier(family)
-    expected = torch.cat([tiny.plain_values(critic, span.tokens) for span in SPANS])
-    assert_close(read_scores(critic, SPANS)[:, 0], expected, atol=2e-5, rtol=1e-5)
+    expected = torch.cat([tiny.plain_values(critic, span.tokens)[span.values_at] for span in SPANS])
+    values = read_scores(critic, SPANS)[:, 0]
+    assert_close(values, expected, atol=2e-5, rtol=1e-5)
+    assert_close(*(gradients(critic, found.square().mean()) for found in (values, expected)), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", sorted(architectures.FAST_FAMILIES))
+def test_the_last_mlp_runs_only_where_it_is_read(family):
+    model, outputs = tiny.policy(family), []
+    for name, module in model.named_modules():
+        if name.endswith(".mlp"):
+            module.register_forward_hook(lambda _, inputs, output: outputs.append(output.shape[:2].numel()))
+    read_policy(model, SPANS, 1.0)
+    assert outputs[0] >= sum(span.length for span in SPANS) > outputs[1] == sum(len(r) + 1 for r in RESPONSES)
+
+
+def test_a_custom_head_sees_every_position():
+    class RunningSum(torch.nn.Linear):
+        def forward(self, hidden):
+            return super().forward(hidden.cumsum(dim=1))
+
+    critic, span = tiny.classifier(), SPANS[-1]
+    critic.score = RunningSum(32, 1)
+    assert_close(read_scores(critic, [span])[:, 0], tiny.plain_values(critic, span.tokens)[span.values_at])
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
