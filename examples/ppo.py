@@ -13,7 +13,9 @@ HELD_OUT = 100
 
 def main():
     script, args, model, tokenizer = rlhf_job.parse()
-    prompts = load_dataset(script.dataset_name, script.dataset_config, split=script.dataset_train_split)
+    prompts = load_dataset(
+        script.dataset_name, script.dataset_config, split=script.dataset_train_split, num_proc=args.dataset_num_proc
+    )
     cut = len(prompts) - min(HELD_OUT, len(prompts) // 2)
     rlhf_job.train(script, args, model, tokenizer, prompts.take(cut), prompts.skip(cut))
 

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import os
 import sys
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -106,13 +107,16 @@ def _is_file(name: str) -> bool:
     return os.path.isfile(name) or name.lower().endswith(SUFFIXES + SPREADSHEET_SUFFIXES)
 
 
-def load_prompts(name: str, split: str, job: JobArguments) -> Any:
+def load_prompts(name: str, split: str, job: JobArguments, processes: int | None) -> Any:
+    if processes and (job.dataset_streaming or _is_file(name)):
+        warnings.warn("One process reads a file or a stream. Remove --dataset_num_proc.", stacklevel=1)
+        processes = None
     if _is_file(name):
         if job.dataset_config or job.dataset_train_split != "train":
             raise ValueError(f"{name} is one file. Remove --dataset_config and --dataset_train_split.")
         dataset = read_prompt_file(Path(name))
         return dataset.to_iterable_dataset() if job.dataset_streaming else dataset
-    dataset = load_dataset(name, job.dataset_config, split=split, streaming=job.dataset_streaming)
+    dataset = load_dataset(name, job.dataset_config, split=split, streaming=job.dataset_streaming, num_proc=processes)
     if dataset.column_names and not {"prompt", "input_ids"} & {*dataset.column_names}:
         raise ValueError(f"{name} has no `prompt` column, only {dataset.column_names}.")
     return dataset
@@ -123,7 +127,7 @@ def load_held_out(job: JobArguments, args: JobConfig) -> Any:
         return None
     if job.eval_dataset_name is None and _is_file(job.dataset_name):
         raise ValueError(f"{job.dataset_name} has no test split. Name the held-out file with --eval_dataset_name.")
-    return load_prompts(job.eval_dataset_name or job.dataset_name, job.dataset_test_split, job)
+    return load_prompts(job.eval_dataset_name or job.dataset_name, job.dataset_test_split, job, args.dataset_num_proc)
 
 
 def run(arguments: list[str]) -> None:
@@ -137,7 +141,7 @@ def run(arguments: list[str]) -> None:
         raise ValueError("Give a reward: --reward_funcs module.function, or --reward_model_path.")
     rewards = [find_reward(path) for path in job.reward_funcs or []]
     with args.main_process_first():
-        train_dataset = load_prompts(job.dataset_name, job.dataset_train_split, job)
+        train_dataset = load_prompts(job.dataset_name, job.dataset_train_split, job, args.dataset_num_proc)
         eval_dataset = load_held_out(job, args)
 
     dtype = model.dtype if model.dtype in ("auto", None) else getattr(torch, model.dtype)

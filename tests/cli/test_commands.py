@@ -1,6 +1,7 @@
 import json
 import sys
 
+import datasets
 import pytest
 import yaml
 
@@ -49,6 +50,17 @@ def test_adapters_a_reward_model_streaming_and_evaluation(project):
     assert {"eval_rewards/judge/mean", "eval_rewards/holds_answer/mean"} <= history[-1].keys()
     assert (project / "out/adapter_model.safetensors").exists()
     assert (project / "out/checkpoint-2/_value_model/trained_tensors.safetensors").exists()
+
+
+def test_dataset_num_proc_prepares_a_dataset_and_is_flagged_for_a_file(project, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", project / "cache")
+    for shard in range(2):
+        tiny.prompts(seed=shard).add_column("answer", ["w2"] * 16).to_parquet(f"shards/train-{shard}.parquet")
+    command = f"train --config run.yaml {FLAGS} --dataset_num_proc 2"
+    main(command.replace("prompts.csv", "shards").split())
+    assert len(list((project / "cache").rglob("*.arrow"))) == 2  # one from each process
+    with pytest.warns(UserWarning, match="Remove --dataset_num_proc"):
+        main(f"{command} --output_dir other".split())
 
 
 def test_under_accelerate_launch(project):
