@@ -204,10 +204,11 @@ class OnPolicyTrainer(SavingTrainer):
             self._schedule_start = copy.deepcopy(self.lr_scheduler.state_dict()), rates
         else:
             self.accelerator.deepspeed_engine_wrapped = self._engine_wrapper
-            self.lr_scheduler.load_state_dict(self._schedule_start[0])
             for group, rate in zip(self.optimizer.param_groups, self._schedule_start[1], strict=True):
                 group["lr"] = rate
-            if "scheduler" not in self.backend.config:  # then it is ours, and the run's length may have changed
+            if "scheduler" in self.backend.config:
+                self.lr_scheduler.load_state_dict(self._schedule_start[0])
+            else:  # it is ours, and the run's length may have changed
                 self.lr_scheduler = None
                 self.create_scheduler(max_steps)
         self._prepared = True
