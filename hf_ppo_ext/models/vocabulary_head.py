@@ -68,23 +68,25 @@ class _TiledLogSoftmax(torch.autograd.Function):
         source = _Logits(inputs, weight, bias, scale, cap)
         keep = training and weight is not None and len(inputs) * len(weight) <= MAX_KEPT_LOGITS
         chosen = inputs.new_zeros(len(inputs), dtype=torch.float32)
-        peaks, masses, moments, ctx.kept = [], [], [], []
-        for tile in source.tiles():
+        tiles, ctx.kept = list(source.tiles()), []
+        # Made beforehand: small tensors left between the tiles would keep a CPU's heap from reusing their memory.
+        peaks, masses, moments = chosen.new_empty(3, len(tiles), len(inputs))
+        for number, tile in enumerate(tiles):
             logits = source.compute(tile)
             inside, column = _locate(targets, tile)
             chosen = torch.where(inside, logits.gather(1, column)[:, 0], chosen)
             if keep:
                 ctx.kept.append(logits.clone())
-            peaks.append(logits.amax(dim=1))
-            unnormalised = logits.sub_(peaks[-1][:, None]).exp()
-            masses.append(unnormalised.sum(dim=1))
-            moments.append(unnormalised.mul_(logits).sum(dim=1))
+            peaks[number] = logits.amax(dim=1)
+            unnormalised = logits.sub_(peaks[number, :, None]).exp()
+            masses[number] = unnormalised.sum(dim=1)
+            moments[number] = unnormalised.mul_(logits).sum(dim=1)
 
         # Everything stays relative to the largest logit, since logits in the hundreds would round the result.
-        peak = torch.stack(peaks).amax(dim=0)
-        offsets, tile_masses = torch.stack(peaks) - peak, torch.stack(masses)
-        mass = (offsets.exp() * tile_masses).sum(dim=0)
-        entropy = mass.log() - (offsets.exp() * (torch.stack(moments) + offsets * tile_masses)).sum(dim=0) / mass
+        peak = peaks.amax(dim=0)
+        offsets = peaks - peak
+        mass = (offsets.exp() * masses).sum(dim=0)
+        entropy = mass.log() - (offsets.exp() * (moments + offsets * masses)).sum(dim=0) / mass
 
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(inputs, weight, bias, targets, peak, mass, entropy)
