@@ -2,13 +2,14 @@
 
     python examples/benchmark.py                    # all workloads
     python examples/benchmark.py ragged lora
+    python examples/benchmark.py --no_trl --baseline ../other-checkout
 
-Each trainer runs in a process of its own, on CUDA if there is one. TRL 1.12 is installed into a temporary folder,
-unless --trl_path names one that holds it.
+Each trainer has a process of its own, on CUDA if there is one. They take turns update by update, so that a machine's
+drift hits all alike, and all get the same allocator. TRL 1.12 is installed into a temporary folder, unless --trl_path
+names one that holds it.
 """
 
 import argparse
-import itertools
 import json
 import os
 import resource
@@ -33,6 +34,9 @@ from transformers import (
 DISTILGPT2 = "distilbert/distilgpt2"
 RAGGED = [8, 11, 13, 13, 15, 17, 20, 23, 27, 31, 37, 43, 58, 73, 102, 152]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# This package makes glibc keep freed memory while it trains on a CPU. These do the same for any trainer.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+REPORT = "report "
 
 
 class Workload(NamedTuple):
@@ -111,123 +115,119 @@ def peak_gib():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
-class Stopwatch(TrainerCallback):
-    def __init__(self):
-        self.marks = []
+class TakingTurns(TrainerCallback):
+    """Before each update, waits for a line on standard input. After it, prints a report."""
 
     def on_train_begin(self, *args, **kwargs):
-        self.marks.append(now())
+        self.report({})
 
-    on_step_end = on_train_begin
-
-    def seconds(self):
-        return [end - start for start, end in itertools.pairwise(self.marks)]
-
-
-def median(seconds):
-    """Without the first update, which also allocates the optimizer's state."""
-    return statistics.median(seconds[1:])
+    def report(self, figures):
+        print(f"\n{REPORT}{json.dumps(figures)}", flush=True)
+        if not sys.stdin.readline():
+            sys.exit()
+        self.start = now()
 
 
 def run_ours(workload, folder, updates):
     from hf_ppo_ext import PPOConfig, PPOTrainer
 
-    watch, inputs = Stopwatch(), trainer_inputs(workload, PPOConfig, folder, updates)
-    flops = needed_flops(workload, inputs["model"])
-    trainer = PPOTrainer(**inputs, callbacks=[watch])
-    trainer.train()
-    lines = [line for line in trainer.state.log_history if "time/sample" in line]
-    sample = [line["time/sample"] for line in lines]
-    score = [line["time/score"] + line["time/appraise"] for line in lines]
-    return {**summary(watch.seconds(), sample, score), "flops": flops}
+    class Turns(TakingTurns):
+        def on_step_end(self, *args, **kwargs):
+            self.end = now()
+
+        def on_log(self, args, state, control, logs, **kwargs):
+            phases = {"sample": logs["time/sample"], "score": logs["time/score"] + logs["time/appraise"]}
+            self.report({"update": self.end - self.start, "peak": peak_gib()} | phases)
+
+    PPOTrainer(**trainer_inputs(workload, PPOConfig, folder, updates), callbacks=[Turns()]).train()
 
 
 def run_trl(workload, folder, updates):
     from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer
 
-    def finish_times(name):
-        function, times = getattr(ppo_trainer, name), []
+    finished = {}
+
+    def note_the_end_of(name):
+        function = getattr(ppo_trainer, name)
 
         def timed(*args, **kwargs):
             result = function(*args, **kwargs)
-            times.append(now())
+            finished[name] = now()
             return result
 
         setattr(ppo_trainer, name, timed)
-        return times
 
-    sampled, scored = finish_times("batch_generation"), finish_times("masked_whiten")
-    watch = Stopwatch()
-    PPOTrainer(**trainer_inputs(workload, PPOConfig, folder, updates), callbacks=[watch]).train()
-    sample = [end - start for start, end in zip(watch.marks, sampled, strict=False)]
-    return summary(watch.seconds(), sample, [end - start for start, end in zip(sampled, scored, strict=True)])
+    class Turns(TakingTurns):
+        def on_step_end(self, *args, **kwargs):
+            sampled, scored = finished["batch_generation"], finished["masked_whiten"]
+            phases = {"sample": sampled - self.start, "score": scored - sampled}
+            self.report({"update": now() - self.start, "peak": peak_gib()} | phases)
 
-
-def summary(total, sample, score):
-    optimise = [whole - first - second for whole, first, second in zip(total, sample, score, strict=True)]
-    phases = {"update": total, "sample": sample, "score": score, "optimise": optimise}
-    return {name: median(seconds) for name, seconds in phases.items()} | {"peak": peak_gib()}
+    note_the_end_of("batch_generation")
+    note_the_end_of("masked_whiten")
+    PPOTrainer(**trainer_inputs(workload, PPOConfig, folder, updates), callbacks=[Turns()]).train()
 
 
-def needed_flops(workload, policy):
-    """Matrix FLOPs on real tokens: a forward pass takes 2 per weight and token, and a backward pass twice that."""
-    head = policy.get_output_embeddings().weight.numel()
-    layers = sum(weight.numel() for name, weight in policy.named_parameters() if weight.ndim == 2 and is_layer(name))
-    responses = workload.response * len(workload.prompt_lengths)
-    backbone_pass = 2 * layers * (sum(workload.prompt_lengths) + responses)
-    policy_pass = backbone_pass + 2 * head * responses
-    rollout = 2 * policy_pass + backbone_pass  # sampling, the reference and the reward. The first epoch gives values.
-    return rollout + workload.epochs * ((2 if workload.lora else 3) * policy_pass + 3 * backbone_pass)
+class Worker:
+    """A trainer in a process of its own, with the folder `path` first on its import path."""
+
+    def __init__(self, workload, trainer, updates, path):
+        command = [sys.executable, __file__, workload, "--updates", str(updates), "--worker", trainer]
+        environment = os.environ | ALLOCATOR | ({"PYTHONPATH": path} if path else {})
+        self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.process = subprocess.Popen(command, env=environment, stdin=-1, stdout=-1, stderr=self.errors, text=True)
+
+    def read_report(self):
+        for line in self.process.stdout:
+            if line.startswith(REPORT):
+                return json.loads(line.removeprefix(REPORT))
+        self.errors.seek(0)
+        sys.exit(self.errors.read())
+
+    def update(self):
+        print(file=self.process.stdin, flush=True)
+        return self.read_report()
 
 
-def is_layer(name):
-    return any(part.isdigit() for part in name.split("."))
+def measure(workload, rivals, updates):
+    """Each trainer's reports, without the first update's, which also allocates the optimizer's state."""
+    workers = {label: Worker(workload, kind, updates, path) for label, (kind, path) in rivals.items()}
+    for worker in workers.values():
+        worker.read_report()
+    rounds = [{label: worker.update() for label, worker in workers.items()} for _ in range(updates)]
+    for worker in workers.values():
+        worker.process.communicate()
+    return {label: [reports[label] for reports in rounds[1:]] for label in workers}
 
 
-def matmul_rate():
-    size, dtype = (8192, torch.bfloat16) if DEVICE == "cuda" else (2048, torch.float32)
-    left, right, result = (torch.randn(size, size, device=DEVICE, dtype=dtype) for _ in range(3))
-    times = []
-    for _ in range(10):
-        start = now()
-        torch.mm(left, right, out=result)
-        times.append(now() - start)
-    return 2 * size**3 / min(times)
+def spread(numbers):
+    return f"{statistics.median(numbers):.2f} ({min(numbers):.2f} to {max(numbers):.2f})"
 
 
-def in_new_process(script, *arguments, **environment):
-    """Run a script whose last line of output is JSON."""
-    command = [sys.executable, script, *map(str, arguments)]
-    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(result.stderr)
-    return json.loads(result.stdout.splitlines()[-1])
-
-
-def compare(names, updates, trl_path):
-    rate = matmul_rate()
+def compare(names, updates, rivals):
     hardware = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    print(f"{hardware}, {rate / 1e9:.0f} GFLOP/s. Median seconds of {updates - 1} updates after the first.\n")
-    print("workload  trainer    update  sample   score  optimise  peak GiB")
+    print(f"{hardware}. Seconds: the median and range of {updates - 1} updates after the first.\n")
+    print(f"workload  trainer   {'update':24} sample  score  peak GiB")
     for name in names:
-        arguments = (__file__, name, "--updates", updates, "--worker")
-        theirs = in_new_process(*arguments, "trl", PYTHONPATH=trl_path)
-        ours = in_new_process(*arguments, "ours")
-        for label, result in (("TRL 1.12", theirs), ("ours", ours)):
-            figures = "{update:7.2f} {sample:7.2f} {score:7.2f} {optimise:9.2f} {peak:9.2f}".format(**result)
-            print(f"{name:9} {label:9} {figures}")
-        speed_up, memory = theirs["update"] / ours["update"], ours["peak"] / theirs["peak"]
-        print(
-            f"{'':9} {speed_up:.2f}× as fast in {memory:.2f}× the memory. Floor: {ours['flops'] / rate:.2f} s\n",
-            flush=True,
-        )
+        results = measure(name, {**rivals, "ours": ("ours", None)}, updates)
+        for label, reports in results.items():
+            sample, score = (statistics.median(report[phase] for report in reports) for phase in ("sample", "score"))
+            seconds = spread([report["update"] for report in reports])
+            print(f"{name:9} {label:9} {seconds:24} {sample:6.2f} {score:6.2f} {reports[-1]['peak']:9.2f}")
+        for label in rivals:
+            pairs = list(zip(results[label], results["ours"], strict=True))
+            speed_up = spread([theirs["update"] / ours["update"] for theirs, ours in pairs])
+            memory = pairs[-1][1]["peak"] / pairs[-1][0]["peak"]
+            print(f"{'':9} {speed_up} times as fast as {label}, in {memory:.2f} times the memory", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}")
-    parser.add_argument("--updates", type=int, default=3)
+    parser.add_argument("--updates", type=int, default=4)
     parser.add_argument("--trl_path", help="a folder made by: pip install --no-deps --target FOLDER trl==1.12.0")
+    parser.add_argument("--no_trl", action="store_true", help="leave TRL out")
+    parser.add_argument("--baseline", help="another checkout of this package to compare with")
     parser.add_argument("--worker", choices=["ours", "trl"], help=argparse.SUPPRESS)
     options = parser.parse_args()
     if set(options.workloads) - set(WORKLOADS) or options.updates < 2:
@@ -235,12 +235,15 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         if options.worker:
             run = run_ours if options.worker == "ours" else run_trl
-            print(json.dumps(run(WORKLOADS[options.workloads[0]], folder, options.updates)))
+            run(WORKLOADS[options.workloads[0]], folder, options.updates)
             return
-        if options.trl_path is None:
-            install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, "trl==1.12.0"]
-            subprocess.run(install, check=True)
-        compare(options.workloads or list(WORKLOADS), options.updates, options.trl_path or folder)
+        rivals = {"baseline": ("ours", options.baseline)} if options.baseline else {}
+        if not options.no_trl:
+            rivals["TRL 1.12"] = "trl", options.trl_path or folder
+            if options.trl_path is None:
+                install = ["install", "-q", "--no-deps", "--target", folder, "trl==1.12.0"]
+                subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+        compare(options.workloads or list(WORKLOADS), options.updates, rivals)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,11 @@ Each measurement runs in a process of its own.
 """
 
 import argparse
+import itertools
 import json
+import statistics
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -24,11 +28,25 @@ from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PPOConfig, PPOTrainer
 VOCAB = benchmark.WORKLOADS["vocab"]
 
 
+class Stopwatch(TrainerCallback):
+    def __init__(self):
+        self.marks = []
+
+    def on_train_begin(self, *args, **kwargs):
+        self.marks.append(now())
+
+    on_step_end = on_train_begin
+
+    def median(self):
+        """Seconds per update, without the first, which also allocates the optimizer's state."""
+        return statistics.median(end - start for start, end in itertools.pairwise(self.marks[1:]))
+
+
 def timed_training(inputs, *callbacks):
-    watch = benchmark.Stopwatch()
+    watch = Stopwatch()
     trainer = PPOTrainer(**inputs, callbacks=[watch, *callbacks])
     trainer.train()
-    return trainer, {"seconds per update": benchmark.median(watch.seconds()), "peak GiB": benchmark.peak_gib()}
+    return trainer, {"seconds per update": watch.median(), "peak GiB": benchmark.peak_gib()}
 
 
 def uneven(folder, stops):
@@ -72,7 +90,7 @@ def large_dataset(folder, rows):
                 pyarrow.table({"prompt": [f"Prompt {start + row}. " + "And so on. " * 20 for row in range(1000)]})
             )
     inputs = benchmark.trainer_inputs(VOCAB._replace(prompt_lengths=[8] * 8, response=4), PPOConfig, folder, 1)
-    inputs["train_dataset"], watch = Dataset.from_file(str(path)).shuffle(seed=0), benchmark.Stopwatch()
+    inputs["train_dataset"], watch = Dataset.from_file(str(path)).shuffle(seed=0), Stopwatch()
     before, start = psutil.Process().memory_info(), now()
     trainer = PPOTrainer(**inputs, callbacks=[watch])
     after = psutil.Process().memory_info()
@@ -155,7 +173,8 @@ def main():
                 print(json.dumps(by_name[name](folder, options.worker)))
             return
         for case in MEASUREMENTS[by_name[name]]:
-            result = benchmark.in_new_process(__file__, name, "--worker", json.dumps(case))
+            output = subprocess.check_output([sys.executable, __file__, name, "--worker", json.dumps(case)], text=True)
+            result = json.loads(output.splitlines()[-1])
             print(f"{name}({case}): " + ", ".join(f"{key} {value:.2f}" for key, value in result.items()), flush=True)
 
 

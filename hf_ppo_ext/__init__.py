@@ -3,7 +3,7 @@
 from importlib.metadata import version
 
 from .config import OnPolicyConfig, PPOConfig
-from .models.critic import Critic
+from .critic.critic import Critic
 from .models.value_head import AutoModelForCausalLMWithValueHead
 from .models.wrapper import PolicyAndValueWrapper
 from .rewards.kl_transform import KLRewardTransform

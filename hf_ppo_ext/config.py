@@ -138,6 +138,7 @@ class OnPolicyConfig(TrainingArguments):
         self._derived = derived
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the settings as JSON values, with access tokens masked."""
         settings = super().to_dict()
         settings["stop_token"] = self.stop_token  # masked above as if it were a secret
         if isinstance(self.model_init_kwargs, dict) and "token" in self.model_init_kwargs:
@@ -153,7 +154,7 @@ OnPolicyConfig.world_size = property(  # type: ignore[assignment]
 
 @dataclass
 class PPOConfig(OnPolicyConfig):
-    """The settings of `PPOTrainer`. With the defaults it trains as TRL 1.12's did."""
+    """The settings of `PPOTrainer`. With the defaults it trains as TRL 1.12's did. Each field has a help text."""
 
     # Models
     reward_model_path: str = setting("EleutherAI/pythia-160m", "For scripts: where to load the reward model from.")

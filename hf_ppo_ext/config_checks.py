@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from .algorithm.kl import KL_ESTIMATORS
@@ -90,22 +91,45 @@ def warn_of_hand_set_sizes(config: Any, derived: Mapping[str, int | None]) -> No
             warnings.warn(f"{name}={given} is replaced by the derived value {value}. Set {lever}.", stacklevel=1)
 
 
-def require(config: Any, names: str, holds: Callable[[Any], bool], expected: str) -> None:
-    """Check each of the space-separated fields that is set."""
-    for name in names.split():
-        value = getattr(config, name)
-        if value is None:
-            continue
-        try:
-            valid = holds(value)
-        except TypeError:
-            valid = False
-        if not valid:
-            raise ValueError(f"{name} must be {expected}, but is {value!r}.")
-
-
 def is_count(value: Any) -> bool:
     return value >= 0 and value % 1 == 0
+
+
+# What a value must be, the test of that, and the fields that it holds for unless they are None.
+RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
+    (
+        "a whole number of at least 1",
+        lambda x: is_count(x) and x > 0,
+        "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps num_mini_batches "
+        "local_rollout_forward_batch_size response_length total_episodes max_prompt_length num_ppo_epochs kl_horizon",
+    ),
+    ("a whole number", is_count, "num_sample_generations num_completions_to_print stop_token_id value_warmup_steps"),
+    ("a whole number or a ratio below 1", lambda x: 0 < x < 1 or is_count(x), "generate_completions_steps"),
+    ("at least 1, or -1 to leave it unset", lambda x: x != 0, "max_steps"),
+    ("above 0", lambda x: 0 < x < math.inf, "temperature"),
+    ("above 0", lambda x: x > 0, "score_clip kl_target lam_length_alpha max_approx_kl importance_weight_cap"),
+    ("above 1", lambda x: x > 1, "dual_clip"),
+    ("0 or more", lambda x: 0 <= x < math.inf, "kl_coef kl_loss_coef vf_coef entropy_coef value_learning_rate"),
+    ("0 or more", lambda x: x >= 0, "cliprange cliprange_high cliprange_value"),
+    ("between 0 and 1", lambda x: 0 <= x <= 1, "gamma lam lam_value"),
+    ("a finite number", math.isfinite, "missing_eos_penalty"),
+    ("a list of finite numbers", lambda x: all(map(math.isfinite, x)), "reward_weights"),
+    ("'eos' or None (for another token set stop_token_id)", lambda x: x == "eos", "stop_token"),
+    ("random or sequential", lambda x: x in ("random", "sequential"), "train_sampling_strategy"),
+    ("k1, k2 or k3", lambda x: x in KL_ESTIMATORS, "kl_estimator"),
+    ("token-mean or sequence-mean", lambda x: x in ("token-mean", "sequence-mean"), "loss_aggregation"),
+    ("a metric of PPO's, such as eval_score", lambda x: x not in ("loss", "eval_loss"), "metric_for_best_model"),
+]
+
+
+def _check_ranges(config: Any) -> None:
+    for expected, holds, names in RANGES:
+        for name in names.split():
+            value = getattr(config, name, None)
+            with suppress(TypeError):
+                if value is None or holds(value):
+                    continue
+            raise ValueError(f"{name} must be {expected}, but is {value!r}.")
 
 
 def check_rollout_settings(config: Any) -> None:
@@ -117,34 +141,9 @@ def check_rollout_settings(config: Any) -> None:
         raise ValueError("Remove split_batches and dispatch_batches: each process draws its own share of a rollout.")
     if "lomo" in config.optim.value or "layerwise" in config.optim.value:
         raise ValueError(f"optim={config.optim.value!r} steps inside the backward pass. Choose another optimizer.")
-
-    require(
-        config,
-        "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps num_mini_batches "
-        "local_rollout_forward_batch_size response_length total_episodes max_prompt_length",
-        lambda value: is_count(value) and value > 0,
-        "a whole number of at least 1",
-    )
-    require(config, "num_sample_generations num_completions_to_print stop_token_id", is_count, "a whole number")
-    require(config, "temperature", lambda value: 0 < value < math.inf, "above 0")
-    require(config, "max_steps", lambda value: value != 0, "at least 1, or -1 to leave it unset")
-    require(config, "missing_eos_penalty", math.isfinite, "a finite number")
-    require(config, "stop_token", lambda value: value == "eos", "'eos' or None (for another token set stop_token_id)")
-    require(config, "train_sampling_strategy", lambda value: value in ("random", "sequential"), "random or sequential")
-    require(
-        config,
-        "generate_completions_steps",
-        lambda value: 0 < value < 1 or is_count(value),
-        "a whole number or a ratio below 1",
-    )
-    require(
-        config,
-        "metric_for_best_model",
-        lambda value: value not in ("loss", "eval_loss"),
-        "a metric of PPO's evaluation, such as eval_score",
-    )
-    if config.max_steps < 0 and config.total_episodes is None:
-        require(config, "num_train_epochs", lambda value: value > 0, "above 0")
+    _check_ranges(config)
+    if config.max_steps < 0 and config.total_episodes is None and not config.num_train_epochs > 0:
+        raise ValueError(f"num_train_epochs must be above 0, but is {config.num_train_epochs!r}.")
     if config.stop_token is not None and config.stop_token_id is not None:
         raise ValueError("Set either stop_token or stop_token_id, not both.")
     if config.generate_completions_strategy == "epoch" and config.generate_completions_steps is not None:
@@ -152,31 +151,6 @@ def check_rollout_settings(config: Any) -> None:
 
 
 def check_ppo_settings(config: Any) -> None:
-    require(config, "num_ppo_epochs kl_horizon", lambda value: is_count(value) and value > 0, "at least 1")
-    require(config, "value_warmup_steps", is_count, "a whole number")
-    require(config, "gamma lam lam_value", lambda value: 0 <= value <= 1, "between 0 and 1")
-    require(
-        config,
-        "kl_coef kl_loss_coef vf_coef entropy_coef value_learning_rate",
-        lambda value: 0 <= value < math.inf,
-        "0 or more",
-    )
-    require(config, "cliprange cliprange_high cliprange_value", lambda value: value >= 0, "0 or more")
-    require(
-        config,
-        "score_clip kl_target lam_length_alpha max_approx_kl importance_weight_cap",
-        lambda value: value > 0,
-        "above 0",
-    )
-    require(config, "dual_clip", lambda value: value > 1, "above 1")
-    require(config, "reward_weights", lambda weights: all(map(math.isfinite, weights)), "a list of finite numbers")
-    require(config, "kl_estimator", lambda value: value in KL_ESTIMATORS, "k1, k2 or k3")
-    require(
-        config,
-        "loss_aggregation",
-        lambda value: value in ("token-mean", "sequence-mean"),
-        "token-mean or sequence-mean",
-    )
     if config.kl_target is not None and config.kl_coef == 0:
         raise ValueError("kl_target scales kl_coef, which cannot leave 0. Set kl_coef above 0.")
     if config.kl_target is None and config.kl_horizon != type(config).kl_horizon:

@@ -11,6 +11,7 @@ from tests.support import processes, tiny
 EXAMPLES = processes.ROOT / "examples"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", ["ppo.py", "ppo_tldr.py"])
 def test_trls_command_lines_publish_two_repos_and_delete_nothing(script, tmp_path, repo_id):
     for model, name in ((tiny.policy(), "base"), (tiny.classifier(), "judge")):
@@ -34,6 +35,7 @@ def test_trls_command_lines_publish_two_repos_and_delete_nothing(script, tmp_pat
     assert (tmp_path / "out" / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_the_multi_turn_loop_learns(tmp_path):
     output = processes.python(EXAMPLES / "multi_turn.py", "--output_dir", tmp_path, "--updates", 30).stdout
     first, last = map(int, re.findall(r"(\d+)%", output))

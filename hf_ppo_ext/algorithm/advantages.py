@@ -1,14 +1,24 @@
-"""Credit assignment. Tensors are `[episodes, slots]`, and a mask is True where a slot counts."""
+"""Credit assignment. Tensors are `[episodes, tokens]`, and a mask is True where a position counts."""
 
 import torch
 from torch import Tensor
 
 
 def generalized_advantages(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float | Tensor) -> Tensor:
-    """GAE: `A[t] = δ[t] + γλ A[t']` with `δ[t] = r[t] + γ V[t'] − V[t]`.
+    """Estimate advantages with GAE: `A[t] = δ[t] + γλ A[t']`, where `δ[t] = r[t] + γ V[t'] − V[t]`.
 
-    `t'` is the next slot that `mask` keeps, so credit crosses masked slots undiscounted. After the last slot,
-    `V` and `A` are 0. `lam` is one number or one per episode.
+    `t'` is the next position that `mask` keeps, so credit crosses masked ones undiscounted. After the last, `V` and `A`
+    are 0.
+
+    Args:
+        rewards: `[episodes, tokens]`, with the KL penalty already subtracted.
+        values: `[episodes, tokens]`, the critic's.
+        mask: True at the positions that have a value.
+        gamma: The discount factor.
+        lam: λ, one number or `[episodes]`.
+
+    Returns:
+        `[episodes, tokens]` advantages, 0 where masked.
     """
     values_from_here = _accumulate_backwards(torch.where(mask, values, 0), (~mask).to(values.dtype))
     next_values = torch.zeros_like(values)
@@ -19,7 +29,7 @@ def generalized_advantages(rewards: Tensor, values: Tensor, mask: Tensor, gamma:
 
 
 def _accumulate_backwards(terms: Tensor, factors: Tensor) -> Tensor:
-    """`x[t] = terms[t] + factors[t] × x[t + 1]`. Each round doubles the slots that a sum covers, so few are needed."""
+    """Solve `x[t] = terms[t] + factors[t] × x[t + 1]`, in rounds that each double the positions that a sum covers."""
     sums, factors, reach = terms.clone(), factors.clone(), 1
     while reach < terms.shape[1]:
         sums[:, :-reach] += factors[:, :-reach] * sums[:, reach:]
@@ -29,18 +39,18 @@ def _accumulate_backwards(terms: Tensor, factors: Tensor) -> Tensor:
 
 
 def length_adaptive_lambda(lengths: Tensor, alpha: float) -> Tensor:
-    """`λ = max(0, 1 − 1 / (α × length))`, one per episode."""
+    """Return `λ = max(0, 1 − 1 / (α × length))` for each episode."""
     return (1 - 1 / (alpha * lengths)).clamp(min=0)
 
 
-def move_to_kept_slots(rewards: Tensor, mask: Tensor) -> Tensor:
-    """Move each reward on a masked slot to the kept slot before it, or to the first kept slot if there is none."""
+def move_to_unmasked(rewards: Tensor, mask: Tensor) -> Tensor:
+    """Move each reward on a masked position to the unmasked one before it, or else to the first unmasked one."""
     latest_kept = torch.where(mask, torch.arange(mask.shape[1], device=mask.device), -1).cummax(dim=1).values
     first_kept = mask.int().argmax(dim=1, keepdim=True)
     return torch.zeros_like(rewards).scatter_add(1, torch.maximum(latest_kept, first_kept), rewards)
 
 
-def at_last_slot(scores: Tensor, mask: Tensor) -> Tensor:
-    """Spread `[episodes]` scores into `[episodes, slots]` rewards that are 0 but for each last kept slot."""
+def at_last_token(scores: Tensor, mask: Tensor) -> Tensor:
+    """Spread `[episodes]` scores into rewards that are 0 but for each episode's last unmasked position."""
     is_last = mask & (mask.cumsum(dim=1) == mask.sum(dim=1, keepdim=True))
     return torch.where(is_last, scores[:, None], 0)

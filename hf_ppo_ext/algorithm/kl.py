@@ -7,7 +7,7 @@ MAX_CONTROL_ERROR = 0.2  # from Ziegler et al. 2019
 
 
 def estimate_kl(logprobs: Tensor, ref_logprobs: Tensor, estimator: str) -> Tensor:
-    """Per token, with `d = ref − policy`: k1 is `−d`, k2 is `d² / 2` and k3 is `exp(d) − 1 − d`."""
+    """Estimate the KL per token. With `d = ref − policy`, k1 is `−d`, k2 is `d² / 2` and k3 is `exp(d) − 1 − d`."""
     assert estimator in KL_ESTIMATORS
     gap = ref_logprobs - logprobs
     if estimator == "k1":
@@ -16,6 +16,6 @@ def estimate_kl(logprobs: Tensor, ref_logprobs: Tensor, estimator: str) -> Tenso
 
 
 def adapt_kl_coef(coef: float, kl: float, target: float, episodes: int, horizon: float) -> float:
-    """`coef × (1 + clip(kl / target − 1, ±0.2) × episodes / horizon)`."""
+    """Return the next coefficient, `coef × (1 + clip(kl / target − 1, ±0.2) × episodes / horizon)`."""
     error = min(max(kl / target - 1, -MAX_CONTROL_ERROR), MAX_CONTROL_ERROR)
     return coef * (1 + error * episodes / horizon)

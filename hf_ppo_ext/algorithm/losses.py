@@ -9,32 +9,40 @@ from .statistics import Total, local
 def policy_loss(
     ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float, dual_clip: float | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`max(−A r, −A clip(r, 1 − low, 1 + high))`, and where the clip was active.
+    """Compute the clipped surrogate loss, `max(−A r, −A clip(r, 1 − low, 1 + high))`.
 
-    With `dual_clip = c`, the loss of a negative advantage is at most `−A c`.
+    Args:
+        ratio: The probability of each token now, over its probability when it was sampled.
+        advantages: Shaped like `ratio`.
+        clip_low: How far the ratio may fall below 1.
+        clip_high: How far it may rise above 1.
+        dual_clip: If `c`, the loss of a negative advantage is at most `−A c`.
+
+    Returns:
+        The loss per token, and True where the clip was active.
     """
-    plain = -advantages * ratio
+    unclipped = -advantages * ratio
     clipped = -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
-    loss = torch.maximum(plain, clipped)
+    loss = torch.maximum(unclipped, clipped)
     if dual_clip is not None:
         loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * dual_clip), loss)
-    return loss, clipped > plain
+    return loss, clipped > unclipped
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:
-    """`½ max((V − R)², (clip(V, old ± clip) − R)²)`, and where the clip was active."""
-    plain = (values - returns).square()
+    """Return `½ max((V − R)², (clip(V, old ± clip) − R)²)` per token, and True where the clip was active."""
+    unclipped = (values - returns).square()
     clipped = (values.clamp(old_values - clip, old_values + clip) - returns).square()
-    return torch.maximum(plain, clipped) / 2, clipped > plain
+    return torch.maximum(unclipped, clipped) / 2, clipped > unclipped
 
 
 def importance_weights(logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
-    """`min(policy / sampler, cap)`: corrects for tokens drawn by a sampler that differs from the policy."""
+    """Return `min(policy / sampler, cap)`, which corrects for a sampler that differs from the policy."""
     return (logprobs - sampler_logprobs).exp().clamp(max=cap)
 
 
 def loss_weights(mask: Tensor, aggregation: str, total: Total = local) -> Tensor:
-    """Weights, shaped like `mask`, that sum to 1 over all processes.
+    """Return weights, shaped like `mask`, that sum to 1 over all processes.
 
     `token-mean` weighs every token alike, and `sequence-mean` every episode.
     """

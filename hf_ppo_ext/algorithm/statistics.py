@@ -15,6 +15,8 @@ def local(tensor: Tensor) -> Tensor:
 
 
 class Moments(NamedTuple):
+    """The count, mean and summed squared deviations of some numbers."""
+
     size: float = 0.0
     mean: float = 0.0
     squared_deviations: float = 0.0
@@ -40,20 +42,20 @@ class Moments(NamedTuple):
 
 
 def whiten(values: Tensor, mask: Tensor, *, keep_mean: bool = False, total: Total = local) -> Tensor:
-    """`(x − mean) / sqrt(variance + 1e-8)` over the entries that `mask` keeps, and 0 elsewhere."""
+    """Return `(x − mean) / sqrt(variance + 1e-8)` over the entries that `mask` keeps, and 0 elsewhere."""
     moments = Moments.of(values[mask], total)
     whitened = (values - moments.mean) * (moments.variance + WHITENING_EPSILON) ** -0.5
     return torch.where(mask, whitened + moments.mean if keep_mean else whitened, 0)
 
 
 def explained_variance(predictions: Tensor, targets: Tensor, total: Total = local) -> float:
-    """`1 − Var(targets − predictions) / Var(targets)`, or 0 where the targets are constant."""
+    """Return `1 − Var(targets − predictions) / Var(targets)`, or 0 where the targets are constant."""
     variance = Moments.of(targets, total).variance
     return 1 - Moments.of(targets - predictions, total).variance / variance if variance > 0 else 0.0
 
 
 def correlation(first: Tensor, second: Tensor, total: Total = local) -> float:
-    """Pearson's r, or 0 where either side is constant."""
+    """Return Pearson's r, or 0 where either side is constant."""
     a, b = Moments.of(first, total), Moments.of(second, total)
     scale = (a.squared_deviations * b.squared_deviations) ** 0.5
     covariance = total(((first.double() - a.mean) * (second.double() - b.mean)).sum()).item()

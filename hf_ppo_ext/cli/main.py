@@ -3,7 +3,7 @@
 import os
 import sys
 
-from ..reporting.text import for_console
+from ..saving.text import for_console
 from . import train, value
 
 USAGE = """usage: hf-ppo train [--config run.yaml] [flags]    train a policy with PPO

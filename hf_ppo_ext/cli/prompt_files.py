@@ -14,7 +14,7 @@ from datasets import Dataset, Features, Value
 from datasets.fingerprint import Hasher
 
 from .. import __version__
-from ..rollout.episodes import quote
+from ..saving.text import quote
 
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".txt")
 ENCODING = "utf-8-sig"
@@ -25,7 +25,7 @@ BLANK = r"^(```\w*)?$"  # nothing, or the fence around a table that was pasted f
 
 
 def read_prompt_file(path: Path) -> Dataset:
-    """The file's rows, less the empty ones, with the prompts in a column called `prompt` or `input_ids`."""
+    """Read the file's rows, less the empty ones, with the prompts in a column called `prompt` or `input_ids`."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise ValueError(f"{path} is not one of {', '.join(SUFFIXES)}. Save it as one of those.")
@@ -55,7 +55,7 @@ def _from_rows(path: Path, rows: Callable[[], Iterator[dict]], features: Feature
 
 
 def _json_values(path: Path) -> Iterator[Any]:
-    """The value on each line, or the one value of a whole file."""
+    """Yield the value on each line, or the one value of a whole file."""
     with path.open(encoding=ENCODING) as file:
         for number, line in enumerate(file, start=1):
             try:
@@ -65,7 +65,7 @@ def _json_values(path: Path) -> Iterator[Any]:
 
 
 def _json_records(path: Path) -> Iterator[dict]:
-    """Arrow's own reader would turn the text "2024-01-02" into a timestamp."""
+    """Yield the file's objects. Arrow's own reader would turn the text "2024-01-02" into a timestamp."""
     for value in _json_values(path):
         for record in value if isinstance(value, list) else [value]:
             if not isinstance(record, dict):
@@ -101,7 +101,7 @@ def _read_lines(path: Path) -> Dataset:
 
 
 def _records(path: Path, separator: str, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
-    """Each record with the number of its first line."""
+    """Yield each record with the number of its first line."""
     csv.field_size_limit(2**31 - 1)
     with path.open(encoding=ENCODING, newline="") as file:
         reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict)
@@ -117,7 +117,7 @@ def _records(path: Path, separator: str, *, strict: bool = False) -> Iterator[tu
 
 
 def _find_header(path: Path) -> tuple[str, int, list[str]]:
-    """The separator, the number of records down to the header, and its cells. The header is where `prompt` stands."""
+    """Find the row with `prompt`. Returns the separator, the number of records down to it, and its cells."""
     usual = "\t" if path.suffix.lower() == ".tsv" else ","
     found = [
         (separator, count, cells)

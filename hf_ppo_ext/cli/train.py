@@ -17,8 +17,8 @@ from trl import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_qu
 
 from ..config import PPOConfig, setting
 from ..config_checks import refuse_old_keywords
-from ..models.loading import find_tokenizer, load_policy
-from ..trainer import PPOTrainer
+from ..modeling.loading import find_tokenizer, load_policy
+from ..trainer.ppo import PPOTrainer
 from .prompt_files import SUFFIXES, read_prompt_file
 
 SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods")
@@ -88,7 +88,7 @@ def parse(arguments: list[str]) -> tuple[JobArguments, JobConfig, ModelConfig]:
 
 
 def find_reward(path: str) -> Any:
-    """The function at a dotted path, which may start in the current folder."""
+    """Import the function at a dotted path, which may start in the current folder."""
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     module_name, _, name = path.rpartition(".")

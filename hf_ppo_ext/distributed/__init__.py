@@ -1,1 +1,1 @@
-"""What differs between one process, DDP, FSDP2 and DeepSpeed."""
+"""Collectives between processes, and sharded tensors."""

@@ -12,7 +12,7 @@ from torch import Tensor, distributed
 
 @dataclass(frozen=True)
 class Ranks:
-    """With more than one process, every method has to be called by all of them."""
+    """This process's place in the job. With more than one process, all have to call each method."""
 
     index: int = 0
     size: int = 1
@@ -46,7 +46,7 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Work that may fail on one process alone. All wait for it, and all raise if any failed."""
+        """Run a block that may fail on one process alone, and raise on all if it did. It must not communicate."""
         try:
             yield
         except Exception as error:

@@ -11,12 +11,12 @@ from transformers.integrations import deepspeed as hf_deepspeed
 
 
 def is_partitioned(tensor: Tensor) -> bool:
-    """Whether ZeRO-3 manages the tensor."""
+    """Tell whether ZeRO-3 manages the tensor."""
     return hasattr(tensor, "ds_id")
 
 
 def whole(tensor: Tensor, *, clone: bool = False) -> Tensor:
-    """The full tensor on the CPU. For a sharded one, every process must call this."""
+    """Return the full tensor on the CPU. For a sharded one, every process must call this."""
     if isinstance(tensor, DTensor):
         return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor().to("cpu", copy=True)
     if is_partitioned(tensor):
@@ -32,7 +32,7 @@ def whole(tensor: Tensor, *, clone: bool = False) -> Tensor:
 
 
 def whole_state(tensors: Mapping[str, Tensor], *, keep: bool = True, clone: bool = False) -> dict[str, Tensor]:
-    """`whole` for each tensor, with tied ones still tied. With `keep=False`, only help to gather."""
+    """Apply `whole` to each tensor, and keep tied ones tied. With `keep=False`, only help others to gather."""
     gathered: dict[int, Tensor] = {}
     for key, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():
         if keep:

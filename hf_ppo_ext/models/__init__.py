@@ -1,1 +1,1 @@
-"""The networks, and what a forward pass reads from them."""
+"""The public model classes."""

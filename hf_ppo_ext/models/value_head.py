@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from transformers.utils import cached_file
 
 from ..distributed.tensors import whole_state
+from ..modeling.adapter import adapter_for, refuse_unsupported_policy
+from ..modeling.loading import hub_keywords, load_policy
+from ..modeling.parts import Model
 from ..saving.exports import CRITIC_FOLDER, HEAD_FILE, write_policy
 from ..saving.hub import HubRepos
 from ..saving.weights import TENSORS_FILE
-from .architectures import Model, base_of, refuse_unsupported_policy
-from .loading import hub_keywords, load_policy
 
 HEAD_KEYS = ("v_head.summary.weight", "v_head.summary.bias")
 
@@ -34,9 +35,13 @@ class ValueHead(nn.Module):
 
 
 class AutoModelForCausalLMWithValueHead(nn.Module):
-    """`pretrained_model`, a causal language model, plus `v_head`, which gives a value at each token.
+    """A language model and `v_head`, which gives a value at each token, on one backbone.
 
-    A new head starts at zero, or with `v_head_init_strategy="normal"` at random.
+    Args:
+        pretrained_model: A causal language model.
+        summary_dropout_prob: Dropout before the head, in train mode. PPO runs in eval mode.
+        v_head_init_strategy: None starts the head at zero, and `"normal"` at random.
+        v_head_initializer_range: The deviation of a random head.
     """
 
     def __init__(
@@ -51,7 +56,7 @@ class AutoModelForCausalLMWithValueHead(nn.Module):
         if v_head_init_strategy not in (None, "normal"):
             raise ValueError(f"v_head_init_strategy must be None or 'normal', but is {v_head_init_strategy!r}.")
         self.pretrained_model = pretrained_model
-        head = base_of(pretrained_model).get_output_embeddings()
+        head = adapter_for(pretrained_model).lm_head
         self.v_head = ValueHead(head.in_features, summary_dropout_prob or 0.0).to(head.weight.device)
         nn.init.normal_(self.v_head.summary.weight, std=v_head_initializer_range if v_head_init_strategy else 0.0)
         nn.init.zeros_(self.v_head.summary.bias)
@@ -59,17 +64,28 @@ class AutoModelForCausalLMWithValueHead(nn.Module):
 
     @property
     def config(self) -> Any:
+        """The language model's config."""
         return self.pretrained_model.config
 
     @property
     def is_peft_model(self) -> bool:
+        """Whether the language model has a PEFT adapter."""
         return isinstance(self.pretrained_model, PeftModel)
 
     @classmethod
     def from_pretrained(
         cls, pretrained_model_name_or_path: Any, peft_config: Any = None, **kwargs: Any
     ) -> "AutoModelForCausalLMWithValueHead":
-        """Wrap a model, or load one by id or folder, with its value head if it was saved with one."""
+        """Wrap a model, or load one with the value head that it was saved with, if any.
+
+        Args:
+            pretrained_model_name_or_path: A language model, its id or its folder.
+            peft_config: An adapter to put on it.
+            kwargs: The constructor's settings of the head, and keywords for transformers' `from_pretrained`.
+
+        Returns:
+            The model with its head.
+        """
         head_settings = {
             name: kwargs.pop(name)
             for name in ("summary_dropout_prob", "v_head_init_strategy", "v_head_initializer_range")
@@ -98,7 +114,18 @@ class AutoModelForCausalLMWithValueHead(nn.Module):
         return_past_key_values: bool = False,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        """`(logits, loss, values)`. The loss is None without `labels`."""
+        """Run the language model and the head.
+
+        Args:
+            input_ids: `[batch, tokens]`.
+            past_key_values: The language model's cache.
+            attention_mask: `[batch, tokens]`, 0 at padding.
+            return_past_key_values: Whether to add the cache to the result.
+            kwargs: For the language model.
+
+        Returns:
+            `(logits, loss, values)`. The loss is None without `labels`.
+        """
         if past_key_values is not None:
             kwargs["past_key_values"] = past_key_values
         kwargs.update(output_hidden_states=True, return_dict=True)
@@ -107,10 +134,16 @@ class AutoModelForCausalLMWithValueHead(nn.Module):
         return (*results, output.past_key_values) if return_past_key_values else results
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Pass all arguments to the language model's `generate`, and return its result."""
         return self.pretrained_model.generate(*args, **kwargs)
 
     def save_pretrained(self, save_directory: str | os.PathLike, max_shard_size: str = "50GB") -> None:
-        """Write the plain model or adapter, and the head beside it."""
+        """Write the language model or its adapter, and the head beside it.
+
+        Args:
+            save_directory: The folder.
+            max_shard_size: The largest weights file.
+        """
         write_policy(self.pretrained_model, Path(save_directory), max_shard_size)
         save_file(whole_state(self.v_head.state_dict(prefix="v_head.")), Path(save_directory) / HEAD_FILE)
 
@@ -122,6 +155,18 @@ class AutoModelForCausalLMWithValueHead(nn.Module):
         token: str | None = None,
         revision: str | None = None,
     ) -> Any:
+        """Publish what `save_pretrained` writes.
+
+        Args:
+            repo_id: The repo.
+            commit_message: The commit's message.
+            private: Whether a new repo is private.
+            token: A Hub token with write access. Default: the stored one.
+            revision: The branch.
+
+        Returns:
+            The commit.
+        """
         repos = HubRepos.open(repo_id, None, token=token, private=private, revision=revision)
         with tempfile.TemporaryDirectory() as folder:
             self.save_pretrained(folder)
@@ -129,7 +174,7 @@ class AutoModelForCausalLMWithValueHead(nn.Module):
 
 
 def _read_head(name: str, source: dict[str, Any]) -> dict[str, Tensor] | None:
-    """The head from a trainer's save, from our own file, or from among the weights, where TRL's class put it."""
+    """Find the head in a trainer's save, in our own file, or among the weights, where TRL's class put it."""
 
     def find(filename: str) -> str | None:
         return cached_file(name, filename, _raise_exceptions_for_missing_entries=False, **source)

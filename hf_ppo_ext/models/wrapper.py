@@ -15,19 +15,26 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import cached_file
 
 from ..distributed.ranks import Ranks
+from ..forward.modes import ppo_mode
+from ..forward.passes import forward_backbone, forward_policy, forward_scores
+from ..modeling.adapter import adapter_for
+from ..modeling.loading import find_tokenizer, hub_keywords, load_policy
+from ..modeling.parts import Model, base_of, block_names
 from ..saving.cards import CRITIC_KEY, CardFacts
 from ..saving.exports import CRITIC_FOLDER, Exporter
 from ..saving.hub import CRITIC_SUFFIX, HubRepos
-from .architectures import Model, backbone_of, base_of, block_names
-from .forward import Readings, read_hidden_states, read_policy, read_scores
-from .layout import Span
-from .loading import find_tokenizer, hub_keywords, load_policy
-from .modes import ppo_mode
+from ..types import TokenOutputs, TokenSequence
 from .value_head import ValueHead
 
 
 class PolicyAndValueWrapper(nn.Module):
-    """`policy`, a causal language model, and `value_model`, a critic with a `score` head."""
+    """The policy and the critic as one module.
+
+    Args:
+        policy: A causal language model.
+        value_model: A critic with a `score` head, or a value head on the policy's backbone.
+        processing_class: The tokenizer to save with them.
+    """
 
     def __init__(self, policy: Model, value_model: Model, processing_class: Any = None) -> None:
         super().__init__()
@@ -42,16 +49,23 @@ class PolicyAndValueWrapper(nn.Module):
 
     @property
     def shares_backbone(self) -> bool:
+        """Whether the critic is only a head on the policy's backbone."""
         return isinstance(self.value_model, ValueHead)
 
     @property
     def critic_backbone(self) -> Model:
-        return backbone_of(self.policy if self.shares_backbone else self.value_model)
+        """The module whose hidden states the critic's head reads."""
+        return adapter_for(self.policy if self.shares_backbone else self.value_model).backbone
 
     def forward(self, work: Callable[[], Any] | None = None, **inputs: Any) -> Any:
-        """The policy's output and the `[batch, tokens, 1]` values for a batch of model inputs.
+        """Run both networks.
 
-        The trainer passes `work` instead, so that it runs inside the hooks that DDP and FSDP put on this call.
+        Args:
+            work: For the trainer: a function to run instead, inside the hooks that DDP and FSDP put on this call.
+            inputs: A batch of model inputs.
+
+        Returns:
+            The policy's output, and the `[batch, tokens, 1]` values.
         """
         if work is not None:
             return work()
@@ -61,22 +75,24 @@ class PolicyAndValueWrapper(nn.Module):
             return output, self.value_model(output.hidden_states[-1])
         return output, base_of(self.value_model).score(self.critic_backbone(**inputs).hidden_states[-1])
 
-    def read(self, spans: Sequence[Span], temperature: float) -> Readings:
-        """Log-probabilities, entropy and values, in one backbone pass where the two share it."""
+    def forward_both(self, sequences: Sequence[TokenSequence], temperature: float) -> TokenOutputs:
+        """Return log-probabilities, entropy and values of `sequences`, in one pass if the backbone is shared."""
         if self.shares_backbone:
-            return read_policy(self.policy, spans, temperature, self.value_model)
-        return read_policy(self.policy, spans, temperature)._replace(values=self.read_values(spans).values)
+            return forward_policy(self.policy, sequences, temperature, self.value_model)
+        return forward_policy(self.policy, sequences, temperature)._replace(
+            values=self.forward_critic(sequences).values
+        )
 
-    def read_values(self, spans: Sequence[Span]) -> Readings:
-        """Values alone. No gradient reaches the policy, even through a shared backbone."""
+    def forward_critic(self, sequences: Sequence[TokenSequence]) -> TokenOutputs:
+        """Return the values of `sequences`. No gradient reaches the policy, even through a shared backbone."""
         if not self.shares_backbone:
-            return Readings(values=read_scores(self.value_model, spans)[:, 0])
+            return TokenOutputs(values=forward_scores(self.value_model, sequences)[:, 0])
         with torch.no_grad(), ppo_mode(self.policy):
-            hidden = read_hidden_states(self.policy, spans)
-        return Readings(values=self.value_model(hidden)[:, 0].float())
+            hidden = forward_backbone(self.policy, sequences)
+        return TokenOutputs(values=self.value_model(hidden)[:, 0].float())
 
     def view_for_callbacks(self) -> Model:
-        """The policy, as stock callbacks expect, with the `policy` and `value_model` that TRL's could read."""
+        """Return the policy, as stock callbacks expect, with the `policy` and `value_model` that TRL's could read."""
         view = object.__new__(type(self.policy))
         vars(view).update(vars(self.policy), policy=self.policy, value_model=self.value_model)
         return view
@@ -84,13 +100,16 @@ class PolicyAndValueWrapper(nn.Module):
     # What Trainer and accelerate expect of a PreTrainedModel
 
     def tie_weights(self) -> None:
+        """Tie the policy's embeddings and head again, after sharding."""
         base_of(self.policy).tie_weights()
 
     @property
     def is_activation_checkpointing(self) -> bool:
+        """Whether any layer recomputes its activations in the backward pass."""
         return any(isinstance(m, GradientCheckpointingLayer) and m.gradient_checkpointing for m in self.modules())
 
     def activation_checkpointing_enable(self, activation_checkpointing_kwargs: Any = None, **options: Any) -> None:
+        """Turn on activation checkpointing in both networks. The arguments are those of transformers' method."""
         settings = activation_checkpointing_kwargs or options.pop("gradient_checkpointing_kwargs", None)
         options.pop("gradient_checkpointing_kwargs", None)
         for switch in self._checkpointing_switches("enable"):
@@ -99,6 +118,7 @@ class PolicyAndValueWrapper(nn.Module):
             raise ValueError(f"{self.config.model_type} has no layers to checkpoint. Turn checkpointing off.")
 
     def activation_checkpointing_disable(self) -> None:
+        """Turn off activation checkpointing in both networks."""
         for switch in self._checkpointing_switches("disable"):
             switch()
 
@@ -120,7 +140,13 @@ class PolicyAndValueWrapper(nn.Module):
     def save_pretrained(
         self, save_directory: str | os.PathLike, processing_class: Any = None, max_shard_size: str = "50GB"
     ) -> None:
-        """Write the plain policy or its adapter, and the critic to `_value_model/` inside."""
+        """Write the policy or its adapter, and the critic to `_value_model/` inside.
+
+        Args:
+            save_directory: The folder.
+            processing_class: The tokenizer. Default: the wrapper's.
+            max_shard_size: The largest weights file.
+        """
         self._exporter(processing_class, max_shard_size).export(Path(save_directory), CardFacts())
 
     def push_to_hub(
@@ -134,7 +160,21 @@ class PolicyAndValueWrapper(nn.Module):
         processing_class: Any = None,
         max_shard_size: str = "50GB",
     ) -> Any:
-        """Publish the policy to `repo_id`, and the critic to `value_repo_id` or `<repo_id>-value-model`."""
+        """Publish the policy and the critic, each to a repo of its own.
+
+        Args:
+            repo_id: The policy's repo.
+            value_repo_id: The critic's. Default: `<repo_id>-value-model`.
+            commit_message: The message of both commits.
+            private: Whether new repos are private.
+            token: A Hub token with write access. Default: the stored one.
+            revision: The branch.
+            processing_class: The tokenizer. Default: the wrapper's.
+            max_shard_size: The largest weights file.
+
+        Returns:
+            The policy's commit.
+        """
         exporter = self._exporter(processing_class, max_shard_size)
         repos = HubRepos.open(repo_id, value_repo_id or True, token=token, private=private, revision=revision)
         exporter.refuse_own_base(repos.policy)
@@ -150,7 +190,16 @@ class PolicyAndValueWrapper(nn.Module):
     def from_pretrained(
         cls, name_or_path: str | os.PathLike, value_model_name_or_path: str | os.PathLike | None = None, **kwargs: Any
     ) -> "PolicyAndValueWrapper":
-        """Load both from a folder, or from the policy's repo and the critic's repo that its card names."""
+        """Load a policy and its critic.
+
+        Args:
+            name_or_path: The policy's folder or repo.
+            value_model_name_or_path: The critic's. Default: the one inside the folder, or that the repo's card names.
+            kwargs: For transformers' `from_pretrained`.
+
+        Returns:
+            The wrapper of both.
+        """
         name, source = os.fspath(name_or_path), hub_keywords(kwargs)
         kwargs.setdefault("dtype", torch.float32)
         critic_name = os.fspath(value_model_name_or_path or _find_critic(name, source))

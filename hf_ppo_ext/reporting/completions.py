@@ -9,13 +9,12 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-from transformers import TrainerCallback
+from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from ..config import OnPolicyConfig
-from ..rewards.scores import Scores
-from ..rollout.episodes import Episodes
 from ..saving.exports import COMPLETIONS_FOLDER
-from .text import for_console
+from ..saving.text import for_console
+from ..types import Rollout, Scores
 
 TEMPERATURE = 0.01  # nearly greedy, as in TRL, so that tables of different steps are comparable
 
@@ -41,18 +40,19 @@ class CompletionsSchedule(TrainerCallback):
             self.show()
 
 
-def to_records(episodes: Episodes, scores: Scores | None, tokenizer: Any, step: int) -> list[Record]:
-    """With TRL's column names."""
-    totals = [None] * len(episodes) if scores is None else scores.totals.tolist()
+def to_records(rollout: Rollout, scores: Scores | None, tokenizer: PreTrainedTokenizerBase, step: int) -> list[Record]:
+    """Make one row of the table for each episode, with TRL's column names."""
+    extras = {} if scores is None else scores.extra_columns
+    totals = [None] * len(rollout) if scores is None else scores.totals.tolist()
     return [
         {
-            **episode.notes,
+            **{name: values[row] for name, values in extras.items() if row < len(values)},
             "step": step,
             "query": tokenizer.decode(episode.prompt.ids, skip_special_tokens=True),
             "model response": tokenizer.decode(episode.response),
             "score": score,
         }
-        for episode, score in zip(episodes, totals, strict=True)
+        for row, (episode, score) in enumerate(zip(rollout.episodes, totals, strict=True))
     ]
 
 

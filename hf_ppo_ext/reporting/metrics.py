@@ -14,15 +14,15 @@ from ..algorithm.advantages import generalized_advantages
 from ..algorithm.statistics import Moments, correlation, explained_variance, whiten
 from ..config import PPOConfig
 from ..distributed.ranks import Ranks
-from ..update.experience import Experience, sampler_logprobs
-from ..update.objective import DEVIATION
+from ..types import Experience, Rollout, RolloutEvaluation, Scores
 
+DEVIATION = "val/ratio_deviation"
 # The largest |ratio − 1| over a minibatch that rounding alone explains, by the least precise dtype in use.
 RATIO_TOLERANCE = {torch.float32: 0.02, torch.float16: 0.25, torch.bfloat16: 1.0}
 
 
 def pooled_means(samples: Mapping[str, Sequence[float]], ranks: Ranks) -> dict[str, float]:
-    """The mean of each name's samples on all processes. A name without any is left out."""
+    """Average each name's samples on all processes. A name without any is left out."""
     pooled: dict[str, list[float]] = defaultdict(list)
     for process in ranks.gather(dict(samples)):
         for name, values in process.items():
@@ -30,45 +30,45 @@ def pooled_means(samples: Mapping[str, Sequence[float]], ranks: Ranks) -> dict[s
     return {name: fmean(values) for name, values in pooled.items() if values}
 
 
-def _per_episode(experience: Experience) -> dict[str, list[float]]:
-    scores = experience.scores.totals
-    kl = torch.zeros_like(scores) if experience.kl is None else experience.kl.sum(dim=1)
+def _per_episode(rollout: Rollout, scores: Scores, old: RolloutEvaluation) -> dict[str, list[float]]:
+    kl = old.kl.sum(dim=1)
     samples = {
-        "score": scores,
-        "non_score_reward": -experience.kl_coef * kl,
-        "rlhf_reward": scores - experience.kl_coef * kl,
-        "entropy": -experience.logprobs.sum(dim=1),
-        "response_length": experience.episodes.lengths,
-        "stop_rate": torch.tensor([float(episode.stopped) for episode in experience.episodes]),
+        "score": scores.totals,
+        "non_score_reward": -old.kl_coef * kl,
+        "rlhf_reward": scores.totals - old.kl_coef * kl,
+        "entropy": -old.logprobs.sum(dim=1),
+        "response_length": rollout.lengths,
+        "stop_rate": torch.tensor([float(episode.stopped) for episode in rollout.episodes]),
     }
-    if experience.kl is not None:
+    if old.ref_logprobs is not None:
         samples["kl"] = kl
     return {name: values.tolist() for name, values in samples.items()}
 
 
-def rollout_metrics(experience: Experience, returns: Tensor, eos_id: int | None, ranks: Ranks) -> dict[str, float]:
-    episodes = experience.episodes
-    samples = {f"objective/{name}": values for name, values in _per_episode(experience).items()}
+def rollout_metrics(experience: Experience, scores: Scores, eos_id: int | None, ranks: Ranks) -> dict[str, float]:
+    """Describe a training rollout: its rewards, its lengths, and how well the critic foresaw its returns."""
+    rollout, old, episodes = experience.rollout, experience.old, experience.rollout.episodes
+    samples = {f"objective/{name}": values for name, values in _per_episode(rollout, scores, old).items()}
     samples["objective/scores"] = samples.pop("objective/score")
-    metrics = pooled_means(experience.scores.logged | samples, ranks)
+    metrics = pooled_means({**scores.logged, **samples}, ranks)
     counts = [
         sum(token == eos_id for episode in episodes for token in episode.response),
         sum(episode.prompt.truncated for episode in episodes),
         sum(episode.sampler_logprobs is not None for episode in episodes),
     ]
     metrics["val/num_eos_tokens"], metrics["prompts/truncated"], from_outside = ranks.sum(torch.tensor(counts)).tolist()
-    mask = episodes.value_mask
-    metrics["val/explained_variance"] = explained_variance(experience.values[mask], returns[mask], ranks.sum)
-    metrics["objective/kl_coef"] = experience.kl_coef
+    mask = rollout.value_mask
+    metrics["val/explained_variance"] = explained_variance(old.values[mask], experience.returns[mask], ranks.sum)
+    metrics["objective/kl_coef"] = old.kl_coef
     if from_outside:
-        gaps = (experience.logprobs - sampler_logprobs(experience))[episodes.policy_mask].abs()
+        gaps = (old.logprobs - old.sampler_logprobs)[rollout.policy_mask].abs()
         metrics["sampling/logprob_gap_mean"] = Moments.of(gaps, ranks.sum).mean
         metrics["sampling/logprob_gap_max"] = ranks.max(gaps.max().item())
     return metrics
 
 
-class Evaluation:
-    """Collects batches of held-out experience."""
+class EvalMetrics:
+    """Collects held-out rollouts, and sums them up."""
 
     def __init__(self, args: PPOConfig, ranks: Ranks) -> None:
         self.args, self.ranks = args, ranks
@@ -76,14 +76,14 @@ class Evaluation:
         self.rewards: list[Tensor] = []
         self.values: list[Tensor] = []
 
-    def add(self, experience: Experience) -> None:
-        samples = _per_episode(experience)
+    def add(self, rollout: Rollout, scores: Scores, old: RolloutEvaluation, rewards: Tensor) -> None:
+        samples = _per_episode(rollout, scores, old)
         del samples["non_score_reward"], samples["entropy"]
-        for name, values in (experience.scores.logged | samples).items():
+        for name, values in {**scores.logged, **samples}.items():
             self.samples[name] += values
-        for row, mask in enumerate(experience.episodes.value_mask):
-            self.rewards.append(experience.rewards[row, mask])
-            self.values.append(experience.values[row, mask])
+        for row, mask in enumerate(rollout.value_mask):
+            self.rewards.append(rewards[row, mask])
+            self.values.append(old.values[row, mask])
 
     def count(self) -> int:
         return int(self.ranks.sum(torch.tensor(len(self.values))))
@@ -92,7 +92,7 @@ class Evaluation:
         return pooled_means(self.samples, self.ranks) | self._critic_metrics()
 
     def _critic_metrics(self) -> dict[str, float]:
-        """The critic against the returns that really followed, which owe nothing to its own estimates."""
+        """Compare the critic with the returns that really followed, which owe nothing to its own estimates."""
         total, empty = self.ranks.sum, torch.zeros(0)
         rewards = torch.nn.utils.rnn.pad_sequence([empty, *self.rewards], batch_first=True)[1:]
         mask = torch.arange(rewards.shape[1]) < torch.tensor([len(row) for row in self.rewards]).view(-1, 1)
@@ -123,7 +123,7 @@ class MetricWindow:
         return {name: reducers.get(name, fmean)(values) for name, values in history.items()}  # type: ignore[operator]
 
 
-class PhaseClock:
+class PhaseTimer:
     """Seconds per phase. Each phase ends by reading results on the host, so no further sync is needed."""
 
     def __init__(self) -> None:
@@ -142,7 +142,7 @@ class PhaseClock:
         return {f"time/{phase}": spent for phase, spent in seconds.items()} | rates
 
 
-class RatioWatch:
+class RatioCheck:
     """Warns, once, when training disagrees with sampling before any optimizer step."""
 
     def __init__(self) -> None:

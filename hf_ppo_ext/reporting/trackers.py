@@ -9,8 +9,8 @@ from transformers.integrations import CometCallback, MLflowCallback, TensorBoard
 
 from ..saving.exports import COMPLETIONS_FOLDER
 from ..saving.provenance import GitState
+from ..saving.text import for_markdown, markdown_table
 from .completions import Record
-from .text import for_markdown, markdown_table
 
 STEP_AXIS = "train/global_step"  # what Trainer's own metrics are plotted against
 

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from ..algorithm.advantages import at_last_slot, move_to_kept_slots
+from ..algorithm.advantages import at_last_token, move_to_unmasked
 from ..algorithm.kl import KL_ESTIMATORS, MAX_CONTROL_ERROR, adapt_kl_coef, estimate_kl
-from ..models.architectures import Model, refuse_unsupported_policy, vocabulary_size
-from ..models.copies import frozen_snapshot
-from ..models.runner import Runner
-from ..rollout.episodes import Episode, Episodes, Prompt, one_mask_each, read_mask
-from ..rollout.prompts import token_ids
+from ..forward.runner import Runner
+from ..modeling.adapter import adapter_for, refuse_unsupported_policy
+from ..modeling.copies import frozen_snapshot
+from ..modeling.parts import Model
+from ..rollout.prompts import one_mask_each, read_mask, token_ids
+from ..types import Episode, Prompt, Rollout
 from .scores import check_scores
 
 
@@ -49,7 +49,7 @@ class KLRewardTransform:
         target: float | None = None,
         horizon: int = 10_000,
         temperature: float = 1.0,
-        ref_model: Model = None,
+        ref_model: Model | None = None,
         batch_size: int = 16,
     ) -> None:
         if estimator not in KL_ESTIMATORS:
@@ -72,39 +72,52 @@ class KLRewardTransform:
         rewards: Sequence[Any],
         response_masks: Sequence[Any] | None = None,
     ) -> KLRewards:
-        """Penalise `rewards`: for each response one number, which goes to its last token, or one per token.
+        """Subtract the KL penalty from rewards.
 
-        Tokens where `response_masks` is 0 get no penalty, and pass their reward to the token before.
+        Args:
+            queries: The token ids of each prompt.
+            responses: The token ids of each response.
+            rewards: For each response one number, which goes to its last token, or one per token.
+            response_masks: 0 at tokens that get no penalty, and pass their reward to the token before.
+
+        Returns:
+            The per-token `rewards`, `kl`, `ref_logprobs` and their `mask`.
         """
         masks = one_mask_each(queries, responses, response_masks)
-        size, records = vocabulary_size(self.actor), []
+        size, episodes = adapter_for(self.actor).vocabulary_size, []
         for index, (query, response, mask) in enumerate(zip(queries, responses, masks, strict=True)):
             prompt = Prompt(token_ids(query, size, f"queries[{index}]"), f"queries[{index}]")
             tokens = token_ids(response, size, f"responses[{index}]")
-            records.append(Episode(prompt, tokens, actions=read_mask(mask, len(tokens), f"response_masks[{index}]")))
-        episodes = Episodes(records, response_length=0)
-        scores, mask = check_scores(rewards, episodes, "`rewards`"), episodes.policy_mask
-        logprobs = episodes.from_slots(self._runner.logprobs(self.actor, episodes.spans, self.temperature), mask)
-        earned = move_to_kept_slots(scores.per_token, mask) + at_last_slot(scores.final, mask)
-        return KLRewards(*(grid[:, :-1] for grid in self._penalise(earned, logprobs, episodes, self._runner)))
+            episodes.append(Episode(prompt, tokens, mask=read_mask(mask, len(tokens), f"response_masks[{index}]")))
+        rollout = Rollout.of(episodes, response_length=0)
+        scores, mask = check_scores(rewards, rollout, "`rewards`"), rollout.policy_mask
+        logprobs = rollout.scatter(self._runner.logprobs(self.actor, rollout.sequences, self.temperature), mask)
+        ref_logprobs, kl = self._measure(logprobs, rollout, self._runner)
+        earned = move_to_unmasked(scores.per_token, mask) + at_last_token(scores.final, mask)
+        return KLRewards(*(tensor[:, :-1] for tensor in (earned - self.coef * kl, kl, ref_logprobs, mask)))
 
-    def _penalise(self, earned: Tensor, logprobs: Tensor, episodes: Episodes, runner: Runner) -> KLRewards:
-        """The part that the trainer shares. It brings its own log-probabilities, slots and back end."""
-        mask = episodes.policy_mask
-        ref_logprobs = episodes.from_slots(runner.logprobs(self.reference, episodes.spans, self.temperature), mask)
-        kl = torch.where(mask, estimate_kl(logprobs, ref_logprobs, self.estimator), 0)
-        return KLRewards(earned - self.coef * kl, kl, ref_logprobs, mask)
+    def _measure(self, logprobs: Tensor, rollout: Rollout, runner: Runner) -> tuple[Tensor, Tensor]:
+        """Return the reference's log-probabilities and the KL. The trainer calls this with its own back end."""
+        rows = runner.logprobs(self.reference, rollout.sequences, self.temperature)
+        ref_logprobs = rollout.scatter(rows, rollout.policy_mask)
+        return ref_logprobs, estimate_kl(logprobs, ref_logprobs, self.estimator)
 
     def update(self, kl: float, episodes: int) -> None:
-        """Adapt the coefficient, given the mean KL per response of the latest `episodes`."""
+        """Adapt the coefficient, if there is a `target`.
+
+        Args:
+            kl: The mean KL per response of the latest episodes.
+            episodes: How many those were.
+        """
         if self.target is not None:
             if episodes * MAX_CONTROL_ERROR >= self.horizon:
                 raise ValueError(f"The KL horizon {self.horizon} is too short for {episodes} episodes. Raise it.")
             self.coef = adapt_kl_coef(self.coef, float(kl), self.target, episodes, self.horizon)
 
     def state_dict(self) -> dict[str, float]:
-        """What `update` changes. The reference is not in it."""
+        """Return the coefficient, which is all that `update` changes. The reference is not in it."""
         return {"coef": self.coef}
 
     def load_state_dict(self, state: dict[str, float]) -> None:
+        """Take up `state`, which `state_dict` returned."""
         self.coef = state["coef"]

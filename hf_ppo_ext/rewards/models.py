@@ -7,19 +7,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..models import forward
-from ..models.architectures import Model, base_of, context_window, has_score_head
-from ..models.copies import duplicate, shares_weights
-from ..models.layout import Span
-from ..models.runner import Runner
-from ..models.vocabulary import vocabulary_mismatch
+from ..forward.passes import forward_scores
+from ..forward.runner import Runner
+from ..modeling.adapter import adapter_for
+from ..modeling.copies import duplicate, shares_weights
+from ..modeling.parts import Model, base_of, has_score_head
+from ..modeling.vocabulary import vocabulary_mismatch
+from ..types import TokenSequence
 
 
 class RewardModel:
     def __init__(
-        self, name: str, model: Model, own_tokenizer: Any, policy: Model, tokenizer: Any, *, prefers_ids: bool
+        self,
+        name: str,
+        model: Model,
+        own_tokenizer: Any,
+        policy: Model,
+        tokenizer: PreTrainedTokenizerBase,
+        *,
+        prefers_ids: bool,
     ) -> None:
         self.name = name
         self.model = duplicate(model) if shares_weights(model, policy) else model  # or training would change it
@@ -36,7 +44,7 @@ class RewardModel:
                 f"The reward model {name} cannot read the policy's token ids: {mismatch or 'it is an encoder'}. "
                 "Pass its tokenizer in reward_processing_classes."
             )
-        self.tokenizer: Any = (
+        self.tokenizer: PreTrainedTokenizerBase = (
             None if self.reads_ids else copy.deepcopy(own_tokenizer)
         )  # truncating changes a tokenizer's state
         self._warned_of_truncation = False
@@ -63,11 +71,11 @@ class RewardModel:
             sequences = [
                 self._encode(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)
             ]
-        spans = [Span(ids, values_at=[len(ids) - 1]) for ids in sequences]
-        return [reward.item() for reward in runner.read(self.model, self._read, spans, "values_at")]
+        inputs = [TokenSequence(ids, values_at=[len(ids) - 1]) for ids in sequences]
+        return [reward.item() for reward in runner.values(self.model, self._forward, inputs)]
 
-    def _read(self, spans: list[Span]) -> Tensor:
-        logits = forward.read_scores(self.model, spans) if has_score_head(self.model) else self._classify(spans)
+    def _forward(self, sequences: list[TokenSequence]) -> Tensor:
+        logits = forward_scores(self.model, sequences) if has_score_head(self.model) else self._classify(sequences)
         if self.label is None:
             if logits.shape[1] != 1:
                 raise ValueError(f"The reward model {self.name} gives {logits.shape[1]} scores per token, not one.")
@@ -76,9 +84,12 @@ class RewardModel:
         independent = getattr(config, "problem_type", None) == "multi_label_classification"
         return (logits.sigmoid() if independent else logits.softmax(dim=1))[:, self.label]
 
-    def _classify(self, spans: list[Span]) -> Tensor:
+    def _classify(self, sequences: list[TokenSequence]) -> Tensor:
         batch = self.tokenizer.pad(
-            {"input_ids": [span.tokens for span in spans]}, padding_side="right", return_tensors="pt", verbose=False
+            {"input_ids": [sequence.tokens for sequence in sequences]},
+            padding_side="right",
+            return_tensors="pt",
+            verbose=False,
         )
         return self.model(**batch.to(next(self.model.parameters(), torch.empty(0)).device)).logits.float()
 
@@ -89,7 +100,9 @@ class RewardModel:
         elif isinstance(content, list):
             content = "\n\n".join(message["content"] for message in content)
         ids = self.tokenizer(content, add_special_tokens=not templated, verbose=False)["input_ids"]
-        limit = min(self.tokenizer.model_max_length, context_window(self.model) or self.tokenizer.model_max_length)
+        limit = min(
+            self.tokenizer.model_max_length, adapter_for(self.model).context_window or self.tokenizer.model_max_length
+        )
         if len(ids) > limit:
             if not self._warned_of_truncation:
                 warnings.warn(

@@ -8,20 +8,22 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerBase, TrainerState
 
+from ..backends.replicated import Backend
 from ..config import PPOConfig
-from ..distributed.backends import Backend
-from ..models.architectures import Model
-from ..models.loading import find_tokenizer, source_name
-from ..rollout.episodes import Episodes, quote
+from ..modeling.loading import find_tokenizer, source_name
+from ..modeling.parts import Model
+from ..saving.text import quote
+from ..types import Rollout, Scores
 from .models import RewardModel
-from .scores import Scores, check_scores
+from .scores import check_scores
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -35,8 +37,16 @@ def _name_of(source: Any) -> str:
 
 
 class Scorer:
+    """Holds a run's reward functions and reward models, and scores rollouts with them."""
+
     def __init__(
-        self, reward_model: Any, reward_funcs: Any, tokenizers: Any, policy: Model, tokenizer: Any, args: PPOConfig
+        self,
+        reward_model: Any,
+        reward_funcs: Any,
+        tokenizers: Any,
+        policy: Model,
+        tokenizer: PreTrainedTokenizerBase,
+        args: PPOConfig,
     ) -> None:
         self.tokenizer, self.args = tokenizer, args
         given = _as_list(reward_model) + _as_list(reward_funcs)
@@ -76,15 +86,18 @@ class Scorer:
     def models(self) -> list[RewardModel]:
         return [source for source in self.sources.values() if isinstance(source, RewardModel)]
 
-    def score(self, episodes: Episodes, trainer_state: Any, backend: Backend) -> Scores:
+    def score(self, rollout: Rollout, trainer_state: TrainerState, backend: Backend) -> Scores:
+        """Run every source on the rollout, and return their weighted sum."""
+        episodes = rollout.episodes
         logged: dict[str, list[float]] = defaultdict(list)
+        extra_columns: dict[str, Sequence[Any]] = {}
         prompts = [episode.prompt.content for episode in episodes]
         texts = [self.tokenizer.decode(episode.response, skip_special_tokens=True) for episode in episodes]
         completions = [
             text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
             for prompt, text in zip(prompts, texts, strict=True)
         ]
-        sequences = [span.tokens for span in episodes.spans]
+        sequences = [sequence.tokens for sequence in rollout.sequences]
         outputs = {model.name: model.score(backend, sequences, prompts, completions) for model in self.models}
 
         with backend.ranks.together():
@@ -95,28 +108,26 @@ class Scorer:
             extras = {
                 "trainer_state": trainer_state,
                 "log_metric": lambda name, value: logged[name].append(float(value)),
-                "log_extra": lambda column, values: _add_column(episodes, column, values),
+                "log_extra": lambda column, values: extra_columns.update({column: list(values)}),
             }
             outputs |= self._call_functions(keywords, extras)
-            scores = Scores(torch.zeros(len(episodes)), episodes.zeros(), torch.zeros(len(episodes), dtype=torch.bool))
+            final, per_token, given = torch.zeros(len(rollout)), rollout.zeros(), torch.zeros(len(rollout)).bool()
             for name, weight in zip(self.sources, self.weights, strict=True):
-                part = check_scores(outputs[name], episodes, f"The reward source {name}")
-                scores.final += weight * part.final
-                scores.per_token += weight * part.per_token
-                scores.given |= part.given
+                part = check_scores(outputs[name], rollout, f"The reward source {name}")
+                final += weight * part.final
+                per_token += weight * part.per_token
+                given |= part.given
                 logged[f"rewards/{name}/mean"] = part.totals[part.given].tolist()
-        scores.logged = dict(logged)
-        return self.finish(scores, episodes)
+        return self.finish(Scores(final, per_token, given, dict(logged), extra_columns), rollout)
 
-    def finish(self, scores: Scores, episodes: Episodes) -> Scores:
+    def finish(self, scores: Scores, rollout: Rollout) -> Scores:
         """Apply the penalty for not stopping."""
         if not scores.given.all() and not self._warned_of_abstention:
             self._warned_of_abstention = True
-            prompt = quote(episodes[int(scores.given.int().argmin())].prompt.content)
+            prompt = quote(rollout.episodes[int(scores.given.int().argmin())].prompt.content)
             warnings.warn(f"Every reward source gave None for {prompt}. Such episodes score 0.", stacklevel=1)
-        if self.args.missing_eos_penalty is not None:
-            scores.final -= self.args.missing_eos_penalty * torch.tensor([not episode.stopped for episode in episodes])
-        return scores
+        unstopped = torch.tensor([not episode.stopped for episode in rollout.episodes])
+        return replace(scores, final=scores.final - (self.args.missing_eos_penalty or 0.0) * unstopped)
 
     def _call_functions(self, per_episode: dict[str, list], extras: dict[str, Any]) -> dict[str, Any]:
         functions = {name: source for name, source in self.sources.items() if not isinstance(source, RewardModel)}
@@ -144,7 +155,7 @@ class Scorer:
         return outputs
 
     def _find_culprit(self, function: Callable, per_episode: dict, extras: dict, error: Exception) -> int | None:
-        """The first episode on which the function alone fails in the same way."""
+        """Find the first episode on which the function alone fails in the same way."""
         for row in range(len(per_episode["prompts"])):
             try:
                 output = _call(function, {key: values[row : row + 1] for key, values in per_episode.items()}, extras)
@@ -179,11 +190,6 @@ def _call(function: Callable, per_episode: dict[str, list], extras: dict[str, An
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         keywords = {key: value for key, value in keywords.items() if key in parameters}
     return function(**keywords)
-
-
-def _add_column(episodes: Episodes, column: str, values: Sequence[Any]) -> None:
-    for episode, value in zip(episodes, values, strict=False):
-        episode.notes[column] = value
 
 
 def _load_reward_model(name: str) -> Model:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -11,22 +11,11 @@ import torch
 from torch import Tensor
 
 from ..algorithm.statistics import WHITENING_EPSILON, Moments, Total
-from ..rollout.episodes import Episodes, quote
+from ..saving.text import quote
+from ..types import Rollout, Scores
 
 
-@dataclass
-class Scores:
-    final: Tensor  # [episodes], earned at the end
-    per_token: Tensor  # [episodes, slots]
-    given: Tensor  # [episodes], False where the source abstained
-    logged: dict[str, list[float]] = field(default_factory=dict)  # samples of further metrics, by name
-
-    @property
-    def totals(self) -> Tensor:
-        return self.final + self.per_token.sum(dim=1)
-
-
-def _plain(value: Any) -> Any:
+def _to_python(value: Any) -> Any:
     return value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value
 
 
@@ -40,21 +29,21 @@ def _fault(numbers: Sequence[Any], expected: int) -> str | None:
     return None
 
 
-def check_scores(output: Any, episodes: Episodes, source: str) -> Scores:
+def check_scores(output: Any, rollout: Rollout, source: str) -> Scores:
     """Check that `output` has, for each episode, a finite number, one for each response token, or None."""
-    output = list(output) if isinstance(output, Tensor) and output.ndim else _plain(output)
-    if not isinstance(output, list | tuple) or len(output) != len(episodes):
+    output = list(output) if isinstance(output, Tensor) and output.ndim else _to_python(output)
+    if not isinstance(output, list | tuple) or len(output) != len(rollout):
         got = f"{len(output)} rewards" if isinstance(output, list | tuple) else quote(output)
-        first = f" The first prompt is {quote(episodes[0].prompt.content)}." if len(episodes) else ""
-        raise ValueError(f"{source} gave {got} for {len(episodes)} prompts. Return a list with one each.{first}")
-    scores = Scores(torch.zeros(len(episodes)), episodes.zeros(), torch.ones(len(episodes), dtype=torch.bool))
-    for row, (given, episode) in enumerate(zip(output, episodes, strict=True)):
-        reward: Any = given.item() if isinstance(given, Tensor) and given.numel() == 1 else _plain(given)
+        first = f" The first prompt is {quote(rollout.episodes[0].prompt.content)}." if len(rollout) else ""
+        raise ValueError(f"{source} gave {got} for {len(rollout)} prompts. Return a list with one each.{first}")
+    scores = Scores(torch.zeros(len(rollout)), rollout.zeros(), torch.ones(len(rollout), dtype=torch.bool))
+    for row, (given, episode) in enumerate(zip(output, rollout.episodes, strict=True)):
+        reward: Any = given.item() if isinstance(given, Tensor) and given.numel() == 1 else _to_python(given)
         if reward is None:
             scores.given[row] = False
             continue
         per_token = isinstance(reward, list | tuple)
-        numbers = list(map(_plain, reward)) if per_token else [reward]
+        numbers = list(map(_to_python, reward)) if per_token else [reward]
         if fault := _fault(numbers, len(episode.response) if per_token else 1):
             raise ValueError(f"{source} gave {quote(reward)} for the prompt {quote(episode.prompt.content)}. {fault}.")
         if per_token:
@@ -75,13 +64,13 @@ class ScoreScaler:
         if self.normalize:
             self.moments = self.moments.merge(Moments.of(scores.totals, total))
 
-    def scale(self, scores: Scores) -> tuple[Tensor, Tensor]:
-        """The final and per-token scores. A shift or a clip of the total goes into the final one."""
+    def scale(self, scores: Scores) -> Scores:
+        """Return the scaled scores. A shift or a clip of the total goes into the final one."""
         if not self.normalize and self.clip is None:
-            return scores.final, scores.per_token
+            return scores
         variance = self.moments.variance
         deviation = math.sqrt(variance + WHITENING_EPSILON) if variance > 0 else 1.0
         totals, per_token = (scores.totals - self.moments.mean) / deviation, scores.per_token / deviation
         if self.clip is not None:
             totals = totals.clamp(-self.clip, self.clip)
-        return totals - per_token.sum(dim=1), per_token
+        return replace(scores, final=totals - per_token.sum(dim=1), per_token=per_token)

@@ -1,5 +1,6 @@
-"""The three sources of episodes: our sampler, a `rollout_func`, and the tensors that a user passes to `step`."""
+"""The three sources of episodes: the engine, a `rollout_func`, and the tensors that a user passes to `step`."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -7,55 +8,70 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ..config import PPOConfig
-from ..distributed.backends import Backend
-from ..models.architectures import Model
+from ..distributed.ranks import Ranks
+from ..saving.text import quote
+from ..types import Episode, Prompt, Rollout
 from .datasets import Row
-from .decoding import Sample
-from .episodes import Episode, Episodes, Prompt, one_mask_each, quote, read_mask
-from .prompts import PromptEncoder, token_ids
-from .randomness import Dice, Purpose, global_random_state_kept
-from .sampling import sample, stop_ids_for
+from .engine import Completion, RolloutEngine, SamplingParams
+from .prompts import PromptEncoder, one_mask_each, read_mask, token_ids
+from .randomness import EpisodeSeeds, Purpose, global_random_state_kept
 
 ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "logprobs")
 
 
+def stop_ids_for(
+    tokenizer: PreTrainedTokenizerBase, stop_token: str | None, stop_token_id: int | None
+) -> frozenset[int]:
+    eos = tokenizer.eos_token_id
+    if stop_token == "eos" and eos is None:
+        raise ValueError("stop_token='eos', but the tokenizer has no EOS token. Set stop_token_id instead.")
+    stops_at_eos = stop_token == "eos" or tokenizer.pad_token_id == eos  # TRL took EOS for the start of padding
+    return frozenset({stop_token_id, eos if stops_at_eos else None} - {None})  # type: ignore[arg-type]
+
+
 class Collector:
+    """Turns dataset rows, or a user's tensors, into a `Rollout`."""
+
     def __init__(
         self,
-        policy: Model,
+        engine: RolloutEngine,
         encoder: PromptEncoder,
-        backend: Backend,
+        ranks: Ranks,
         args: PPOConfig,
         rollout_func: Callable[[list[Any]], Any] | None,
     ) -> None:
-        self.policy, self.encoder, self.backend, self.args = policy, encoder, backend, args
+        self.engine, self.encoder, self.ranks, self.args = engine, encoder, ranks, args
         self.rollout_func = rollout_func
         self.stop_ids = stop_ids_for(encoder.tokenizer, args.stop_token, args.stop_token_id)
         if self.stop_ids:
             token_ids(sorted(self.stop_ids), encoder.vocabulary_size, "The stop token")
-        self._watching_temperature: float | None = None
+        self._eval_temperature: float | None = None
         self.begin_update(0)
 
     def begin_update(self, step: int) -> None:
-        self.dice = Dice((self.args.seed, Purpose.ROLLOUT, step), self.backend.ranks)
+        """Take up the seeds of the update after `step` earlier ones, with the weights that those left."""
+        self.engine.weights_changed()
+        self.seeds = EpisodeSeeds((self.args.seed, Purpose.ROLLOUT, step), self.ranks)
         self._sampled: dict[tuple[tuple[int, ...], ...], Tensor] = {}  # log-probabilities that need no second pass
 
     @contextmanager
-    def watching(self, first_episode: int, temperature: float) -> Iterator[None]:
-        """Sample on the side: the same noise each time, and no trace in training."""
-        training = self.dice, self._sampled, self._watching_temperature
-        self.dice = Dice((self.args.seed, Purpose.WATCHING), self.backend.ranks, first_episode)
-        self._sampled, self._watching_temperature = {}, temperature
+    def evaluating(self, first_episode: int, temperature: float) -> Iterator[None]:
+        """Sample with the same seeds each time, and leave no trace in training."""
+        training = self.seeds, self._sampled, self._eval_temperature
+        self.seeds = EpisodeSeeds((self.args.seed, Purpose.EVALUATION), self.ranks, first_episode)
+        self._sampled, self._eval_temperature = {}, temperature
         try:
-            with global_random_state_kept(self.backend.accelerator.device):
+            with global_random_state_kept(self.args.device):
                 yield
         finally:
-            self.dice, self._sampled, self._watching_temperature = training
+            self.seeds, self._sampled, self._eval_temperature = training
 
-    def collect(self, rows: Sequence[Row], source: str) -> Episodes:
-        with self.backend.ranks.together():
+    def collect(self, rows: Sequence[Row], source: str) -> Rollout:
+        """Sample a response to each row of the dataset called `source`."""
+        with self.ranks.together():
             prompts = self.encoder.encode(rows, source)
         if self.rollout_func is not None:
             return self._from_rollout_func(self.rollout_func, prompts)
@@ -64,17 +80,19 @@ class Collector:
             Episode(prompt, tokens, self._has_stopped(tokens), logprobs=logprobs)
             for prompt, (tokens, logprobs) in zip(prompts, samples, strict=True)
         ]
-        return Episodes(episodes, self.args.response_length)
+        return Rollout.of(episodes, self.args.response_length)
 
     def generate(self, queries: Sequence[Any], length: int) -> list[list[int]]:
-        with self.backend.ranks.together():
+        """Sample at most `length` tokens after each query, and remember their log-probabilities for `from_tensors`."""
+        with self.ranks.together():
             prompts = self._read_queries(queries, [length] * len(queries))
         samples = self._sample(prompts, length)
         for prompt, (tokens, logprobs) in zip(prompts, samples, strict=True):
             self._sampled[tuple(prompt.ids), tuple(tokens)] = logprobs
         return [tokens for tokens, _ in samples]
 
-    def from_tensors(self, queries: Sequence[Any], responses: Sequence[Any], masks: Sequence[Any] | None) -> Episodes:
+    def from_tensors(self, queries: Sequence[Any], responses: Sequence[Any], masks: Sequence[Any] | None) -> Rollout:
+        """Check the arguments of `step`, and make them a rollout."""
         masks = one_mask_each(queries, responses, masks)
         tokens = [token_ids(ids, self.encoder.vocabulary_size, f"responses[{i}]") for i, ids in enumerate(responses)]
         prompts = self._read_queries(queries, [len(ids) for ids in tokens])
@@ -84,10 +102,10 @@ class Collector:
         ]
         pad, eos = self.encoder.tokenizer.pad_token_id, self.encoder.tokenizer.eos_token_id
         for index, episode in enumerate(episodes):
-            is_ours_or_masked = episode.logprobs is not None or (episode.actions and not episode.actions[-1])
+            is_ours_or_masked = episode.logprobs is not None or (episode.mask and not episode.mask[-1])
             if episode.response[-2:] in ([pad, pad], [eos, pad]) and not is_ours_or_masked:
                 raise ValueError(f"responses[{index}] ends in padding. Cut each response after its stop token.")
-        return Episodes(episodes, self.args.response_length)
+        return Rollout.of(episodes, self.args.response_length)
 
     def _read_queries(self, queries: Sequence[Any], response_lengths: list[int]) -> list[Prompt]:
         prompts = [
@@ -97,10 +115,9 @@ class Collector:
         self.encoder.report_truncation(prompts)
         return prompts
 
-    def _sample(self, prompts: Sequence[Prompt], length: int) -> list[Sample]:
-        ids, noise = [prompt.ids for prompt in prompts], self.dice.throw(len(prompts), length)
-        temperature = self._watching_temperature or self.args.temperature
-        return sample(self.backend, self.policy, ids, noise, length, temperature, self.stop_ids)
+    def _sample(self, prompts: Sequence[Prompt], length: int) -> list[Completion]:
+        params = SamplingParams(length, self._eval_temperature or self.args.temperature, self.stop_ids)
+        return self.engine.generate([prompt.ids for prompt in prompts], params, self.seeds.take(len(prompts)))
 
     def _has_stopped(self, response: list[int]) -> bool:
         return response[-1] in self.stop_ids if self.stop_ids else self.encoder.tokenizer.eos_token_id in response
@@ -109,19 +126,19 @@ class Collector:
         logprobs = self._sampled.get((tuple(prompt.ids), tuple(response)))
         return Episode(prompt, response, self._has_stopped(response), read_mask(mask, len(response), what), logprobs)
 
-    def _from_rollout_func(self, rollout_func: Callable[[list[Any]], Any], prompts: list[Prompt]) -> Episodes:
+    def _from_rollout_func(self, rollout_func: Callable[[list[Any]], Any], prompts: list[Prompt]) -> Rollout:
         # The function may call `generate`, which needs every process. One without prompts borrows another's.
         contents = [prompt.ids if prompt.is_decoded else prompt.content for prompt in prompts]
-        borrowed = next(first for first in self.backend.ranks.gather(contents[:1]) if first)
+        borrowed = next(first for first in self.ranks.gather(contents[:1]) if first)
         output = rollout_func(contents or borrowed)
-        with self.backend.ranks.together():
+        with self.ranks.together():
             if not isinstance(output, Mapping) or any(key not in output for key in ROLLOUT_KEYS):
                 raise ValueError(f"rollout_func must return a dict with {ROLLOUT_KEYS}, but gave {quote(output)}.")
             for key, values in output.items():
                 if prompts and (isinstance(values, list) or key.endswith("_ids")) and len(values) != len(prompts):
                     raise ValueError(f"rollout_func gave {len(values)} `{key}` for {len(prompts)} prompts.")
             episodes = [self._outside_episode(prompt, output, row) for row, prompt in enumerate(prompts)]
-        return Episodes(episodes, self.args.response_length)
+        return Rollout.of(episodes, self.args.response_length)
 
     def _outside_episode(self, prompt: Prompt, output: Mapping[str, Any], row: int) -> Episode:
         def what(key: str) -> str:
@@ -132,7 +149,10 @@ class Collector:
         seen = self.encoder.from_ids(fields.pop("prompt_ids"), what("prompt_ids"), response_length=len(response))
         mask, logprobs = fields.pop("env_mask", None), fields.pop("logprobs")
         episode = self._episode(
-            replace(seen, content=prompt.content, columns=prompt.columns | fields), response, mask, what("env_mask")
+            replace(seen, content=prompt.content, columns={**prompt.columns, **fields}),
+            response,
+            mask,
+            what("env_mask"),
         )
         if logprobs is None:
             if self.args.importance_weight_cap is not None:
@@ -140,11 +160,10 @@ class Collector:
             return episode
         if len(logprobs) != len(response):
             raise ValueError(f"{what('logprobs')} has {len(logprobs)} entries for {len(response)} tokens.")
-        actions = episode.actions or [True] * len(response)
+        actions = episode.mask or [True] * len(response)
         numbers = [
             (torch.nan if x is None else float(x)) if own else 0.0 for x, own in zip(logprobs, actions, strict=True)
         ]
-        episode.sampler_logprobs = torch.tensor(numbers)
-        if not episode.sampler_logprobs.isfinite().all():
+        if not all(map(math.isfinite, numbers)):
             raise ValueError(f"{what('logprobs')} must be finite at every token that the policy chose.")
-        return episode
+        return replace(episode, sampler_logprobs=torch.tensor(numbers))

@@ -34,7 +34,7 @@ def each_row(dataset: Any) -> Iterator[Row]:
 
 
 def rows_to_check(dataset: Any) -> list[Row]:
-    """All rows of a small dataset, and the shortest and longest of a large one. A stream is not read ahead."""
+    """Pick all rows of a small dataset, and the shortest and longest of a large one. A stream is not read."""
     if is_stream(dataset):
         return []
     indices = np.arange(len(dataset))
@@ -46,7 +46,7 @@ def rows_to_check(dataset: Any) -> list[Row]:
 
 
 def _prompt_sizes(dataset: Any) -> np.ndarray | None:
-    """Each prompt's tokens or bytes, from Arrow's offsets alone."""
+    """Count each prompt's tokens or bytes, from Arrow's offsets alone."""
     if not isinstance(dataset, datasets.Dataset):
         return None
     name = next((name for name in ("input_ids", "prompt") if name in dataset.column_names), None)
@@ -134,7 +134,7 @@ class _EveryRowOnce(IterableDataset):
 
 
 def training_loader(dataset: Any, args: OnPolicyConfig, ranks: Ranks) -> DataLoader:
-    """Micro-batches of `(index, row)` pairs."""
+    """Return this process's loader of micro-batches of `(index, row)` pairs."""
     options: dict[str, Any] = {"collate_fn": list, "generator": torch.Generator()}  # leave torch's own seed alone
     if is_stream(dataset):
         return DataLoaderShard(_Endless(dataset, ranks), batch_size=args.per_device_train_batch_size, **options)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,24 +10,19 @@ from torch.nn import functional
 from transformers import Cache, DynamicCache, GenerationConfig
 from transformers.cache_utils import DynamicLayer
 
-from ..models.architectures import Model, base_of, fits_sliding_window
-from ..models.forward import logits_at
-from ..models.last_layer import reading_only
-from ..models.layout import Layout, Span
-from ..models.packed_attention import packed_mask
+from ..forward.packing import PackedBatch
+from ..forward.passes import logits_at
+from ..modeling.parts import Model, base_of
+from ..types import TokenSequence
+from .engine import Completion, SamplingParams
 
 DRAW_BLOCK = 256
 # Dropping rows copies the cache, so it waits until this share of the batch has finished.
 DROP_SHARE = 1 / 8
 
 
-class Sample(NamedTuple):
-    tokens: list[int]
-    logprobs: Tensor
-
-
 def draw(logits: Tensor, temperature: float, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """One token per row from `softmax(logits / temperature)`, and its log-probability.
+    """Draw one token per row from `softmax(logits / temperature)`, and return it with its log-probability.
 
     It inverts the cumulative distribution in two stages, a block and then a token in it, one column of `noise`
     each. That keeps the running sums short and exact, and is several times faster than `torch.multinomial`.
@@ -49,21 +44,21 @@ def _invert(weights: Tensor, uniform: Tensor) -> Tensor:
     return (cumulative < threshold).sum(dim=1)
 
 
-def _cut_at_stop(tokens: Tensor, logprobs: Tensor, stop_ids: Collection[int]) -> list[Sample]:
+def _cut_at_stop(tokens: Tensor, logprobs: Tensor, stop_ids: Collection[int]) -> list[Completion]:
     samples = []
     for row, row_logprobs in zip(tokens.tolist(), logprobs.cpu(), strict=True):
         length = next((position + 1 for position, token in enumerate(row) if token in stop_ids), len(row))
-        samples.append(Sample(row[:length], row_logprobs[:length]))
+        samples.append(Completion(row[:length], row_logprobs[:length]))
     return samples
 
 
 class _ReservedLayer(DynamicLayer):
-    """A layer's keys and values, with room for the response, so that a new token does not copy the old ones."""
+    """A layer's keys and values, with memory reserved for the response, so that no token copies the old ones."""
 
-    def __init__(self, keys: Tensor, values: Tensor, room: int) -> None:
+    def __init__(self, keys: Tensor, values: Tensor, reserve: int) -> None:
         super().__init__()
         self.dtype, self.device, self.is_initialized = keys.dtype, keys.device, True
-        self.buffers = [functional.pad(states, (0, 0, 0, room)) for states in (keys, values)]
+        self.buffers = [functional.pad(states, (0, 0, 0, reserve)) for states in (keys, values)]
         self._show(keys.shape[2])
 
     def _show(self, length: int) -> None:
@@ -82,25 +77,20 @@ class _ReservedLayer(DynamicLayer):
 class _Batch:
     """The rows that are still decoding, with their prompts left-padded in the cache."""
 
-    def __init__(self, policy: Model, prompts: Sequence[list[int]], room: int) -> None:
+    def __init__(self, policy: Model, prompts: Sequence[list[int]], reserve: int) -> None:
         self.policy = policy
         keywords = inspect.signature(base_of(policy).forward).parameters
         self.cache_keyword = "cache" if "cache" in keywords else "past_key_values"  # transformers renamed it
         width = max(map(len, prompts))
-        fits_window = fits_sliding_window(policy, width)
-        layout = Layout(policy, [Span(ids, values_at=[len(ids) - 1]) for ids in prompts], may_pack=fits_window)
-        inputs = dict(layout.inputs)
-        if "attention_mask" not in inputs:
-            inputs["attention_mask"] = _explicit_mask(inputs["position_ids"], policy)
+        packed = PackedBatch(policy, [TokenSequence(ids, values_at=[len(ids) - 1]) for ids in prompts])
         prefilled = DynamicCache()
-        with reading_only(policy, last_tokens := layout.value_index):
-            self.logits, _ = logits_at(policy, last_tokens, self._with_cache(inputs, prefilled))
+        self.logits, _ = logits_at(policy, packed.value_index, self._with_cache(packed.inputs, prefilled))
 
-        self.rows = torch.arange(len(prompts), device=layout.device)
-        self.positions = torch.tensor([len(ids) for ids in prompts], device=layout.device)
+        self.rows = torch.arange(len(prompts), device=packed.device)
+        self.positions = torch.tensor([len(ids) for ids in prompts], device=packed.device)
         self.width = width
-        offsets = (torch.arange(width, device=layout.device) - (width - self.positions[:, None])).clamp(min=0)
-        index = torch.tensor(layout.starts, device=layout.device)[:, None] + offsets
+        offsets = (torch.arange(width, device=packed.device) - (width - self.positions[:, None])).clamp(min=0)
+        index = torch.tensor(packed.starts, device=packed.device)[:, None] + offsets
 
         def unpack(states: Tensor) -> Tensor:
             return states.transpose(1, 2).flatten(0, 1)[index.to(states.device)].transpose(1, 2)
@@ -108,7 +98,7 @@ class _Batch:
         layers = []
         while prefilled.layers:  # free each packed layer as soon as it is copied
             layer = prefilled.layers.pop(0)
-            layers.append(_ReservedLayer(unpack(layer.keys), unpack(layer.values), room))
+            layers.append(_ReservedLayer(unpack(layer.keys), unpack(layer.values), reserve))
         self.cache = Cache(layers=layers)
 
     def _with_cache(self, inputs: dict[str, Any], cache: Cache) -> dict[str, Any]:
@@ -132,33 +122,23 @@ class _Batch:
             layer.keep(rows, padding)
 
 
-def _explicit_mask(position_ids: Tensor, policy: Model) -> Tensor:
-    """Causal attention within each packed sequence. With a cache, transformers does not derive it."""
-    visible = packed_mask(position_ids)
-    if policy.config._attn_implementation == "sdpa":
-        return visible
-    dtype = base_of(policy).get_input_embeddings().weight.dtype
-    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
-
-
 def decode_fast(
     policy: Model,
     prompts: Sequence[list[int]],
     noise: Tensor,
-    temperature: float,
-    stop_ids: Collection[int],
+    params: SamplingParams,
     most: Callable[[int], int],
-) -> list[Sample]:
+) -> list[Completion]:
     """Prefill without padding, keep no logits, and drop rows as they finish."""
-    length = noise.shape[1]
-    batch = _Batch(policy, prompts, room=length - 1)
+    length, stop_ids = params.max_tokens, params.stop_ids
+    batch = _Batch(policy, prompts, reserve=length - 1)
     noise = noise.to(batch.rows.device)
     tokens = batch.rows.new_zeros(len(prompts), length)
     logprobs = noise.new_zeros(len(prompts), length)
     stops = batch.rows.new_tensor(list(stop_ids))
     running = torch.ones_like(batch.rows, dtype=torch.bool)
     for step in range(length):
-        drawn, drawn_logprobs = draw(batch.logits.to(noise.device), temperature, noise[batch.rows, step])
+        drawn, drawn_logprobs = draw(batch.logits.to(noise.device), params.temperature, noise[batch.rows, step])
         tokens[batch.rows, step], logprobs[batch.rows, step] = drawn, drawn_logprobs
         if step == length - 1:
             break
@@ -176,15 +156,14 @@ def decode_fast(
     return _cut_at_stop(tokens, logprobs, stop_ids)
 
 
-def decode_plain(
+def decode_with_generate(
     policy: Model,
     prompts: Sequence[list[int]],
     noise: Tensor,
-    temperature: float,
-    stop_ids: Collection[int],
+    params: SamplingParams,
     *,
     synced: bool,
-) -> list[Sample]:
+) -> list[Completion]:
     """Let the model's `generate` manage its cache, and force it to the tokens that `draw` picks."""
     device, width = next(policy.parameters()).device, max(map(len, prompts))
     input_ids = torch.tensor([[0] * (width - len(ids)) + ids for ids in prompts], device=device)
@@ -192,7 +171,7 @@ def decode_plain(
     drawn: list[tuple[Tensor, Tensor]] = []
 
     def force_drawn_token(_ids: Tensor, logits: Tensor) -> Tensor:
-        drawn.append(draw(logits, temperature, noise[:, len(drawn)].to(logits.device)))
+        drawn.append(draw(logits, params.temperature, noise[:, len(drawn)].to(logits.device)))
         return torch.full_like(logits, -torch.inf).scatter_(1, drawn[-1][0][:, None], 0)
 
     # `generate` fills unset fields from the checkpoint's settings, such as its repetition penalty.
@@ -203,8 +182,8 @@ def decode_plain(
             input_ids=input_ids,
             attention_mask=mask,
             logits_processor=[force_drawn_token],
-            max_new_tokens=noise.shape[1],
-            eos_token_id=list(stop_ids) or None,
+            max_new_tokens=params.max_tokens,
+            eos_token_id=list(params.stop_ids) or None,
             pad_token_id=0,
             do_sample=False,
             use_cache=True,
@@ -213,4 +192,4 @@ def decode_plain(
     finally:
         model.generation_config = checkpoint_settings
     tokens, logprobs = (torch.stack(column, dim=1) for column in zip(*drawn, strict=True))
-    return _cut_at_stop(tokens, logprobs, stop_ids)
+    return _cut_at_stop(tokens, logprobs, params.stop_ids)

@@ -2,17 +2,18 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from transformers import DataCollatorWithPadding
+from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase
 
-from .episodes import Prompt, quote
+from ..saving.text import quote
+from ..types import Prompt
 
 
 def token_ids(tokens: Any, vocabulary_size: int | None, what: str) -> list[int]:
-    """A non-empty list of ids that the model has embeddings for."""
+    """Return `tokens` as a list, checked to be non-empty and within the vocabulary. Errors name `what`."""
     ids = tokens.tolist() if hasattr(tokens, "tolist") else tokens
     if not isinstance(ids, list | tuple) or not all(type(i) is int or hasattr(i, "__index__") for i in ids):
         raise ValueError(f"{what} must be a flat sequence of token ids, but is {quote(ids)}.")
@@ -27,8 +28,24 @@ def token_ids(tokens: Any, vocabulary_size: int | None, what: str) -> list[int]:
     return ids
 
 
-def encode_text(tokenizer: Any, content: Any, what: str, **template_keywords: Any) -> list[int]:
-    """The ids of a text, or of a chat that is ready for the assistant to answer or to go on."""
+def one_mask_each(queries: Sequence[Any], responses: Sequence[Any], masks: Sequence[Any] | None) -> Sequence[Any]:
+    masks = [None] * len(queries) if masks is None else masks
+    if not len(queries) == len(responses) == len(masks):
+        raise ValueError(f"Got {len(queries)} queries, {len(responses)} responses and {len(masks)} masks.")
+    return masks
+
+
+def read_mask(mask: Any, length: int, what: str) -> list[bool] | None:
+    if mask is None:
+        return None
+    flags = torch.as_tensor(mask)
+    if flags.shape != (length,) or not ((flags == 0) | (flags == 1)).all() or not flags.any():
+        raise ValueError(f"{what} needs a 0 or 1 for each of the {length} response tokens, and at least one 1.")
+    return flags.bool().tolist()
+
+
+def encode_text(tokenizer: PreTrainedTokenizerBase, content: Any, what: str, **template_keywords: Any) -> list[int]:
+    """Tokenize a text, or a chat so that it is ready for the assistant to answer or to go on."""
     if content is None or (isinstance(content, str | list) and not content) or str(content).isspace():
         raise ValueError(f"{what} is empty. Remove it, or give it some text.")
     if isinstance(content, str):
@@ -46,7 +63,9 @@ def encode_text(tokenizer: Any, content: Any, what: str, **template_keywords: An
 
 @dataclass
 class PromptEncoder:
-    tokenizer: Any
+    """Tokenizes prompts, and checks that they fit the models."""
+
+    tokenizer: PreTrainedTokenizerBase
     vocabulary_size: int | None
     context_window: int | None
     response_length: int
@@ -56,7 +75,7 @@ class PromptEncoder:
     _warned: bool = False
 
     def encode(self, rows: Sequence[tuple[int, Any]], source: str) -> list[Prompt]:
-        """Prompts for `(index, row)` pairs of the dataset called `source`."""
+        """Encode `(index, row)` pairs of the dataset called `source`."""
         for index, row in rows:
             if not isinstance(row, Mapping):
                 raise ValueError(f"Row {index} of {source} must be a dict of columns, but is {quote(row)}.")
@@ -83,7 +102,7 @@ class PromptEncoder:
             )
 
     def _collate(self, rows: list[Mapping]) -> list[Mapping]:
-        """What the user's collator makes of each row. One that only pads has nothing to add."""
+        """Apply the user's collator, and split its batch into rows. One that only pads has nothing to add."""
         if not rows or self.collator is None or type(self.collator) is DataCollatorWithPadding:
             return rows
         batch = self.collator(rows)
@@ -95,14 +114,13 @@ class PromptEncoder:
     def _encode_row(self, row: Mapping, inputs: Mapping, what: str) -> Prompt:
         if "input_ids" in inputs:
             prompt = self.from_ids(inputs["input_ids"], what, inputs.get("attention_mask"))
-            prompt.content, prompt.is_decoded = row.get("prompt") or prompt.content, not row.get("prompt")
+            prompt = replace(prompt, content=row.get("prompt") or prompt.content, is_decoded=not row.get("prompt"))
         elif "prompt" in row:
             ids = encode_text(self.tokenizer, row["prompt"], what, **self.template_keywords)
             prompt = self._fit(token_ids(ids, self.vocabulary_size, what), row["prompt"], what)
         else:
             raise ValueError(f"{what} is missing: it needs a `prompt` or `input_ids` column, but has {list(row)}.")
-        prompt.columns = {name: value for name, value in row.items() if name != "prompt"}
-        return prompt
+        return replace(prompt, columns={name: value for name, value in row.items() if name != "prompt"})
 
     def _without_padding(self, ids: list[int], mask: Any) -> list[int]:
         if mask is not None:
@@ -117,12 +135,10 @@ class PromptEncoder:
 
     def _fit(self, ids: list[int], content: Any, what: str, response_length: int | None = None) -> Prompt:
         kept = ids[-self.max_length :] if self.max_length else ids
-        self.check_window(len(kept), response_length or self.response_length, what)
-        return Prompt(kept, content, truncated=len(kept) < len(ids))
-
-    def check_window(self, prompt_length: int, response_length: int, what: str) -> None:
-        if self.context_window is not None and prompt_length + response_length > self.context_window:
+        response_length = response_length or self.response_length
+        if self.context_window is not None and len(kept) + response_length > self.context_window:
             raise ValueError(
-                f"{what} has {prompt_length} tokens. With a response of {response_length}, that is past the context "
+                f"{what} has {len(kept)} tokens. With a response of {response_length}, that is past the context "
                 f"window of {self.context_window}. Set max_prompt_length, or lower response_length."
             )
+        return Prompt(kept, content, truncated=len(kept) < len(ids))

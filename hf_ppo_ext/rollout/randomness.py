@@ -11,34 +11,41 @@ import torch
 from torch import Tensor
 
 from ..distributed.ranks import Ranks
+from .engine import Seed
 
 
 class Purpose(IntEnum):
+    """Keeps the random streams apart. A resumed run depends on these numbers."""
+
     ROLLOUT = 0
     MINIBATCHES = 1
-    WATCHING = 2
+    EVALUATION = 2
 
 
 @dataclass
-class Dice:
-    """The noise for sampling. Each episode has its own, so batching and the number of processes change no sample."""
+class EpisodeSeeds:
+    """Hands out a seed for each episode, by its number among the episodes of all processes."""
 
-    key: tuple[int, ...]
+    key: Seed
     ranks: Ranks
     first_episode: int = 0
-    throws: int = 0
+    calls: int = 0
 
-    def throw(self, episodes: int, length: int) -> list[Tensor]:
-        """For each episode, `[length, 2]` numbers in [0, 1)."""
-        self.throws += 1
+    def take(self, episodes: int) -> list[Seed]:
+        """Return new seeds for this process's next `episodes`."""
+        self.calls += 1
         numbers = (self.first_episode + row * self.ranks.size + self.ranks.index for row in range(episodes))
-        generators = (np.random.default_rng([*self.key, self.throws, number]) for number in numbers)
-        return [torch.from_numpy(generator.random((length, 2), dtype=np.float32)) for generator in generators]
+        return [(*self.key, self.calls, number) for number in numbers]
+
+
+def uniform_noise(seed: Seed, tokens: int) -> Tensor:
+    """Return the `[tokens, 2]` numbers in [0, 1) that decide a response."""
+    return torch.from_numpy(np.random.default_rng(seed).random((tokens, 2), dtype=np.float32))
 
 
 @contextmanager
 def global_random_state_kept(device: torch.device) -> Iterator[None]:
-    """Users' reward and rollout functions may draw from the global generators, also while we only watch."""
+    """Undo what users' reward and rollout functions draw from the global generators within the block."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     on_cpu = device.type == "cpu"
     try:

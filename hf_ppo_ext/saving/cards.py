@@ -9,8 +9,8 @@ from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
-from ..reporting.text import as_code, for_markdown, markdown_table
 from .provenance import GitState
+from .text import as_code, for_markdown, markdown_table
 
 CRITIC_KEY = "value_model"  # the metadata field of the policy's card that names the critic's repo
 MARKER = "<!-- Written by hf_ppo_ext. Remove this line, and your edits will be kept. -->"
@@ -49,7 +49,7 @@ class CardFacts:
 
 
 def _is_hub_id(name: str) -> bool:
-    """Local paths are invalid as metadata, and nobody's business."""
+    """Tell a Hub id from a local path, which is invalid as metadata and should stay private."""
     return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) is not None and not os.path.exists(name)
 
 

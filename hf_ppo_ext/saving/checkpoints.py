@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from ..distributed.ranks import Ranks
-from ..models.architectures import Model
+from ..modeling.parts import Model
 from .cards import CardFacts
 from .exports import (
     CRITIC_FOLDER,
     Exporter,
     gather_weights,
-    is_plain,
-    is_plain_classifier,
+    is_stock_classifier,
+    round_trips,
     staged,
     write_errors_explained,
     write_policy,
@@ -36,17 +36,17 @@ def list_files(folder: Path) -> dict[str, int]:
 
 
 def _numbered(output_dir: Path) -> list[Path]:
-    """The checkpoint folders, the latest step first."""
+    """List the checkpoint folders, the latest step first."""
     folders = [path for path in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     return sorted(folders, key=lambda path: -int(path.name.split("-")[1]))
 
 
 class Incomplete(ValueError):
-    pass
+    """A checkpoint lacks a file, or has a damaged one."""
 
 
 def read_state(folder: Path) -> dict[str, Any]:
-    """A checkpoint's own record, once every file that it lists is found whole."""
+    """Return a checkpoint's own record, once every file that it lists is found whole."""
     if not folder.is_dir():
         raise FileNotFoundError(f"There is no checkpoint folder {folder}.")
     if (
@@ -105,7 +105,7 @@ def check_resumable(folder: Path, state: dict[str, Any], geometry: dict[str, Any
 
 
 class Checkpoints:
-    """Every process calls these methods."""
+    """Writes, loads and deletes checkpoints. Every process calls these methods."""
 
     def __init__(self, exporter: Exporter, own_reference: Model, ranks: Ranks) -> None:
         self.exporter, self.ranks = exporter, ranks
@@ -129,15 +129,15 @@ class Checkpoints:
 
     def _write_what_exports_lack(self, folder: Path, *, with_reference: bool) -> None:
         exporter, ranks = self.exporter, self.ranks
-        if not is_plain(exporter.policy):
+        if not round_trips(exporter.policy):
             write_tensors(exporter.policy, folder, ranks)
-        if not is_plain_classifier(exporter.value_model):
+        if not is_stock_classifier(exporter.value_model):
             write_tensors(exporter.value_model, folder / CRITIC_FOLDER, ranks)
         elif not exporter.with_critic:
             exporter.write_critic(folder / CRITIC_FOLDER)
         if self.own_reference is None or not with_reference:
             return
-        if not is_plain(self.own_reference):
+        if not round_trips(self.own_reference):
             write_tensors(self.own_reference, folder / REFERENCE_FOLDER, ranks)
             return
         state = gather_weights(self.own_reference, keep=ranks.writes)
@@ -146,7 +146,7 @@ class Checkpoints:
                 write_policy(self.own_reference, folder / REFERENCE_FOLDER, exporter.max_shard_size, state)
 
     def load_weights(self, folder: Path, *, with_reference: bool) -> None:
-        """All are read and checked before any model changes."""
+        """Load the networks from `folder`. All are read and checked before any changes."""
         parts = [
             (self.exporter.policy, folder, "policy"),
             (self.exporter.value_model, folder / CRITIC_FOLDER, "critic"),
@@ -159,6 +159,10 @@ class Checkpoints:
             weights.restore()
 
     def rotate(self, newest: Path, best: str | None, limit: int | None) -> None:
+        """Delete the oldest checkpoints beyond `limit`.
+
+        transformers' `rotate_checkpoints` would also delete a user's `checkpoint-9-keep`, and may delete `newest`.
+        """
         if not limit or limit < 0 or not self.ranks.writes:
             return
         protected = {newest.name, Path(best or newest).name}

@@ -1,4 +1,4 @@
-"""Plain models on disk, which load without this package."""
+"""Exports: models on disk that load without this package."""
 
 import copy
 import os
@@ -13,13 +13,14 @@ from typing import Any
 from peft import PeftModel
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..distributed.ranks import Ranks
 from ..distributed.tensors import whole, whole_state
-from ..models.architectures import Model, backbone_of, base_of, has_score_head, is_quantized, vocabulary_size
-from ..models.copies import changing_tensors, classifier_from, critic_on, empty_classifier, plain_copy
-from ..models.loading import source_name
+from ..modeling.adapter import adapter_for
+from ..modeling.copies import changing_tensors, classifier_from, critic_on, empty_classifier, merged_copy
+from ..modeling.loading import source_name
+from ..modeling.parts import Model, base_of, has_score_head, is_quantized
 from .cards import MARKER, CardFacts, critic_card, policy_card
 from .weights import TENSORS_FILE, write_tensors
 
@@ -36,7 +37,7 @@ MODEL_FILES = (
 
 @contextmanager
 def write_errors_explained(folder: Path) -> Iterator[None]:
-    """Each library reports a full disk in its own way."""
+    """Turn each library's way of reporting a full disk into one `OSError`."""
     try:
         yield
     except Exception as error:
@@ -53,7 +54,7 @@ def write_errors_explained(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def staged(folder: Path, ranks: Ranks) -> Iterator[Path]:
-    """An empty folder to write in first, so that a failure spoils nothing. It is removed afterwards."""
+    """Yield an empty folder to write in first, so that a failure spoils nothing. It is removed afterwards."""
     try:
         with ranks.together():
             if ranks.writes:
@@ -84,7 +85,7 @@ def _move_in(source: Path, target: Path) -> None:
 
 
 def gather_weights(model: Model, *, keep: bool = True) -> dict[str, Tensor]:
-    """What `save_pretrained` needs. For an adapter that includes embeddings, which PEFT saves if resized."""
+    """Gather what `save_pretrained` needs. For an adapter that includes embeddings, which PEFT saves if resized."""
     tensors = model.state_dict(keep_vars=True)
     if isinstance(model, PeftModel):
         layers = (model.get_input_embeddings(), model.get_output_embeddings())
@@ -105,13 +106,13 @@ def write_policy(model: Model, folder: Path, max_shard_size: str, state: dict[st
         shutil.rmtree(folder / adapter)
 
 
-def is_plain(model: Model) -> bool:
-    """Whether `save_pretrained` and `from_pretrained` give back this very model."""
+def round_trips(model: Model) -> bool:
+    """Tell whether `save_pretrained` and `from_pretrained` give back this very model."""
     return isinstance(model, PreTrainedModel) and not is_quantized(model)
 
 
-def is_plain_classifier(model: Model) -> bool:
-    return is_plain(model) and type(model).__name__.endswith("ForSequenceClassification") and _has_stock_head(model)
+def is_stock_classifier(model: Model) -> bool:
+    return round_trips(model) and type(model).__name__.endswith("ForSequenceClassification") and _has_stock_head(model)
 
 
 def _has_stock_head(model: Model) -> bool:
@@ -122,11 +123,11 @@ def _has_stock_head(model: Model) -> bool:
 
 @dataclass
 class Exporter:
-    """Every process calls these methods, since weights may have to be gathered."""
+    """Writes the policy and the critic. Every process calls these methods, since weights may be sharded."""
 
     policy: Model
     value_model: Model
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     ranks: Ranks
     with_critic: bool
     max_shard_size: str
@@ -137,7 +138,7 @@ class Exporter:
         self.offset = 0.0
         if not self.with_critic:
             return
-        backbone = backbone_of(self.policy if self.shares_backbone else self.value_model)
+        backbone = adapter_for(self.policy if self.shares_backbone else self.value_model).backbone
         fault = None
         if not isinstance(backbone, PreTrainedModel):
             fault = "its backbone is not a transformers model"
@@ -216,19 +217,19 @@ class Exporter:
         if self.shares_backbone:
             weight, bias = whole(self.value_model.summary.weight), whole(self.value_model.summary.bias)
             self.offset = bias.item()
-            owner = plain_copy(self.policy, keep=keep)
+            owner = merged_copy(self.policy, keep=keep)
             return critic_on(owner, weight) if keep else None
-        if isinstance(base_of(self.value_model), PreTrainedModel) and not is_plain_classifier(self.value_model):
-            owner = plain_copy(self.value_model, keep=keep)
+        if isinstance(base_of(self.value_model), PreTrainedModel) and not is_stock_classifier(self.value_model):
+            owner = merged_copy(self.value_model, keep=keep)
             return critic_on(owner, owner.score.weight.detach()) if keep else None
-        backbone = backbone_of(self.value_model)
+        backbone = adapter_for(self.value_model).backbone
         tensors = backbone.state_dict(keep_vars=True) | {"": self.value_model.score.weight}
         state = whole_state(tensors, keep=keep)
         return classifier_from(backbone.config, state, state[""]) if keep else None
 
     def _critic_pad_token(self) -> str | None:
-        """A classifier reads the last token that is not padding, so padding must embed, and should not be EOS."""
-        tokenizer, size = self.tokenizer, vocabulary_size(self.policy)
+        """Choose padding that can be embedded and is not EOS, since a classifier reads the last other token."""
+        tokenizer, size = self.tokenizer, adapter_for(self.policy).vocabulary_size
         candidates = (tokenizer.pad_token, tokenizer.unk_token, tokenizer.bos_token)
         usable = (token for token in candidates if token and tokenizer.convert_tokens_to_ids(token) < size)
         return next((token for token in usable if token != tokenizer.eos_token), tokenizer.eos_token)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub import HfApi
 
 from .checkpoints import list_files, read_state
 from .exports import COMPLETIONS_FOLDER, CRITIC_FOLDER, MODEL_FILES
@@ -59,11 +59,10 @@ class HubRepos:
         return repos
 
     def _prepare(self, name: str, private: bool | None) -> tuple[str, bool]:
-        """The repo's full id, and whether it is closed to the public."""
+        """Create the repo, and return its full id and whether it is closed to the public."""
         with _naming(name, "write to"):
             repo = self.api.create_repo(name, private=private, exist_ok=True).repo_id
-            # Creating succeeds on any repo that can be read. Announcing a file needs write access, and changes nothing.
-            self.api.preupload_lfs_files(repo, [CommitOperationAdd("README.md", b"probe")])
+            self.api.auth_check(repo, write=True)  # creating succeeds on any repo that can be read
             if self.revision not in (None, "main") and not self.revision.startswith("refs/"):
                 self.api.create_branch(repo, branch=self.revision, exist_ok=True)
             info = self.api.repo_info(repo)
@@ -87,7 +86,7 @@ class HubRepos:
 
 
 def _snapshot(folder: Path, names: Iterable[str], beside: Path) -> Path:
-    """Hard links, so that rotation or a new save cannot pull files from under an upload."""
+    """Hard-link files into a new folder, so that rotation or a new save cannot pull them from under an upload."""
     snapshot = Path(tempfile.mkdtemp(prefix="_uploading-", dir=beside))
     for name in names:
         (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
@@ -114,9 +113,7 @@ class Publisher:
             self._latest.exception()
 
     def push_checkpoint(self, repos: HubRepos, checkpoint: Path, strategy: str, always: bool, message: str) -> None:
-        """In the background. A failure warns, and a later push makes up for it."""
-        if strategy == "end":
-            return
+        """Push a checkpoint in the background. A failure warns, and a later push makes up for it."""
         if strategy != "every_save":
             self._owed["last-checkpoint" if strategy == "checkpoint" else checkpoint.name] = checkpoint
         if self._latest is None or self._latest.done() or always or strategy == "all_checkpoints":
@@ -124,7 +121,7 @@ class Publisher:
             self._submit(repos, export, message, _or_warn)
 
     def push_output(self, repos: HubRepos, message: str, *, raises: bool) -> Future:
-        """The export in `output_dir`, after all earlier pushes, and any checkpoints that those left out."""
+        """Push the export in `output_dir` after all earlier pushes, with any checkpoints that those left out."""
         self.wait()
         skipped = ("_", "checkpoint-", ".")
         tops = [

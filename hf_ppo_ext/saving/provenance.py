@@ -19,7 +19,7 @@ class GitState(NamedTuple):
 
 
 def _users_script() -> Path | None:
-    """None in a notebook, and under an installed command such as `hf-ppo`."""
+    """Return the running script, or None in a notebook and under an installed command such as `hf-ppo`."""
     file = getattr(sys.modules["__main__"], "__file__", None)
     installed = [*site.getsitepackages(), sysconfig.get_path("scripts"), str(Path(__file__).parents[1])]
     if file is None or any(Path(file).resolve().is_relative_to(Path(folder).resolve()) for folder in installed):
@@ -28,7 +28,7 @@ def _users_script() -> Path | None:
 
 
 def git_state() -> GitState | None:
-    """The repository of the script, or else of the working folder. None outside one."""
+    """Describe the repository of the script, or else of the working folder. Returns None outside one."""
     if shutil.which("git") is None:
         return None
     script = _users_script()

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from ..distributed.ranks import Ranks
 from ..distributed.tensors import full_shape, overwrite, whole_state, without_zero3
-from ..models.architectures import Model
-from ..models.copies import changing_tensors
+from ..modeling.copies import changing_tensors
+from ..modeling.parts import Model
 
 # For a model whose export is not an exact image of it: an adapter, a merged critic, a custom module.
 TENSORS_FILE = "trained_tensors.safetensors"
 
 
 def _untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Each tensor under the first of its names."""
+    """Keep each tensor under the first of its names."""
     first_names = {id(tensor): name for name, tensor in reversed(list(tensors.items()))}
     return {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
 
@@ -31,7 +31,7 @@ def write_tensors(model: Model, folder: Path, ranks: Ranks) -> None:
 
 
 class SavedWeights:
-    """Read and checked on the first process. `restore` then changes the model."""
+    """A model's saved weights, read and checked on the first process. `restore` then changes the model."""
 
     def __init__(self, model: Model, folder: Path, role: str, ranks: Ranks) -> None:
         self.tensors = _untied(changing_tensors(model))

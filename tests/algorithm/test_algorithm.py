@@ -48,10 +48,10 @@ def test_length_adaptive_lambda_is_clamped():
     assert_close(advantages.length_adaptive_lambda(tensor([5, 20, 100]), 0.05), tensor([0, 0, 0.8]))
 
 
-def test_rewards_move_to_kept_slots():
+def test_rewards_move_to_unmasked():
     mask = tensor([[F, T, F, T, F]])
-    assert_close(advantages.move_to_kept_slots(tensor([[1.0, 2, 4, 8, 16]]), mask), tensor([[0.0, 7, 0, 24, 0]]))
-    assert_close(advantages.at_last_slot(tensor([3.0]), mask), tensor([[0.0, 0, 0, 3, 0]]))
+    assert_close(advantages.move_to_unmasked(tensor([[1.0, 2, 4, 8, 16]]), mask), tensor([[0.0, 7, 0, 24, 0]]))
+    assert_close(advantages.at_last_token(tensor([3.0]), mask), tensor([[0.0, 0, 0, 3, 0]]))
 
 
 @pytest.mark.parametrize(("name", "expected"), [("k1", math.log(2)), ("k2", 0.2402265), ("k3", math.log(2) - 0.5)])

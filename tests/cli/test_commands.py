@@ -63,6 +63,7 @@ def test_dataset_num_proc_prepares_a_dataset_and_is_flagged_for_a_file(project, 
         main(f"{command} --output_dir other".split())
 
 
+@pytest.mark.slow
 def test_under_accelerate_launch(project):
     launcher = ["-m", "accelerate.commands.launch", "--num_processes", 1, "--cpu", "-m", "hf_ppo_ext.cli"]
     processes.python(*launcher, "train", "--config", "run.yaml", *FLAGS.split())

@@ -1,10 +1,9 @@
 import pytest
 import torch
 
-from hf_ppo_ext.models.runner import Runner
 from hf_ppo_ext.rollout.decoding import draw
-from hf_ppo_ext.rollout.sampling import sample
 from tests.support import tiny
+from tests.support.sampling import sample
 
 
 def test_draws_follow_the_tempered_distribution():
@@ -30,7 +29,7 @@ def test_extreme_noise_draws_no_impossible_token(edge):
 def test_work_follows_the_tokens_produced():
     model, seen = tiny.policy(), []
     model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: seen.append(inputs[0].numel()))
-    samples = sample(Runner(64), model, [[7]] * 64, list(torch.rand(64, 80, 2)), 80, 5.0, {1, 8})
+    samples = sample(model, [[7]] * 64, 80, 5.0, {1, 8})
     lengths = [len(result.tokens) for result in samples]
     assert 64 * max(lengths) > 3 * sum(lengths)
     assert sum(seen) < 1.15 * sum(lengths)

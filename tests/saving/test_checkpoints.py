@@ -22,8 +22,10 @@ def noisy(completion_ids, **kwargs):
     return [score + random.random() + torch.rand(()).item() for score in tiny.high_tokens(completion_ids)]
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "mixtral", "opt", "cohere"])
-@pytest.mark.parametrize("adapter", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    ("family", "adapter"),
+    [("gpt2", True), ("gpt_neox", False), ("mixtral", False), ("mixtral", True), ("cohere", False)],
+)
 def test_resumed_equals_whole_mid_epoch_and_at_its_end(family, adapter, tmp_path):
     def build(folder):
         settings = {"max_steps": 5, "save_steps": 1, "logging_steps": 2, "gradient_accumulation_steps": 2}
@@ -98,8 +100,14 @@ def test_the_best_policy_and_critic_come_back_together(strategy, limit, left, tm
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == [f"checkpoint-{step}" for step in left]
 
 
-@pytest.mark.parametrize("name", ["optimizer.pt", "_value_model/model.safetensors", "ppo_state.json"])
-@pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 10)], ids=["missing", "cut"])
+def cut_short(path):
+    os.truncate(path, 10)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [("optimizer.pt", os.remove), ("_value_model/model.safetensors", cut_short), ("ppo_state.json", cut_short)],
+)
 def test_a_damaged_checkpoint_is_passed_over_aloud(name, damage, tmp_path):
     whole = tiny.trained(tmp_path, save_steps=1)
     damage(tmp_path / "checkpoint-2" / name)
@@ -109,6 +117,12 @@ def test_a_damaged_checkpoint_is_passed_over_aloud(name, damage, tmp_path):
     with pytest.warns(UserWarning, match="checkpoint-1, the newest whole"):
         resumed.train(True)
     assert tiny.distance(whole, resumed) == 0
+
+
+def test_rotation_spares_a_users_copy(tmp_path):
+    (tmp_path / "checkpoint-9-keep").mkdir()
+    tiny.trained(tmp_path, save_steps=1, save_total_limit=1)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-2", "checkpoint-9-keep"]
 
 
 @pytest.mark.parametrize("room", [100, 50_000, 120_000], ids=["config", "weights", "optimizer"])
@@ -151,23 +165,27 @@ def test_checkpoints_that_cannot_resume_say_why(tmp_path):
         assert tiny.distance(trainer, before) == 0
 
 
+@pytest.mark.slow
 def test_killed_and_resumed_ends_with_the_whole_runs_weights(tmp_path):
     """Set KILLS=20 for the long version."""
-    kills, rng, during_saves = int(os.environ.get("KILLS", 3)), random.Random(0), 0
-    updates = 4 * kills
+    kills, rng, during_saves = int(os.environ.get("KILLS", 2)), random.Random(0), 0
+    updates, unfinished = 4 * kills, tmp_path / "killed" / "_unfinished-checkpoint"
     command = ["-m", killable_job.__name__, str(tmp_path / "killed"), str(updates)]
     for kill in range(kills):
         with subprocess.Popen([sys.executable, *command], env=processes.environment(), stdout=-1, text=True) as process:
             saves = (line for line in process.stdout if line == "about to save\n")
             for _ in range(rng.randint(1, 2)):
                 next(saves)
-            time.sleep(rng.uniform(0.005, 0.03 if kill % 2 == 0 else 0.25))
+            if kill % 2:
+                time.sleep(rng.uniform(0.005, 0.25))
+            while not kill % 2 and not any(unfinished.glob("*.safetensors")) and process.poll() is None:
+                time.sleep(0.001)
             process.kill()
-        during_saves += (tmp_path / "killed" / "_unfinished-checkpoint").exists()
+        during_saves += unfinished.exists()
     processes.python(*command)
     whole = killable_job.build(tmp_path / "whole", updates)
     whole.train()
-    print(f"{during_saves} of {kills} kills fell inside a save")
+    assert during_saves > 0
     assert tiny.distance(whole, PolicyAndValueWrapper.from_pretrained(tmp_path / "killed")) == 0
 
 

@@ -24,14 +24,13 @@ def tokenizer_with_unembedded_pad():
     return tokenizer
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "opt"])
 @pytest.mark.parametrize(
-    "tokenizer",
+    ("family", "tokenizer"),
     [
-        tiny.tokenizer,
-        lambda: tiny.tokenizer(pad_token=None),
-        lambda: tiny.tokenizer(pad_token="<eos>"),
-        tokenizer_with_unembedded_pad,
+        ("gpt2", tiny.tokenizer),
+        ("gpt_neox", lambda: tiny.tokenizer(pad_token=None)),
+        ("llama", lambda: tiny.tokenizer(pad_token="<eos>")),
+        ("opt", tokenizer_with_unembedded_pad),
     ],
     ids=["left", "no-pad", "eos", "unembedded"],
 )

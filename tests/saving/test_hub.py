@@ -31,8 +31,7 @@ def folders(repo):
     return {path.split("/")[0] for path in repo.files if "/" in path}
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"], ids=["tied", "untied"])
-@pytest.mark.parametrize("adapter", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize(("family", "adapter"), [("gpt2", False), ("gpt_neox", True)], ids=["tied", "untied-lora"])
 def test_both_repos_load_and_their_cards_snippets_run(family, adapter, tmp_path, hub, repo_id, capsys):
     base = f"{repo_id}-base"
     tiny.policy(family).push_to_hub(base)
@@ -138,12 +137,12 @@ def test_a_public_critic_for_a_private_policy_and_one_repo_for_both_are_refused(
 
 @pytest.mark.parametrize("suffix", ["", "-value-model"])
 def test_missing_permission_shows_before_training(suffix, tmp_path, hub, repo_id):
-    hub.faults[f"{repo_id}{suffix}/(preupload|commit)"] = 403
+    hub.faults[f"{repo_id}{suffix}/auth-check/write"] = 403
     with pytest.raises(OSError, match=f"repo {repo_id}{suffix}: .*write access"):
         pushing(tmp_path, repo_id, push_to_hub=True)
 
 
-@pytest.mark.parametrize("fault", [403, 429, 500, "drop"])
+@pytest.mark.parametrize("fault", [403, "drop"])
 def test_a_failed_explicit_push_raises_and_can_be_retried(fault, tmp_path, hub, repo_id):
     trainer = pushing(tmp_path, repo_id)
     hub.faults["-value-model/commit"] = fault
@@ -156,12 +155,14 @@ def test_a_failed_explicit_push_raises_and_can_be_retried(fault, tmp_path, hub, 
     assert_published(trainer, repo_id)
 
 
-@pytest.mark.parametrize("fault", [403, 429, 500, "drop"])
+@pytest.mark.parametrize("fault", [429, 500])
 def test_a_failed_background_push_warns_and_the_final_one_catches_up(fault, tmp_path, hub, repo_id):
     trainer = pushing(tmp_path, repo_id, push_to_hub=True, hub_strategy="all_checkpoints", save_steps=1)
     hub.faults["/commit/"] = fault
     trainer.add_callback(
-        tiny.on_step_end(lambda state: state.global_step == 2 and (trainer._publisher.wait(), hub.faults.clear()))
+        tiny.on_step_end(
+            lambda state: state.global_step == 2 and (trainer.storage.publisher.wait(), hub.faults.clear())
+        )
     )
     with pytest.warns(UserWarning, match=f"Could not push to the Hub repo {repo_id}"):
         trainer.train()

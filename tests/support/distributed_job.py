@@ -15,10 +15,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PPOTrainer
 from hf_ppo_ext.distributed.tensors import whole_state
-from tests.support import tiny
+from tests.support import extensions, tiny
 
 
-def zero(stage, **blocks):
+def zero(stage, optimizer_block):
+    blocks = {"optimizer": copy.deepcopy(ADAM_BLOCK)} if optimizer_block else {}
     sizes = dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
     optimization = {"stage": stage, "reduce_bucket_size": 10_000, "stage3_param_persistence_threshold": 40}
     return {"deepspeed": {**sizes, "gradient_clipping": "auto", "zero_optimization": optimization, **blocks}}
@@ -28,16 +29,21 @@ ADAM_BLOCK = {
     "type": "AdamW",
     "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto") | {"torch_adam": True},
 }
+# Each back end's settings, given whether to take its less usual ones. The `lora` scenario takes those.
 BACKENDS = {
-    "ddp": dict,
-    "fsdp2": lambda: {"fsdp": True, "fsdp_config": {"state_dict_type": "FULL_STATE_DICT"}},
-    "fsdp2-sharded-state": lambda: {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}},
-    "zero2": lambda: zero(2),
-    "zero2-optimizer-block": lambda: zero(2, optimizer=copy.deepcopy(ADAM_BLOCK)),
-    "zero3": lambda: zero(3),
-    "zero3-ungathered-optimizer-block": lambda: (
-        zero(3, optimizer=copy.deepcopy(ADAM_BLOCK)) | {"ds3_gather_for_generation": False}
-    ),
+    "ddp": lambda unusual: {},
+    "fsdp2": lambda unusual: {
+        "fsdp": True,
+        "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT" if unusual else "FULL_STATE_DICT"},
+    },
+    "zero2": lambda unusual: zero(2, unusual),
+    "zero3": lambda unusual: zero(3, unusual) | {"ds3_gather_for_generation": not unusual},
+}
+PLANS = {
+    "ddp": ["full", "lora", "warm-up"],
+    "fsdp2": ["full", "lora", "shared", "plain-family"],
+    "zero2": ["full", "lora", "warm-up"],
+    "zero3": ["full", "lora", "shared", "plain-family"],
 }
 SCENARIOS = {
     "full": {},
@@ -98,7 +104,8 @@ def save_starting_models(folder):
 def build(backend, scenario, folder, run, reward=tiny.high_tokens, **overrides):
     """As in a user's script, the settings come first, so ZeRO-3 partitions the models while they load."""
     processes = int(os.environ.get("WORLD_SIZE", 1))
-    settings = SETTINGS | SCENARIOS[scenario] | BACKENDS[backend]() | {"gradient_accumulation_steps": 4 // processes}
+    settings = SETTINGS | SCENARIOS[scenario] | BACKENDS[backend](scenario == "lora")
+    settings["gradient_accumulation_steps"] = 4 // processes
     args = tiny.settings(folder / f"{backend}-{processes}" / scenario / run, **settings | overrides)
     policy = AutoModelForCausalLM.from_pretrained(folder / "start" / scenario)
     judge = AutoModelForSequenceClassification.from_pretrained(folder / "start" / f"{scenario}-reward")
@@ -144,7 +151,7 @@ def observe(backend, scenario, folder):
     seen |= {"repo": name, "completions": trainer.generate_completions(), "backend": trainer.backend.name}
     seen["active"] = (type(trainer.model_wrapped).__name__, trainer.is_fsdp_enabled, trainer.is_deepspeed_enabled)
     moments = [value for state in trainer.optimizer.state.values() for key, value in state.items() if key != "step"]
-    frozen = [*trainer.reward_model.parameters(), *trainer.appraiser.kl_transform.reference.parameters()]
+    frozen = [*trainer.reward_model.parameters(), *trainer.evaluator.kl_transform.reference.parameters()]
     seen["held"] = {"trained": held(trainer.model.parameters()), "optimizer": held(moments), "frozen": held(frozen)}
     trainer.push_to_hub()
     seen["probe"] = probe(trainer)
@@ -153,7 +160,7 @@ def observe(backend, scenario, folder):
     resumed = build(backend, scenario, folder, "resumed", reward)
     resumed.train(str(checkpoint))
     seen["resumed"] = weights(resumed.model), tiny.logs(resumed)
-    if scenario not in ("full", "lora"):
+    if scenario != "full":
         return seen
 
     # An uneven split: the processes hold different numbers of batches, and finish at different lengths.
@@ -197,6 +204,14 @@ def probe(trainer):
         return trainer.backend.call(trainer.model, read)
 
 
+def step_on_twins(folder, pairs, **settings):
+    """One update on two copies of each chosen episode. However a pair is split, each half is the same."""
+    trainer = tiny.trainer(folder, value_model=tiny.classifier(), **tiny.SGD, **settings)
+    episodes = [([7, 8], [9, 10, 11], 1.0), ([12], [13], -2.0)]
+    metrics = trainer.step(*zip(*(episodes[pair] for pair in pairs for _ in range(2)), strict=True))
+    return weights(trainer.model), metrics["optimizer_steps"]
+
+
 def fail_on_one_process(backend, folder):
     def unlucky(completion_ids, **keywords):
         if os.environ["RANK"] == "1":
@@ -213,8 +228,13 @@ if __name__ == "__main__":
     backend, folder = sys.argv[1], Path(sys.argv[2])
     faulthandler.dump_traceback_later(600, exit=True)  # a hang shows where it is
     shard_on_cpu()
-    results = {scenario: observe(backend, scenario, folder) for scenario in sys.argv[3:]}
+    results = {scenario: observe(backend, scenario, folder) for scenario in PLANS[backend]}
     results["failure"] = fail_on_one_process(backend, folder)
+    if backend == "ddp":
+        rank = int(os.environ["RANK"])
+        share = (slice(0, 1), slice(1, None))[rank]
+        results["hooks"] = {name: extensions.stepped(name, folder, share)[0] for name in extensions.SETTINGS}
+        results["minibatches"] = step_on_twins(folder, [rank], num_mini_batches=2, num_ppo_epochs=1)
     torch.save(results, folder / f"{backend}-{os.environ['RANK']}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -77,6 +77,8 @@ class Handler(BaseHTTPRequestHandler):
         repo = self.server.repos.get(name)
         if repo is None or (repo.private and not self.token):
             return self.refuse(404, "RepoNotFound")
+        if action == "auth-check":
+            return self.reply({})
         if action == "branch":
             exists = revision in repo.branches
             repo.branches.setdefault(revision, dict(repo.files))

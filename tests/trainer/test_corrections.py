@@ -9,7 +9,7 @@ from datasets import Dataset
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
-from hf_ppo_ext.rollout.episodes import Episode, Episodes, Prompt
+from hf_ppo_ext.types import Episode, Prompt, Rollout
 from tests.support import tiny
 
 
@@ -104,8 +104,8 @@ def test_memory_settings_change_no_result(aggregation, tmp_path):
 
 def test_a_rows_slots_do_not_depend_on_its_neighbours():
     rows = [Episode(Prompt([7], ""), [8] * length) for length in (2, 3, 4)]
-    assert Episodes(rows[:2], response_length=4).value_mask.sum(1).tolist() == [3, 4]
-    assert Episodes(rows, response_length=4).value_mask.sum(1).tolist() == [3, 4, 4]
+    assert Rollout.of(rows[:2], response_length=4).value_mask.sum(1).tolist() == [3, 4]
+    assert Rollout.of(rows, response_length=4).value_mask.sum(1).tolist() == [3, 4, 4]
 
 
 def test_watching_does_not_change_training(tmp_path):

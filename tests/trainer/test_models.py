@@ -135,6 +135,7 @@ def test_activation_checkpointing_recomputes_both_networks(tmp_path):
     assert (training_passes(), training_passes(gradient_checkpointing=True)) == (2, 4)
 
 
+@pytest.mark.slow
 def test_torch_compile_is_used_and_changes_no_result(tmp_path):
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     compiled = tiny.trained(tmp_path, torch_compile_backend="aot_eager", **tiny.SGD)

@@ -1,0 +1,99 @@
+"""DeepSpeed ZeRO, stages 1 to 3."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+from trl.models import prepare_deepspeed
+
+from ..config import PPOConfig
+from ..distributed.tensors import is_partitioned
+from ..modeling.parts import Model, is_quantized
+from .replicated import Backend, FrozenRoot
+
+
+class DeepSpeed(Backend):
+    name = "deepspeed"
+
+    def __init__(self, accelerator: Accelerator, args: PPOConfig) -> None:
+        super().__init__(accelerator, args)
+        plugin = accelerator.state.deepspeed_plugin
+        self.config = plugin.deepspeed_config
+        self.sharded = plugin.zero_stage == 3
+        self.name = f"deepspeed-zero{plugin.zero_stage}"
+        self.config.setdefault("gradient_clipping", args.max_grad_norm)
+        self.frozen: list[Model] = []
+        self.engines: list[Any] = []
+        if self.config.get("tensor_parallel", {}).get("autotp_size", 0) > 1:
+            raise ValueError("Tensor parallelism is not supported. Use ZeRO-3 for a large model.")
+        if "optimizer" in self.config and args.value_learning_rate is not None:
+            raise ValueError("value_learning_rate needs Trainer's optimizer. Remove DeepSpeed's `optimizer` block.")
+        if "scheduler" in self.config and args.value_learning_rate is not None:
+            raise ValueError("value_learning_rate needs Trainer's scheduler. Remove DeepSpeed's `scheduler` block.")
+        if args.value_warmup_steps and args.weight_decay:
+            raise ValueError("DeepSpeed would decay the policy during value_warmup_steps. Set weight_decay=0.")
+
+    def place_frozen(self, model: Model) -> None:
+        self.frozen.append(model)  # the config's `auto` entries are unresolved until the engine exists
+
+    def start(self, engine: Any, optimizer: Any, scheduler: Any) -> None:
+        """Finish the set-up once the trained model's `engine` exists, and remember what `restart` needs."""
+        engine.lr_scheduler = None  # the engine would step it on every minibatch, and Trainer does once per update
+        self.engine_wrapper = self.accelerator.deepspeed_engine_wrapped
+        self.first_schedule = copy.deepcopy(scheduler.state_dict())
+        self.first_rates = [group["lr"] for group in optimizer.param_groups]
+        while self.frozen:
+            model = self.frozen.pop(0)
+            if self.sharded and next(model.parameters(), None) is not None:
+                self._partition(model)
+            else:
+                super().place_frozen(model)
+                if (engine.bfloat16_enabled() or engine.fp16_enabled()) and not is_quantized(model):
+                    model.to(torch.bfloat16 if engine.bfloat16_enabled() else torch.float16)
+
+    def restart(self, optimizer: Any, scheduler: Any) -> Any:
+        """Ready the engine for another run. Returns the scheduler, or None if Trainer has to make a new one."""
+        self.accelerator.deepspeed_engine_wrapped = self.engine_wrapper
+        for group, rate in zip(optimizer.param_groups, self.first_rates, strict=True):
+            group["lr"] = rate
+        if "scheduler" not in self.config:
+            return None
+        scheduler.load_state_dict(self.first_schedule)
+        return scheduler
+
+    def _partition(self, model: Model) -> None:
+        root = FrozenRoot(model)
+        root.config = getattr(model, "config", None)  # type: ignore[assignment]
+        self.engines.append(prepare_deepspeed(root, self.accelerator))
+
+    @contextmanager
+    def sampling(self, policy: Model) -> Iterator[None]:
+        if not (self.sharded and self.args.ds3_gather_for_generation):
+            yield
+            return
+        import deepspeed
+
+        weights = [parameter for parameter in policy.parameters() if is_partitioned(parameter)]
+        holder = -1  # ZeRO-3 releases a weight once no module id holds it
+        with deepspeed.zero.GatheredParameters(weights):
+            for weight in weights:
+                weight.ds_active_sub_modules.add(holder)
+            try:
+                yield
+            finally:
+                for weight in weights:
+                    weight.ds_active_sub_modules.discard(holder)
+
+    def backward(self, loss: Tensor) -> None:
+        self.accelerator.backward(loss, scale_wrt_gas=False)  # after the last micro-batch, this also steps
+
+    def save_optimizer(self, folder: Path, model: Model, optimizer: Any) -> None:
+        model.save_checkpoint(str(folder), exclude_frozen_parameters=True)
+
+    def load_optimizer(self, folder: Path, optimizer: Any) -> None:
+        """The engine has loaded it along with the weights."""

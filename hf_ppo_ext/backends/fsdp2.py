@@ -1,0 +1,78 @@
+"""FSDP2: weights, gradients and optimizer state are sharded."""
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import fsdp2_prepare_model
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
+from torch.distributed.tensor import DTensor
+
+from ..config import PPOConfig
+from ..forward.runner import Result
+from ..modeling.parts import Model
+from .replicated import Backend, FrozenRoot
+
+
+class FSDP2(Backend):
+    name = "fsdp2"
+    sharded = True
+
+    def __init__(self, accelerator: Accelerator, args: PPOConfig) -> None:
+        super().__init__(accelerator, args)
+        self.plugin = accelerator.state.fsdp_plugin
+        self.roots: dict[nn.Module, nn.Module] = {}
+        if self.plugin.fsdp_version != 2:
+            raise ValueError("FSDP1 is not supported. Set `fsdp_version: 2`.")
+        if getattr(self.plugin.auto_wrap_policy, "func", self.plugin.auto_wrap_policy) is size_based_auto_wrap_policy:
+            raise ValueError("Size-based FSDP wrapping is not supported. Use TRANSFORMER_BASED_WRAP.")
+
+    def adopt(self, trained: Model) -> None:
+        super().adopt(trained)
+        self.roots.update({trained: trained, trained.policy: trained})
+
+    def place_frozen(self, model: Model) -> None:
+        root = self.roots[model] = FrozenRoot(model)
+        if next(model.parameters(), None) is None:
+            return
+        # The plugin's layer names and checkpointing are meant for the trained model.
+        self.accelerator.state.fsdp_plugin = frozen_plugin = copy.copy(self.plugin)
+        frozen_plugin.transformer_cls_names_to_wrap = None
+        try:
+            fsdp2_prepare_model(self.accelerator, root)
+        finally:
+            self.accelerator.state.fsdp_plugin = self.plugin
+
+    def call(self, model: Model, work: Callable[[], Result]) -> Result:
+        results: list[Result] = []  # kept from the root's hooks, which cast what it returns
+        root = self.roots[model]
+        root(work=lambda: results.append(work()))
+        for module in root.modules():  # without a backward pass, some units would stay gathered
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        return results[0]
+
+    def save_optimizer(self, folder: Path, model: Model, optimizer: Any) -> None:
+        """Each process writes its shard. torch's own formats need a state for every weight, which warm-up lacks."""
+        saved = optimizer.state_dict()
+        saved["state"] = {
+            index: {name: value.to_local() if isinstance(value, DTensor) else value for name, value in state.items()}
+            for index, state in saved["state"].items()
+        }
+        with self.ranks.together():
+            torch.save(saved, folder / f"optimizer_{self.ranks.index}.pt")
+
+    def load_optimizer(self, folder: Path, optimizer: Any) -> None:
+        saved = torch.load(folder / f"optimizer_{self.ranks.index}.pt", map_location="cpu", weights_only=True)
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        for index, state in saved["state"].items():
+            for name, value in state.items():
+                if isinstance(weights[index], DTensor) and isinstance(value, Tensor) and value.ndim:
+                    state[name] = torch.zeros_like(weights[index], dtype=value.dtype)
+                    state[name].to_local().copy_(value)
+        optimizer.load_state_dict(saved)

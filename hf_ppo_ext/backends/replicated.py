@@ -1,0 +1,94 @@
+"""One process, or DDP. The other back ends extend this one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import DynamoBackend
+from torch import Tensor, nn
+
+from ..config import PPOConfig
+from ..distributed.ranks import Ranks
+from ..forward.runner import Result, Runner
+from ..modeling.parts import Model, block_names, is_quantized
+
+
+class Backend(Runner):
+    """Places and runs the models, where every process holds whole weights."""
+
+    name = "replicated"
+
+    def __init__(self, accelerator: Accelerator, args: PPOConfig) -> None:
+        super().__init__(args.local_rollout_forward_batch_size)
+        self.accelerator = accelerator
+        self.args = args
+        self.ranks = Ranks.current(writes=args.should_save)
+
+    def autocast(self) -> AbstractContextManager:
+        return self.accelerator.autocast()
+
+    def most(self, count: int) -> int:
+        return int(self.ranks.max(count)) if self.sharded else count
+
+    def adopt(self, trained: Model) -> None:
+        """Ready the trained model for Trainer's own preparation."""
+        if self.accelerator.mixed_precision == "fp16" and self.name == "replicated" and not self.accelerator.native_amp:
+            # accelerate skips fp16 on a CPU without a word, though torch supports it there.
+            self.accelerator.native_amp = True
+            self.accelerator.scaler = torch.amp.GradScaler("cpu")
+        # Compile the repeated layers in place. The whole module also lays out batches, which cannot be traced.
+        dynamo = self.accelerator.state.dynamo_plugin
+        if dynamo.backend != DynamoBackend.NO:
+            blocks = block_names(trained)
+            if not blocks:
+                raise ValueError("The model names no repeated layers to compile. Turn torch_compile off.")
+            for module in trained.modules():
+                if type(module).__name__ in blocks:
+                    module.compile(**{**dynamo.to_kwargs(), "dynamic": True})
+            dynamo.backend = DynamoBackend.NO
+
+    def place_frozen(self, model: Model) -> None:
+        """Put a reference or reward model where this process can run it."""
+        if not is_quantized(model) and len(set(getattr(model, "hf_device_map", {}).values())) <= 1:
+            model.to(self.accelerator.device)
+
+    def allows_separate_passes(self) -> bool:
+        """Tell whether a step's gradient may come from passes over the critic alone, then the policy alone."""
+        return self.name == "replicated" and self.args.ddp_find_unused_parameters is not False
+
+    @contextmanager
+    def accumulating(self, model: Model, *, last: bool) -> Iterator[None]:
+        """Wrap one micro-batch. Gradients cross processes only after the `last` of a minibatch."""
+        self.accelerator.sync_gradients = last
+        with nullcontext() if last or self.name != "replicated" else self.accelerator.no_sync(model):
+            yield
+
+    def backward(self, loss: Tensor) -> None:
+        self.accelerator.backward(loss)
+
+    def save_optimizer(self, folder: Path, model: Model, optimizer: Any) -> None:
+        with self.ranks.together():
+            if self.ranks.writes:
+                torch.save(optimizer.state_dict(), folder / "optimizer.pt")
+
+    def load_optimizer(self, folder: Path, optimizer: Any) -> None:
+        optimizer.load_state_dict(torch.load(folder / "optimizer.pt", map_location="cpu", weights_only=True))
+
+
+class FrozenRoot(nn.Module):
+    """The outermost sharded unit of a frozen model: calling it gathers the weights outside the layers."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model.requires_grad_(False)
+        self._no_split_modules = block_names(model)
+
+    def forward(self, work: Callable[[], Result]) -> Result:
+        return work()
+
+    def tie_weights(self) -> None:
+        if hasattr(self.model, "tie_weights"):
+            self.model.tie_weights()

@@ -1,0 +1,1 @@
+"""A trained critic, put to use."""

@@ -1,0 +1,174 @@
+"""A published critic, put to use."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
+
+from ..distributed.ranks import Ranks
+from ..forward.passes import forward_scores
+from ..forward.runner import Runner
+from ..modeling.adapter import adapter_for
+from ..modeling.loading import find_tokenizer, hub_keywords
+from ..modeling.parts import Model, has_score_head
+from ..modeling.vocabulary import vocabulary_mismatch
+from ..rollout.builtin import BuiltinEngine
+from ..rollout.engine import SamplingParams
+from ..rollout.prompts import encode_text, token_ids
+from ..rollout.randomness import EpisodeSeeds
+from ..saving.exports import CRITIC_FOLDER
+from ..types import TokenSequence
+
+Text = str | list[dict[str, Any]]  # plain text, or chat messages
+
+
+class TokenValues(NamedTuple):
+    tokens: list[str]  # joined, they give the text
+    values: list[float]  # the value once each token has been read
+
+
+class Critic:
+    """Estimates the return that its policy will collect from a prompt or a partial response.
+
+    Args:
+        model: A decoder with a one-label `score` head.
+        tokenizer: Its tokenizer.
+        batch_size: Sequences in one forward pass.
+    """
+
+    def __init__(self, model: Model, tokenizer: PreTrainedTokenizerBase, batch_size: int = 16) -> None:
+        if not has_score_head(model) or getattr(model.score, "out_features", 1) != 1:
+            raise ValueError("A critic is a decoder with a one-label `score` head, as save_value_model writes it.")
+        self.model, self.tokenizer = model, tokenizer
+        self._runner = Runner(batch_size)
+
+    @classmethod
+    def from_pretrained(cls, name_or_path: str | os.PathLike, batch_size: int = 16, **kwargs: Any) -> "Critic":
+        """Load a critic.
+
+        Args:
+            name_or_path: Its repo or folder, or a policy's folder that has one inside.
+            batch_size: Sequences in one forward pass.
+            kwargs: For transformers' `from_pretrained`.
+
+        Returns:
+            The critic.
+        """
+        name = os.fspath(name_or_path)
+        if os.path.isdir(inner := os.path.join(name, CRITIC_FOLDER)):
+            name = inner
+        if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
+            raise ValueError(f"{name} holds no exported critic. Train with save_value_model=True.")
+        model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **kwargs)
+        if report["missing_keys"]:
+            raise ValueError(f"{name} is not a critic: it has no trained `score` head. Name the critic's repo.")
+        if (tokenizer := find_tokenizer(name, **hub_keywords(kwargs))) is None:
+            raise ValueError(f"{name} has no tokenizer. Use Critic(model, tokenizer).")
+        return cls(model, tokenizer, batch_size)
+
+    def score(self, texts: Text | Sequence[Text]) -> list[float]:
+        """Estimate the return after each text.
+
+        Args:
+            texts: One text or chat, or several. A chat that ends with the assistant is a partial response.
+
+        Returns:
+            One number for each.
+        """
+        return self._last_values(self._encode(texts))
+
+    def token_values(self, texts: Text | Sequence[Text]) -> list[TokenValues]:
+        """Estimate the return after each token of each text.
+
+        Args:
+            texts: One text or chat, or several.
+
+        Returns:
+            For each, its `tokens`, which joined give the text, and their `values`.
+        """
+        sequences = self._encode(texts)
+        values = self._values([TokenSequence(ids, values_at=range(len(ids))) for ids in sequences])
+        return [TokenValues(self._pieces(ids), row.tolist()) for ids, row in zip(sequences, values, strict=True)]
+
+    def generate(
+        self,
+        policy: Model,
+        prompts: Text | Sequence[Text],
+        *,
+        max_new_tokens: int = 64,
+        num_candidates: int = 4,
+        chunk_tokens: int = 4,
+        temperature: float = 0.7,
+        seed: int | None = None,
+    ) -> list[str]:
+        """Continue each prompt: sample several chunks, keep the one of highest value, and repeat until EOS.
+
+        Args:
+            policy: The language model that the critic belongs to.
+            prompts: One text or chat, or several.
+            max_new_tokens: The most tokens in a response.
+            num_candidates: Chunks to choose among. With 1, this is ordinary sampling.
+            chunk_tokens: Tokens in a chunk.
+            temperature: The temperature of sampling.
+            seed: Makes the result repeatable. Default: drawn from torch's generator.
+
+        Returns:
+            The text of each response.
+        """
+        if min(max_new_tokens, num_candidates, chunk_tokens) < 1 or temperature <= 0:
+            raise ValueError("max_new_tokens, num_candidates and chunk_tokens must be at least 1, temperature above 0.")
+        policy = getattr(policy, "pretrained_model", policy)
+        if evidence := vocabulary_mismatch(self.model, None, policy, self.tokenizer):
+            raise ValueError(f"The critic belongs to another policy: {evidence}.")
+        starts = self._encode(prompts, new_tokens=max_new_tokens)
+        responses: list[list[int]] = [[] for _ in starts]
+        seeds = EpisodeSeeds((int(torch.randint(2**31, ())) if seed is None else seed,), Ranks())
+        engine, stop_ids = BuiltinEngine(policy, self._runner), frozenset({self.tokenizer.eos_token_id} - {None})
+        for written in range(0, max_new_tokens, chunk_tokens):
+            rows = [row for row, response in enumerate(responses) if not stop_ids & {*response[-1:]}]
+            stems = [starts[row] + responses[row] for row in rows for _ in range(num_candidates)]
+            params = SamplingParams(min(chunk_tokens, max_new_tokens - written), temperature, stop_ids)
+            chunks = engine.generate(stems, params, seeds.take(len(stems)))
+            values = self._last_values([stem + chunk.tokens for stem, chunk in zip(stems, chunks, strict=True)])
+            for number, row in enumerate(rows):
+                candidates = range(number * num_candidates, (number + 1) * num_candidates)
+                responses[row] += chunks[max(candidates, key=values.__getitem__)].tokens
+        return [self.tokenizer.decode(response, skip_special_tokens=True) for response in responses]
+
+    def _encode(self, texts: Any, new_tokens: int = 0) -> list[list[int]]:
+        is_one = isinstance(texts, str) or (len(texts) > 0 and isinstance(texts[0], dict))
+        window, sequences = adapter_for(self.model).context_window, []
+        for index, text in enumerate([texts] if is_one else texts):
+            what = f"Text {index}"
+            sequences.append(
+                token_ids(encode_text(self.tokenizer, text, what), adapter_for(self.model).vocabulary_size, what)
+            )
+            if window is not None and len(sequences[-1]) + new_tokens > window:
+                raise ValueError(
+                    f"{what} needs {len(sequences[-1]) + new_tokens} positions of the critic's {window}. Shorten it."
+                )
+        return sequences
+
+    def _values(self, sequences: list[TokenSequence]) -> list[Tensor]:
+        offset = getattr(self.model.config, "value_offset", 0.0)
+        return self._runner.values(
+            self.model, lambda batch: forward_scores(self.model, batch)[:, 0] + offset, sequences
+        )
+
+    def _last_values(self, sequences: list[list[int]]) -> list[float]:
+        return [
+            value.item() for value in self._values([TokenSequence(ids, values_at=[len(ids) - 1]) for ids in sequences])
+        ]
+
+    def _pieces(self, ids: list[int]) -> list[str]:
+        """Return what each token adds to the text. Decoding one by one would lose spaces and split characters."""
+        pieces, shown = [], 0
+        for end in range(1, len(ids) + 1):
+            text = self.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+            text = text if end == len(ids) else text.rstrip("\N{REPLACEMENT CHARACTER}")
+            pieces.append(text[shown:])
+            shown = max(shown, len(text))
+        return pieces

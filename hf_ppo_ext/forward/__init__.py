@@ -1,0 +1,1 @@
+"""Forward passes: sequences in, log-probabilities and values out."""

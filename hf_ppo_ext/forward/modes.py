@@ -1,0 +1,66 @@
+"""The mode that every PPO pass runs in. It lasts for the pass only, so users' models stay as they came."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ..modeling.adapter import adapter_for
+from ..modeling.parts import Model
+from .attention import PACKED, packed_config
+
+
+@contextmanager
+def overriding() -> Iterator[Callable[[nn.Module, str, Any], None]]:
+    """Set attributes of modules until the block ends."""
+    with ExitStack() as undo:
+
+        def override(module: nn.Module, name: str, value: Any) -> None:
+            attributes = vars(module)
+            if name in attributes:
+                undo.callback(attributes.__setitem__, name, attributes[name])
+            else:
+                undo.callback(attributes.pop, name)
+            attributes[name] = value
+
+        yield override
+
+
+@contextmanager
+def ppo_mode(model: Model) -> Iterator[None]:
+    """Put the model in eval mode, which silences all dropout, but keep activation checkpointing at work.
+
+    The model then also takes a `PackedBatch`.
+    """
+    with overriding() as override:
+        for module in model.modules():
+            checkpointed = isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing
+            checkpointed = checkpointed and torch.is_grad_enabled()
+            if module.training != checkpointed:
+                override(module, "training", checkpointed)
+            if checkpointed:
+                checkpoint = partial(_checkpoint_in_eval_mode, module, module._gradient_checkpointing_func)
+                override(module, "_gradient_checkpointing_func", checkpoint)
+            if isinstance(module, PreTrainedModel):
+                for layer in adapter_for(module).packable_attention_layers():
+                    if layer.config._attn_implementation != PACKED:
+                        override(layer, "config", packed_config(layer.config))
+        yield
+
+
+def _checkpoint_in_eval_mode(layer: nn.Module, checkpoint: Callable, forward: Callable, *inputs: Any) -> Any:
+    """Checkpoint a layer with `training` off inside it. The flag turns on checkpointing, and in some also dropout."""
+
+    def forward_in_eval_mode(*inputs: Any) -> Any:
+        layer.training = False
+        try:
+            return forward(*inputs)
+        finally:
+            layer.training = True
+
+    return checkpoint(forward_in_eval_mode, *inputs)

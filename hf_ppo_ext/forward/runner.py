@@ -1,0 +1,96 @@
+"""Passes without gradients over any number of sequences, in batches of similar length."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..modeling.parts import Model
+from ..types import TokenSequence
+from .modes import ppo_mode
+from .passes import forward_policy
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+FILLER = TokenSequence([0, 0], [0], [0])
+
+
+def batches_by_length(lengths: Sequence[int], batch_size: int, fill: int = 0) -> list[list[int]]:
+    """Group indices, the longest first. A batch exceeds `batch_size` only while it stays within `fill` tokens."""
+    batches: list[list[int]] = []
+    tokens = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        tokens += lengths[index]
+        if batches and (len(batches[-1]) < batch_size or tokens <= fill):
+            batches[-1].append(index)
+        else:
+            batches.append([index])
+            tokens = lengths[index]
+    return batches
+
+
+class Runner:
+    """Runs models in one process. The distributed back ends extend it."""
+
+    sharded = False
+
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = batch_size
+
+    def autocast(self) -> AbstractContextManager:
+        return nullcontext()
+
+    def sampling(self, policy: Model) -> AbstractContextManager:
+        """Return a context for the many short passes that sampling takes."""
+        return nullcontext()
+
+    def call(self, model: Model, work: Callable[[], Result]) -> Result:
+        """Do `work`, which uses `model`."""
+        return work()
+
+    def most(self, count: int) -> int:
+        """Return how often to run a model that this process needs `count` times. Shards need all to take part."""
+        return count
+
+    def map(
+        self,
+        model: Model,
+        work: Callable[[list[Item]], Sequence[Result]],
+        items: Sequence[Item],
+        lengths: Sequence[int],
+        filler: Item,
+    ) -> list[Result]:
+        """Do `work` on batches of `items`, and return one result for each. `filler` is an item for idle processes."""
+        batches = batches_by_length(lengths, self.batch_size)
+        fillers = self.most(len(batches)) - len(batches)
+        results: dict[int, Result] = {}
+        with torch.no_grad(), ppo_mode(model):
+            for batch in batches:
+                results.update(zip(batch, self.call(model, partial(work, [items[i] for i in batch])), strict=True))
+            for _ in range(fillers):
+                self.call(model, partial(work, [filler]))
+        return [results[index] for index in range(len(items))]
+
+    def values(
+        self, model: Model, forward: Callable[[list[TokenSequence]], Any], sequences: Sequence[TokenSequence]
+    ) -> list[Tensor]:
+        """Return what `forward` gives at each sequence's `values_at`, on the CPU."""
+
+        def work(batch: list[TokenSequence]) -> Sequence[Tensor]:
+            return forward(batch).cpu().split([len(sequence.values_at) for sequence in batch])
+
+        return self.map(model, work, sequences, [sequence.length for sequence in sequences], FILLER)
+
+    def logprobs(self, policy: Model, sequences: Sequence[TokenSequence], temperature: float) -> list[Tensor]:
+        """Return the log-probabilities at each sequence's `logprobs_at`, on the CPU."""
+
+        def work(batch: list[TokenSequence]) -> Sequence[Tensor]:
+            logprobs: Any = forward_policy(policy, batch, temperature).logprobs
+            return logprobs.cpu().split([len(sequence.logprobs_at) for sequence in batch])
+
+        with self.autocast():
+            return self.map(policy, work, sequences, [sequence.length for sequence in sequences], FILLER)

@@ -1,0 +1,1 @@
+"""What depends on a model's family, and loading and copying models."""

@@ -1,0 +1,41 @@
+"""Questions about a model whose answer does not depend on its family."""
+
+from typing import Protocol, TypeAlias
+
+from peft import PeftModel
+from torch import nn
+from transformers import PreTrainedModel
+
+Model: TypeAlias = PreTrainedModel | PeftModel
+
+
+class ScoreModule(Protocol):
+    """A home-made reward model or critic: a `score` head on the backbone that `base_model_prefix` names."""
+
+    base_model_prefix: str
+    score: nn.Module
+
+
+def base_of(model: Model) -> Model:
+    """Return the model under a PEFT wrapper. Its layers still carry the adapter."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def has_score_head(model: Model) -> bool:
+    base = base_of(model)
+    return hasattr(base, "score") and hasattr(base, getattr(base, "base_model_prefix", ""))
+
+
+def is_compiled(model: Model) -> bool:
+    return any(module._compiled_call_impl is not None for module in model.modules())
+
+
+def is_quantized(model: Model) -> bool:
+    return bool(getattr(base_of(model), "is_quantized", False))
+
+
+def block_names(*models: nn.Module) -> list[str]:
+    """List the class names of the repeated layers, which are the units of sharding and compilation."""
+    modules = [module for model in models for module in model.modules()]
+    declared = {name for module in modules for name in getattr(module, "_no_split_modules", None) or ()}
+    return sorted(declared & {type(module).__name__ for module in modules})

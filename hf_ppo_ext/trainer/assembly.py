@@ -1,0 +1,155 @@
+"""From what a user hands to the trainer to a policy, a critic and a reference that do not disturb each other."""
+
+import copy
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel, get_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..config import PPOConfig
+from ..modeling.adapter import refuse_unsupported_peft, refuse_unsupported_policy
+from ..modeling.copies import critic_on, duplicate, frozen_snapshot, merged_copy, shares_weights
+from ..modeling.loading import find_tokenizer, hub_keywords, load_policy, source_name
+from ..modeling.parts import Model, base_of, has_score_head, is_quantized
+from ..modeling.vocabulary import vocabulary_mismatch
+from ..models.value_head import AutoModelForCausalLMWithValueHead, ValueHead
+from ..rewards.models import RewardModel
+
+
+def open_policy(model: Any, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> tuple[Model, ValueHead | None, Any]:
+    """Return the language model, the value head that shares its backbone if there is one, and the tokenizer."""
+    if model is None:
+        raise ValueError("Pass the policy as `model`: a causal language model or its id.")
+    keywords = args.model_init_kwargs if isinstance(args.model_init_kwargs, dict) else {}
+    name, head = None, None
+    if isinstance(model, str | os.PathLike):
+        name = os.fspath(model)
+        model = load_policy(name, **keywords)
+    elif keywords:
+        raise ValueError("model_init_kwargs only applies to a `model` given by id. Remove it.")
+    if isinstance(model, AutoModelForCausalLMWithValueHead):
+        model, head = model.pretrained_model, model.v_head
+    refuse_unsupported_policy(model)
+
+    if tokenizer is None:
+        source = {**hub_keywords(keywords), "trust_remote_code": keywords.get("trust_remote_code")}
+        tokenizer = find_tokenizer(name or "", **source) or find_tokenizer(source_name(model), **source)
+    if not hasattr(tokenizer, "get_vocab"):
+        raise ValueError("Pass the policy's text tokenizer as `processing_class`.")
+    return model, head, tokenizer
+
+
+def check_adapters(policy: Model, peft_config: Any, value_peft_config: Any, args: PPOConfig) -> None:
+    for name, config in (("peft_config", peft_config), ("value_peft_config", value_peft_config)):
+        if config is not None:
+            if not isinstance(config, PeftConfig):
+                raise TypeError(f"{name} must be a PeftConfig such as LoraConfig, but is a {type(config).__name__}.")
+            refuse_unsupported_peft(config)
+    if isinstance(policy, PeftModel):
+        if peft_config is not None:
+            raise ValueError("The model already has an adapter. Remove peft_config, or call merge_and_unload() first.")
+        adapters = list(policy.peft_config)
+    elif any(isinstance(module, BaseTunerLayer) for module in policy.modules()):
+        raise ValueError(
+            "The model has adapter layers, but is no PeftModel. If an earlier trainer put them in, load the model "
+            "again or pass that trainer's policy_model. Else use PeftModel.from_pretrained(..., is_trainable=True)."
+        )
+    else:
+        adapters = [] if peft_config is None else [args.model_adapter_name or "default"]
+        if peft_config is None and is_quantized(policy):
+            raise ValueError("Quantized weights cannot be trained. Pass a peft_config to train an adapter on them.")
+    for setting in ("model_adapter_name", "ref_adapter_name"):
+        if getattr(args, setting) not in (None, *adapters):
+            raise ValueError(f"{setting}={getattr(args, setting)!r} is not among the model's adapters: {adapters}.")
+
+
+def adapt_policy(policy: Model, peft_config: Any, args: PPOConfig) -> Model:
+    if peft_config is not None:
+        policy = get_peft_model(policy, peft_config, args.model_adapter_name or "default")
+    elif args.model_adapter_name is not None:
+        policy.set_adapter(args.model_adapter_name)
+    if not any(parameter.requires_grad for parameter in policy.parameters()):
+        raise ValueError("The policy has no trainable weights. Load an adapter with is_trainable=True.")
+    return policy
+
+
+def refuse_other_vocabulary(role: str, model: Model, policy: Model, tokenizer: PreTrainedTokenizerBase) -> None:
+    name = source_name(model)
+    own_tokenizer = None if name == source_name(policy) else find_tokenizer(name)
+    if evidence := vocabulary_mismatch(model, own_tokenizer, policy, tokenizer):
+        raise ValueError(f"{role} must share the policy's tokenizer, but {evidence}. Pass {role}=None for a copy.")
+
+
+def choose_critic(
+    value_model: Model,
+    shared_head: ValueHead | None,
+    value_peft_config: Any,
+    policy: Model,
+    tokenizer: PreTrainedTokenizerBase,
+    rewards: Sequence[RewardModel],
+) -> Model:
+    """Return the shared head, the user's critic, or a copy of a reward model or else of the policy's backbone."""
+    if shared_head is not None:
+        if value_model is not None or value_peft_config is not None:
+            raise ValueError("The model's value head is the critic. Remove value_model and value_peft_config.")
+        shared_head.summary.bias.requires_grad_(False)  # the exported classifier has no place for one
+        return shared_head
+    starts = [reward.model for reward in rewards if reward.shares_tokenizer and len(reward.labels) == 1]
+    if value_model is None and not starts:
+        critic = critic_on(merged_copy(policy))
+    elif value_model is None and not isinstance(base_of(starts[0]), PreTrainedModel):
+        critic = duplicate(starts[0]).requires_grad_(True)
+    elif value_model is None:
+        critic = merged_copy(starts[0])
+        for weight in critic.parameters():  # a reward model is often loaded in a dtype too coarse to train
+            weight.data = weight.data.to(torch.promote_types(weight.dtype, policy.get_input_embeddings().weight.dtype))
+    else:
+        if not isinstance(value_model, nn.Module) or not has_score_head(value_model):
+            raise ValueError(
+                "value_model needs a `base_model_prefix` and a `score` head, as a decoder loaded with "
+                "AutoModelForSequenceClassification(..., num_labels=1) has."
+            )
+        if (labels := getattr(base_of(value_model).score, "out_features", 1)) != 1:
+            raise ValueError(f"value_model has {labels} labels, and a critic needs one. Load it with num_labels=1.")
+        refuse_other_vocabulary("value_model", value_model, policy, tokenizer)
+        is_reward = any(shares_weights(value_model, reward.model) for reward in rewards)
+        critic = duplicate(value_model) if is_reward else value_model
+        if not any(weight.requires_grad for weight in critic.parameters()):
+            raise ValueError("value_model has no trainable weights. Call value_model.requires_grad_(True).")
+
+    if value_peft_config is not None:
+        if isinstance(critic, PeftModel) or not isinstance(critic, PreTrainedModel):
+            raise ValueError("value_peft_config needs a transformers sequence classifier that has no adapter yet.")
+        adapter = copy.deepcopy(value_peft_config)
+        adapter.task_type = "SEQ_CLS"  # which trains the `score` head in full
+        critic = get_peft_model(critic, adapter)
+    return critic
+
+
+def check_reference(ref_model: Model, policy: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> Model:
+    """Return the user's reference without any value head, or None."""
+    if isinstance(ref_model, AutoModelForCausalLMWithValueHead):
+        ref_model = ref_model.pretrained_model
+    if ref_model is None:
+        return None
+    refuse_unsupported_policy(ref_model)
+    if shares_weights(policy, ref_model):
+        raise ValueError("ref_model is the policy, or shares its weights. Pass ref_model=None for a frozen copy.")
+    if args.ref_adapter_name is not None:
+        raise ValueError("Both ref_model and ref_adapter_name name the reference. Keep one.")
+    refuse_other_vocabulary("ref_model", ref_model, policy, tokenizer)
+    return ref_model
+
+
+def choose_reference(ref_model: Model, policy: Model, args: PPOConfig, *, sharded: bool) -> Model:
+    if args.kl_coef == 0 and args.kl_loss_coef == 0:
+        return None
+    if ref_model is not None:
+        return ref_model
+    # A sharded weight belongs to one model.
+    return frozen_snapshot(policy, adapter=args.ref_adapter_name, share_base=not sharded)

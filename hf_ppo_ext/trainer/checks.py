@@ -1,0 +1,99 @@
+"""Early refusals of trainer arguments that do not fit together."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from transformers import Trainer
+
+from ..config import PPOConfig
+from ..config_checks import refuse_old_keywords
+from ..models.wrapper import PolicyAndValueWrapper
+from ..rollout.datasets import count_rows, is_stream, rows_to_check
+from ..rollout.prompts import PromptEncoder
+
+
+def refuse_keywords(args: Any, keywords: Mapping[str, Any]) -> None:
+    refuse_old_keywords("PPOTrainer", keywords)
+    if keywords:
+        raise TypeError(f"PPOTrainer got unexpected keywords: {', '.join(sorted(keywords))}.")
+    if not isinstance(args, PPOConfig):
+        kind = f"{type(args).__module__}.{type(args).__name__}"
+        raise TypeError(f"The first parameter, `args`, must be an hf_ppo_ext.PPOConfig, but is a {kind}.")
+
+
+def warn_of_unused_overrides(trainer_class: type) -> None:
+    for name in ("compute_loss", "prediction_step"):
+        if getattr(trainer_class, name) is not getattr(Trainer, name):
+            warnings.warn(
+                f"{trainer_class.__name__}.{name} is never called, since PPO has no labels. Override compute_rewards, "
+                "compute_advantages, compute_policy_loss or compute_value_loss instead.",
+                stacklevel=3,
+            )
+
+
+def check_wiring(args: PPOConfig, has_reward: bool, rollout_func: Any, train_dataset: Any, eval_dataset: Any) -> None:
+    if not has_reward and (args.eval_strategy != "no" or args.eval_on_start):
+        raise ValueError("Evaluation needs a reward_model or reward_funcs to score with.")
+    if args.eval_on_start and eval_dataset is None:
+        raise ValueError("eval_on_start needs an eval_dataset.")
+    if args.importance_weight_cap is not None and rollout_func is None:
+        raise ValueError("importance_weight_cap corrects for an outside sampler. Pass a rollout_func, or remove it.")
+    if args.generate_completions_strategy in ("steps", "epoch") and train_dataset is None and eval_dataset is None:
+        raise ValueError("Sampled completions need prompts. Pass an eval_dataset.")
+    if args.kl_target is not None and args.kl_horizon <= args._batch_sizes()["batch_size"] / 5:
+        raise ValueError("kl_horizon counts episodes, and one rollout would take kl_coef below 0. Raise it.")
+
+
+def check_datasets(encoder: PromptEncoder, train_dataset: Any, eval_dataset: Any, args: PPOConfig) -> None:
+    if isinstance(train_dataset, str | Mapping):
+        raise TypeError("train_dataset must be one dataset of rows, such as load_dataset(name, split='train').")
+    if train_dataset is not None and is_stream(train_dataset) and args.dataloader_num_workers:
+        raise ValueError("Workers would reorder or repeat a stream's prompts. Set dataloader_num_workers=0.")
+    held_out = eval_dataset if isinstance(eval_dataset, dict) else {"": eval_dataset}
+    named = {f"eval_dataset[{name!r}]" if name else "eval_dataset": dataset for name, dataset in held_out.items()}
+    for name, dataset in {"train_dataset": train_dataset, **named}.items():
+        if dataset is None:
+            continue
+        if count_rows(dataset) == 0:
+            raise ValueError(f"{name} has no rows.")
+        encoder.encode(rows_to_check(dataset), name)
+
+
+def check_optimizer(optimizer: Any, networks: PolicyAndValueWrapper, args: PPOConfig) -> None:
+    if optimizer is None:
+        return
+    if args.deepspeed_plugin is not None:
+        raise ValueError("DeepSpeed builds the optimizer itself. Remove `optimizers`, and set `optim`.")
+    if args.value_learning_rate is not None:
+        raise ValueError("Set the critic's rate in a parameter group of your optimizer, not in value_learning_rate.")
+    held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    trained = {
+        role: any(id(weight) in held for weight in model.parameters() if weight.requires_grad)
+        for role, model in (("policy", networks.policy), ("critic", networks.value_model))
+    }
+    advice = "Build the models and their adapters before the optimizer, and pass them in"
+    if not any(trained.values()):
+        raise ValueError(f"The optimizer holds no weight that is trained. {advice}.")
+    for role in (role for role in trained if not trained[role]):
+        warnings.warn(f"The optimizer holds no weight of the {role}, which will not train. {advice}.", stacklevel=1)
+
+
+def check_generation_keywords(
+    keywords: Mapping[str, Any], max_new_tokens: int | None, args: PPOConfig, stop_ids: Collection[int]
+) -> None:
+    """Accept only keywords that spell out our own sampling, as old scripts do. Others would bias the ratio."""
+    if max_new_tokens is not None and max_new_tokens < 1:
+        raise ValueError(f"max_new_tokens must be at least 1, but is {max_new_tokens}.")
+    ours: dict[str, list[Any]] = {"do_sample": [True], "top_k": [0, None], "top_p": [1, None], "min_length": [-1, 0]}
+    ours |= {"temperature": [args.temperature], "eos_token_id": [*stop_ids] if stop_ids else [None, -1]}
+    instead = {
+        "temperature": "Set `temperature` in PPOConfig",
+        "eos_token_id": "Set `stop_token_id` in PPOConfig",
+        "batch_size": "Set `local_rollout_forward_batch_size` in PPOConfig",
+        "length_sampler": "Pass `max_new_tokens`",
+    }
+    for name, value in keywords.items():
+        if name != "pad_token_id" and value not in ours.get(name, ()):  # responses come without padding
+            advice = instead.get(name, "PPO samples from the plain tempered distribution, so remove it")
+            raise TypeError(f"generate() does not take {name}={value!r}. {advice}.")

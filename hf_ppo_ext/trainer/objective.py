@@ -1,0 +1,95 @@
+"""What an update minimises: the two loss hooks and the regularisers, as a micro-batch's share of their means."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..algorithm.kl import estimate_kl
+from ..algorithm.losses import importance_weights, loss_weights
+from ..algorithm.statistics import Total
+from ..config import PPOConfig
+from ..reporting.metrics import DEVIATION
+from ..types import Experience, PolicyBatch, TokenLoss, TokenOutputs, ValueBatch
+
+Terms = dict[str, Tensor]  # `loss` and the metrics
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Hands micro-batches of `experience` to the loss hooks, and weighs what they return."""
+
+    experience: Experience
+    args: PPOConfig
+    compute_policy_loss: Callable[[PolicyBatch], TokenLoss | Tensor]
+    compute_value_loss: Callable[[ValueBatch], TokenLoss | Tensor]
+
+    def weights(self, minibatch: Tensor, total: Total) -> Tensor:
+        """Return `[2, episodes, tokens]` weights of the policy's and the critic's terms.
+
+        Each half sums to 1 over the minibatch on all processes, so its split into micro-batches changes no result.
+        """
+        rollout = self.experience.rollout
+        weights = torch.zeros(2, *rollout.policy_mask.shape)
+        for half, mask in zip(weights, (rollout.policy_mask, rollout.value_mask), strict=True):
+            half[minibatch] = loss_weights(mask[minibatch], self.args.loss_aggregation, total)
+        return weights
+
+    def terms(self, new: TokenOutputs, rows: Tensor, weights: Tensor) -> Terms:
+        """Return the weighted terms of the episodes in `rows`, for whichever networks gave the outputs `new`."""
+        value = {} if new.values is None else self._value_terms(new.values, rows, weights[1, rows])
+        if new.logprobs is None or new.entropy is None:
+            return value
+        policy = self._policy_terms(new.logprobs, new.entropy, rows, weights[0, rows])
+        return value | policy | {"loss": policy["loss"] + value.get("loss", 0)}
+
+    def _value_terms(self, values: Tensor, rows: Tensor, weights: Tensor) -> Terms:
+        experience, mask = self.experience, self.experience.rollout.value_mask[rows]
+        old_values, returns = (tensor[rows].to(values.device) for tensor in (experience.old.values, experience.returns))
+        batch = ValueBatch(mask.to(values.device), _unflatten(values, mask), old_values, returns)
+        loss, metrics = _checked(self.compute_value_loss(batch), mask, "compute_value_loss")
+        terms = _weighted_sums({"loss/value_avg": loss, **metrics}, weights.to(values.device))
+        return {"loss": self.args.vf_coef * terms["loss/value_avg"], **terms}
+
+    def _policy_terms(self, logprobs: Tensor, entropy: Tensor, rows: Tensor, weights: Tensor) -> Terms:
+        args, old, device = self.args, self.experience.old, logprobs.device
+        mask = self.experience.rollout.policy_mask[rows]
+        batch = PolicyBatch(
+            mask=mask.to(device),
+            logprobs=_unflatten(logprobs, mask),
+            entropy=_unflatten(entropy, mask),
+            old_logprobs=old.logprobs[rows].to(device),
+            ref_logprobs=None if old.ref_logprobs is None else old.ref_logprobs[rows].to(device),
+            advantages=self.experience.advantages[rows].to(device),
+        )
+        loss, metrics = _checked(self.compute_policy_loss(batch), mask, "compute_policy_loss")
+        if (cap := args.importance_weight_cap) is not None:
+            loss = loss * importance_weights(old.logprobs[rows], old.sampler_logprobs[rows], cap).to(device)
+        log_ratio = (batch.logprobs - batch.old_logprobs).detach()
+        per_token = {"loss/policy_avg": loss, "policy/entropy_avg": batch.entropy, **metrics}
+        per_token |= {"policy/approxkl_avg": log_ratio.square() / 2, "val/ratio": log_ratio.exp()}
+        if args.entropy_coef:
+            loss = loss - args.entropy_coef * batch.entropy
+        if args.kl_loss_coef and batch.ref_logprobs is not None:
+            per_token["loss/kl_avg"] = estimate_kl(batch.logprobs, batch.ref_logprobs, "k3")
+            loss = loss + args.kl_loss_coef * per_token["loss/kl_avg"]
+        terms = _weighted_sums({"loss": loss, **per_token}, weights.to(device))
+        return terms | {DEVIATION: log_ratio.expm1().abs().max()}
+
+
+def _unflatten(flat: Tensor, mask: Tensor) -> Tensor:
+    """Put `flat` at the positions that `mask`, on the CPU, keeps. Boolean indexing would wait for the device."""
+    index = mask.flatten().nonzero()[:, 0].to(flat.device)
+    return flat.new_zeros(mask.numel()).index_copy(0, index, flat).view(mask.shape)
+
+
+def _checked(result: TokenLoss | Tensor, mask: Tensor, hook: str) -> TokenLoss:
+    loss, metrics = TokenLoss(result) if isinstance(result, Tensor) else result
+    if any(tensor.shape != mask.shape for tensor in (loss, *metrics.values())):
+        raise ValueError(f"{hook} must return one term per token, shaped like batch.mask. The trainer averages them.")
+    return TokenLoss(loss, metrics)
+
+
+def _weighted_sums(per_token: Mapping[str, Tensor], weights: Tensor) -> Terms:
+    return {name: (torch.where(weights > 0, tensor, 0) * weights).sum() for name, tensor in per_token.items()}

@@ -1,0 +1,109 @@
+"""The optimise stage: PPO's epochs, minibatches and micro-batches over one rollout."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean, variance
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..backends.replicated import Backend
+from ..config import PPOConfig
+from ..forward.cpu import tokens_to_fill
+from ..forward.modes import ppo_mode
+from ..forward.passes import forward_policy
+from ..forward.runner import batches_by_length
+from ..models.wrapper import PolicyAndValueWrapper
+from ..reporting.metrics import DEVIATION
+from ..rollout.randomness import Purpose
+from ..types import TokenOutputs, TokenSequence
+from .objective import Objective, Terms
+
+Forward = Callable[[list[TokenSequence]], TokenOutputs]
+
+
+@dataclass(frozen=True)
+class OptimizerLoop:
+    """Takes every optimizer step of an update but the last, whose gradient it leaves for Trainer.
+
+    Attributes:
+        wrapped: `networks` inside DDP or a DeepSpeed engine.
+        update: How many updates came before this one.
+    """
+
+    networks: PolicyAndValueWrapper
+    wrapped: nn.Module
+    backend: Backend
+    args: PPOConfig
+    optimizer_step: Callable[[], None]
+    update: int
+
+    def run(self, objective: Objective) -> dict[str, float]:
+        """Minimise `objective`, and return its metrics, averaged over the optimizer steps."""
+        steps: list[dict[str, float]] = []
+        with torch.enable_grad(), ppo_mode(self.networks):
+            for minibatch in self._minibatches(len(objective.experience.rollout)):
+                if steps:
+                    self.optimizer_step()
+                steps.append(self._reduce(self._accumulate_gradient(objective, minibatch)))
+                if steps[-1].get("policy/approxkl_avg", 0) > (self.args.max_approx_kl or math.inf):
+                    break
+        metrics = {name: fmean(step[name] for step in steps) for name in steps[0]}
+        metrics["optimizer_steps"] = len(steps)
+        if DEVIATION in metrics:
+            metrics[DEVIATION] = steps[0][DEVIATION]
+            metrics["val/ratio_var"] = variance(step["val/ratio"] for step in steps) if len(steps) > 1 else 0.0
+        return metrics
+
+    def _minibatches(self, episodes: int) -> Iterator[Tensor]:
+        shuffle = np.random.default_rng([self.args.seed, Purpose.MINIBATCHES, self.update, self.backend.ranks.index])
+        for _ in range(self.args.num_ppo_epochs):
+            yield from torch.from_numpy(shuffle.permutation(episodes)).tensor_split(self.args.num_mini_batches)
+
+    def _forwards(self) -> list[Forward]:
+        """List the passes over a micro-batch. Where critic and policy take turns, only one holds activations."""
+        networks, temperature = self.networks, self.args.temperature
+        if self.update < self.args.value_warmup_steps:
+            return [networks.forward_critic]
+        if networks.shares_backbone or not self.backend.allows_separate_passes():
+            return [partial(networks.forward_both, temperature=temperature)]
+        return [networks.forward_critic, partial(forward_policy, networks.policy, temperature=temperature)]
+
+    def _accumulate_gradient(self, objective: Objective, minibatch: Tensor) -> list[Terms]:
+        """Run forward and backward over the minibatch, and return the terms of each pass."""
+        sequences, ranks = objective.experience.rollout.sequences, self.backend.ranks
+        weights = objective.weights(minibatch, ranks.sum)
+        lengths = [sequences[row].length for row in minibatch]
+        size, networks = self.args.per_device_train_batch_size, self.networks
+        models = [networks.policy] if networks.shares_backbone else [networks.policy, networks.value_model]
+        fill = tokens_to_fill(models, size, max(lengths)) if self.backend.accelerator.device.type == "cpu" else 0
+        micro_batches = [(minibatch[rows], 1) for rows in batches_by_length(lengths, size, fill)]
+        # Most back ends communicate in every pass, so a process with fewer runs fillers that count for nothing.
+        micro_batches += [(minibatch[:1], 0)] * (int(ranks.max(len(micro_batches))) - len(micro_batches))
+        passes, results = list(itertools.product(self._forwards(), micro_batches)), []
+        for number, (forward, (rows, counts)) in enumerate(passes, start=1):
+            with self.backend.accumulating(self.wrapped, last=number == len(passes)):
+                outputs = self.wrapped(work=partial(self._forward, forward, [sequences[row] for row in rows]))
+                terms = objective.terms(outputs, rows, weights)
+                self.backend.backward(terms["loss"] * counts * ranks.size)  # back ends take the mean
+            results.append({name: term.detach() * counts for name, term in terms.items()})
+        return results
+
+    def _forward(self, forward: Forward, sequences: list[TokenSequence]) -> TokenOutputs:
+        device = self.backend.accelerator.device  # and a copy, since FSDP warns of an output that is a view
+        return TokenOutputs(*(None if part is None else part.to(device, copy=True) for part in forward(sequences)))
+
+    def _reduce(self, passes: list[Terms]) -> dict[str, float]:
+        """Sum the terms of one optimizer step over its passes on all processes."""
+        names = dict.fromkeys(name for terms in passes for name in terms)
+        stacked = {name: torch.stack([terms[name] for terms in passes if name in terms]) for name in names}
+        ranks, deviations = self.backend.ranks, stacked.pop(DEVIATION, None)
+        totals = ranks.sum(torch.stack([parts.sum() for parts in stacked.values()]))
+        metrics = dict(zip(stacked, totals.tolist(), strict=True))
+        if not math.isfinite(metrics["loss"]):
+            raise FloatingPointError("The loss is not finite. Lower the learning rate, or set max_grad_norm.")
+        return metrics if deviations is None else metrics | {DEVIATION: ranks.max(deviations.max().item())}

@@ -1,0 +1,455 @@
+"""PPOTrainer: one update, and the hooks that change it."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase, TrainerCallback, set_seed
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+
+from ..algorithm.advantages import at_last_token, generalized_advantages, length_adaptive_lambda, move_to_unmasked
+from ..algorithm.losses import policy_loss, value_loss
+from ..algorithm.statistics import Moments, whiten
+from ..backends import choose_backend
+from ..config import PPOConfig
+from ..modeling.adapter import adapter_for
+from ..modeling.parts import Model, ScoreModule
+from ..models.value_head import AutoModelForCausalLMWithValueHead
+from ..models.wrapper import PolicyAndValueWrapper
+from ..reporting import completions
+from ..reporting.metrics import DEVIATION, EvalMetrics, MetricWindow, PhaseTimer, RatioCheck, rollout_metrics
+from ..reporting.trackers import Trackers
+from ..rewards.scorer import Scorer
+from ..rewards.scores import ScoreScaler, check_scores
+from ..rollout.builtin import BuiltinEngine
+from ..rollout.collector import Collector
+from ..rollout.datasets import Row, count_rows, evaluation_loader
+from ..rollout.prompts import PromptEncoder
+from ..saving.exports import Exporter
+from ..types import Experience, PolicyBatch, Rollout, RolloutEvaluation, Scores, TokenLoss, ValueBatch
+from . import assembly
+from .bridge import TrainerBridge
+from .checks import (
+    check_datasets,
+    check_generation_keywords,
+    check_optimizer,
+    check_wiring,
+    refuse_keywords,
+    warn_of_unused_overrides,
+)
+from .evaluator import RolloutEvaluator, check_per_token
+from .objective import Objective
+from .optimizer_loop import OptimizerLoop
+from .storage import Storage
+
+FIXED_MODELS = ("policy_model", "value_model", "ref_model", "reward_model")
+
+
+class PPOTrainer(TrainerBridge):
+    """Proximal Policy Optimization for causal language models. The positional parameters are TRL 1.12's.
+
+    Args:
+        args: The settings.
+        processing_class: The policy's tokenizer. Default: the one stored with the policy.
+        model: The policy: a causal language model, its id, or an `AutoModelForCausalLMWithValueHead`.
+        ref_model: The reference of the KL penalty. Default: the policy as it is now.
+        reward_model: A sequence classifier, or a module with `base_model_prefix` and `score`.
+        train_dataset: Rows with `input_ids`, or with a `prompt` of text or chat messages.
+        value_model: The critic. Default: a copy of the reward model if that shares the tokenizer, else of the
+            policy's backbone with a zeroed head.
+        data_collator: Makes `input_ids`, and optionally `attention_mask`, from a list of rows.
+        eval_dataset: Held-out rows, or a dict of such sets.
+        optimizers: An optimizer over the policy and the critic, and a scheduler.
+        callbacks: Trainer callbacks.
+        peft_config: An adapter to put on the policy.
+        reward_funcs: One or a list of reward functions, models or model ids, as for `GRPOTrainer`.
+        reward_processing_classes: For each reward source, its own tokenizer or None.
+        rollout_func: `rollout_func(prompts, trainer)` samples in the trainer's place, as for `GRPOTrainer`.
+        value_peft_config: An adapter to put on the critic.
+    """
+
+    def __init__(
+        self,
+        args: PPOConfig | None = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        model: Model | AutoModelForCausalLMWithValueHead | str | os.PathLike | None = None,
+        ref_model: Model | None = None,
+        reward_model: Model | ScoreModule | str | None = None,
+        train_dataset: Any = None,
+        value_model: Model | ScoreModule | None = None,
+        data_collator: Callable | None = None,
+        eval_dataset: Any = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        callbacks: list[TrainerCallback] | None = None,
+        peft_config: PeftConfig | None = None,
+        *,
+        reward_funcs: Any = None,
+        reward_processing_classes: Any = None,
+        rollout_func: Callable | None = None,
+        value_peft_config: PeftConfig | None = None,
+        **old_keywords: Any,
+    ) -> None:
+        args = PPOConfig() if args is None else args
+        refuse_keywords(args, old_keywords)
+        warn_of_unused_overrides(type(self))
+        set_seed(args.seed)
+
+        # Check what can be checked before an adapter is put into the user's model.
+        policy, shared_head, tokenizer = assembly.open_policy(model, processing_class, args)
+        assembly.check_adapters(policy, peft_config, value_peft_config, args)
+        ref_model = assembly.check_reference(ref_model, policy, tokenizer, args)
+        self.scorer = Scorer(reward_model, reward_funcs, reward_processing_classes, policy, tokenizer, args)
+        check_wiring(args, bool(self.scorer.sources), rollout_func, train_dataset, eval_dataset)
+        id_readers = [source.model for source in self.scorer.models if source.reads_ids]
+        windows = [
+            adapter_for(m).context_window for m in (policy, value_model, ref_model, *id_readers) if m is not None
+        ]
+        encoder = PromptEncoder(
+            tokenizer,
+            adapter_for(policy).vocabulary_size,
+            min(filter(None, windows), default=None),
+            args.response_length,
+            args.max_prompt_length,
+            data_collator,
+            args.chat_template_kwargs if isinstance(args.chat_template_kwargs, dict) else {},
+        )
+        check_datasets(encoder, train_dataset, eval_dataset, args)
+        args._derive(None if train_dataset is None else count_rows(train_dataset))
+        critic = assembly.choose_critic(
+            value_model, shared_head, value_peft_config, policy, tokenizer, self.scorer.models
+        )
+        policy = assembly.adapt_policy(policy, peft_config, args)
+
+        networks = PolicyAndValueWrapper(policy, critic, tokenizer)
+        check_optimizer(optimizers[0], networks, args)
+        super().__init__(
+            networks, args, data_collator, None, eval_dataset, tokenizer, callbacks=callbacks, optimizers=optimizers
+        )
+        self.train_dataset = train_dataset  # Trainer would demand max_steps of a stream, and total_episodes will do
+
+        frozen = [source.model for source in self.scorer.models]
+        backend = choose_backend(self.accelerator, args, [policy, critic, *frozen, ref_model])
+        exporter = Exporter(policy, critic, tokenizer, backend.ranks, args.save_value_model, args.max_shard_size)
+        reference = assembly.choose_reference(ref_model, policy, args, sharded=backend.sharded)
+        backend.adopt(networks)
+        for frozen_model in dict.fromkeys(m for m in (reference, *frozen) if m is not None):
+            backend.place_frozen(frozen_model)
+
+        outside = None if rollout_func is None else lambda prompts: rollout_func(prompts, self)
+        self.collector = Collector(BuiltinEngine(policy, backend), encoder, backend.ranks, args, outside)
+        self.evaluator = RolloutEvaluator(networks, reference, backend, args)
+        self.scaler = ScoreScaler(args.normalize_scores, args.score_clip)
+        self._window, self._timer, self._ratio_check = MetricWindow(), PhaseTimer(), RatioCheck()
+        self.attach(backend, Storage(args, exporter, reference if ref_model is None else None, backend))
+        self._trackers = Trackers(self.callback_handler, self.storage.facts.git)
+        self.add_callback(self._trackers)
+        self.add_callback(completions.CompletionsSchedule(lambda: self.generate_completions(sampling=True)))
+        set_seed(args.seed + args.process_index)  # for users' functions that draw random numbers
+
+        self.policy_model, self.value_model = policy, critic
+        self.is_peft_model = isinstance(policy, PeftModel)
+        self.ref_model = None if self.is_peft_model and ref_model is None else reference
+        self.reward_model = frozen[0] if frozen else None
+        self.stop_token_id = tokenizer.eos_token_id if args.stop_token == "eos" else args.stop_token_id
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in FIXED_MODELS and vars(self).get(name, value) is not value:  # the new model would be ignored
+            raise AttributeError(f"{name} cannot be replaced. Build a new PPOTrainer with it.")
+        super().__setattr__(name, value)
+
+    # One update
+
+    def run_update(self, rows: list[Row]) -> Mapping[str, float]:
+        """Generate, score and learn from one rollout. Trainer's loop calls this once per step.
+
+        Args:
+            rows: This process's dataset rows, each with its index.
+
+        Returns:
+            The update's metrics.
+        """
+        self.collector.begin_update(self.state.global_step)
+        with self._timer("sample"):
+            rollout = self.collector.collect(rows, "train_dataset")
+        with self._timer("score"):
+            scores = self.scorer.score(rollout, self.state, self.backend)
+        return self._learn(rollout, scores)
+
+    def _learn(self, rollout: Rollout, scores: Scores) -> dict[str, float]:
+        args, ranks, update = self.args, self.backend.ranks, self.state.global_step
+        with self._timer("appraise"):
+            old = self.evaluator.evaluate(rollout)
+            self.scaler.observe(scores, ranks.sum)
+            rewards = self.compute_rewards(rollout, self.scaler.scale(scores), old)
+            check_per_token({"compute_rewards": rewards}, rollout, ranks)
+            if args.whiten_rewards:
+                rewards = self.whiten(rewards, rollout.value_mask, keep_mean=True)
+            advantages, returns = self.compute_advantages(rollout, rewards, old)
+            check_per_token({"compute_advantages": advantages, "compute_advantages (returns)": returns}, rollout, ranks)
+        with self._timer("optimise"):
+            experience = Experience(rollout, old, advantages, returns)
+            loop = OptimizerLoop(self.model, self.model_wrapped, self.backend, args, self.optimizer_step, update)
+            metrics = loop.run(Objective(experience, args, self.compute_policy_loss, self.compute_value_loss))
+        return self._report(experience, scores, metrics)
+
+    def _report(self, experience: Experience, scores: Scores, metrics: dict[str, float]) -> dict[str, float]:
+        rollout, ranks = experience.rollout, self.backend.ranks
+        metrics = metrics | rollout_metrics(experience, scores, self.processing_class.eos_token_id, ranks)
+        counts = [len(rollout), int(rollout.lengths.sum()), sum(len(sequence.tokens) for sequence in rollout.sequences)]
+        episodes, response_tokens, tokens = ranks.sum(torch.tensor(counts)).tolist()
+        self.state.episode += episodes
+        if self.args.include_num_input_tokens_seen != "no":
+            self.state.num_input_tokens_seen += tokens
+        if self.evaluator.kl_transform is not None:
+            self.evaluator.kl_transform.update(metrics["objective/kl"], episodes)
+        self.collector.begin_update(self.state.global_step + 1)
+        self._ratio_check.check(metrics.get(DEVIATION, 0), self.model, self.accelerator.mixed_precision)
+        metrics |= self._timer.drain(episodes, response_tokens)
+        self._window.add(metrics)
+        return metrics
+
+    # Hooks. docs/extending.md has examples.
+
+    def compute_rewards(self, rollout: Rollout, scores: Scores, old: RolloutEvaluation) -> Tensor:
+        """Turn scores into per-token rewards: the score at the last position, less the KL penalty at each token.
+
+        Evaluation calls this too. `whiten_rewards` acts on the result.
+
+        Args:
+            rollout: This process's episodes.
+            scores: Their scores, after `normalize_scores` and `score_clip`.
+            old: Their log-probabilities, KL and values.
+
+        Returns:
+            `[episodes, tokens]` rewards. Those outside `rollout.value_mask` are ignored.
+        """
+        along_the_way = move_to_unmasked(scores.per_token, rollout.policy_mask)
+        return along_the_way + at_last_token(scores.final, rollout.value_mask) - old.kl_coef * old.kl
+
+    def compute_advantages(self, rollout: Rollout, rewards: Tensor, old: RolloutEvaluation) -> tuple[Tensor, Tensor]:
+        """Estimate advantages and returns with GAE(γ, λ), and whiten the advantages.
+
+        Args:
+            rollout: This process's episodes.
+            rewards: `[episodes, tokens]`, with the KL penalty already subtracted.
+            old: Their log-probabilities, KL and values.
+
+        Returns:
+            The policy's advantages and the critic's targets, `[episodes, tokens]` each.
+        """
+        args, alpha = self.args, self.args.lam_length_alpha
+        gae = partial(generalized_advantages, rewards, old.values, rollout.value_mask, args.gamma)
+        advantages = gae(args.lam if alpha is None else length_adaptive_lambda(rollout.policy_mask.sum(dim=1), alpha))
+        returns = gae(args.lam if args.lam_value is None else args.lam_value) + old.values
+        return self.whiten(advantages, rollout.policy_mask), returns
+
+    def compute_policy_loss(self, batch: PolicyBatch) -> TokenLoss | Tensor:
+        """Compute PPO's clipped surrogate loss for each token.
+
+        The trainer adds the entropy bonus, the KL loss and importance weights, and averages over the minibatch.
+
+        Args:
+            batch: A micro-batch of whole episodes.
+
+        Returns:
+            The `[episodes, tokens]` loss, alone or in a `TokenLoss` with metrics.
+        """
+        args, ratio = self.args, (batch.logprobs - batch.old_logprobs).exp()
+        clip_high = args.cliprange if args.cliprange_high is None else args.cliprange_high
+        loss, clipped = policy_loss(ratio, batch.advantages, args.cliprange, clip_high, args.dual_clip)
+        return TokenLoss(loss, {"policy/clipfrac_avg": clipped})
+
+    def compute_value_loss(self, batch: ValueBatch) -> TokenLoss | Tensor:
+        """Compute the critic's clipped squared error for each position.
+
+        The trainer averages it over the minibatch, and weighs it by `vf_coef`.
+
+        Args:
+            batch: A micro-batch of whole episodes.
+
+        Returns:
+            The `[episodes, tokens]` loss, alone or in a `TokenLoss` with metrics.
+        """
+        loss, clipped = value_loss(batch.values, batch.old_values, batch.returns, self.args.cliprange_value)
+        return TokenLoss(loss, {"val/clipfrac_avg": clipped})
+
+    def whiten(self, values: Tensor, mask: Tensor, keep_mean: bool = False) -> Tensor:
+        """Standardise over the whole rollout, on all processes. For `compute_rewards` and `compute_advantages`.
+
+        Args:
+            values: This process's numbers.
+            mask: True at those that count.
+            keep_mean: Whether to add the mean back.
+
+        Returns:
+            The standardised values, and 0 where masked.
+        """
+        return whiten(values, mask, keep_mean=keep_mean, total=self.backend.ranks.sum)
+
+    # Running
+
+    def train(
+        self, resume_from_checkpoint: Any = None, trial: Any = None, ignore_keys_for_eval: Any = None
+    ) -> TrainOutput:
+        """Run the whole job.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or True for the newest whole one in `output_dir`.
+            trial: As in Trainer.
+            ignore_keys_for_eval: As in Trainer.
+
+        Returns:
+            The number of updates, the mean loss and the run's speed.
+        """
+        if not self.scorer.sources:
+            raise ValueError("train() needs a reward_model or reward_funcs. Without one, pass scores to step().")
+        return super().train(resume_from_checkpoint, trial, ignore_keys_for_eval)
+
+    def generate(
+        self, queries: Sequence[Any], *, max_new_tokens: int | None = None, return_prompt: bool = False, **kwargs: Any
+    ) -> list[Tensor]:
+        """Sample a response to each prompt.
+
+        Args:
+            queries: The token ids of each prompt.
+            max_new_tokens: The most tokens in a response. Default: `response_length`.
+            return_prompt: Whether each result starts with its prompt.
+            kwargs: Keywords of transformers' `generate`, accepted only where they repeat the config.
+
+        Returns:
+            The ids of each response, with its stop token and without padding.
+        """
+        check_generation_keywords(kwargs, max_new_tokens, self.args, self.collector.stop_ids)
+        self.prepare_models()
+        with self._timer("sample") if not self.is_in_train else nullcontext():
+            responses = self.collector.generate(queries, max_new_tokens or self.args.response_length)
+        results = []
+        for query, response in zip(map(torch.as_tensor, queries), responses, strict=True):
+            tokens = torch.tensor(response, device=query.device)
+            results.append(torch.cat([query, tokens]) if return_prompt else tokens)
+        return results
+
+    def step(
+        self,
+        queries: Sequence[Any],
+        responses: Sequence[Any],
+        scores: Sequence[Any],
+        response_masks: Sequence[Any] | None = None,
+    ) -> dict[str, float]:
+        """Run one update on the given episodes. It counts, logs, evaluates and saves like one of `train()`.
+
+        Args:
+            queries: The token ids of each prompt.
+            responses: The token ids of each response, without its prompt or padding.
+            scores: For each response a number, or one for each of its tokens.
+            response_masks: For each response, 0 at the tokens that came from a tool or an environment, else 1.
+
+        Returns:
+            The update's metrics.
+        """
+        self.prepare_models()
+        with self.backend.ranks.together():
+            rollout = self.collector.from_tensors(queries, responses, response_masks)
+            checked = self.scorer.finish(check_scores(scores, rollout, "`scores`"), rollout)
+            if len(rollout) < self.args.num_mini_batches:
+                raise ValueError(f"step() got {len(rollout)} episodes for {self.args.num_mini_batches} minibatches.")
+        return self.step_loop.step(lambda: self._learn(rollout, checked)) | {"episode": self.state.episode}
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Log as Trainer does, and add PPO's metrics to its line for the latest updates."""
+        if "learning_rate" in logs and "loss" in logs:
+            logs.update(self._window.drain(), lr=logs["learning_rate"], episode=self.state.episode)
+        super().log(logs, start_time)
+
+    def run_state(self) -> dict[str, Any]:
+        """Return the counters and running statistics that a checkpoint keeps, as JSON values."""
+        transform = self.evaluator.kl_transform
+        return {
+            "episode": self.state.episode,
+            "kl_transform": transform and transform.state_dict(),
+            "score_moments": list(self.scaler.moments),
+            "unlogged_metrics": self._window.history,
+        }
+
+    def load_run_state(self, state: dict[str, Any] | None) -> None:
+        """Take up `state`, which `run_state` returned, or with None start afresh."""
+        args, state = self.args, state or {}
+        self.state.episode, self._window.history = state.get("episode", 0), state.get("unlogged_metrics", {})
+        self.scaler = ScoreScaler(args.normalize_scores, args.score_clip)
+        if state:
+            self.collector.begin_update(self.state.global_step)
+            self.scaler.moments = Moments(*state["score_moments"] if args.normalize_scores else ())
+        if self.evaluator.kl_transform is not None:
+            self.evaluator.kl_transform.load_state_dict(state.get("kl_transform") or {"coef": args.kl_coef})
+
+    # Evaluation and sampled completions
+
+    def _eval_rollouts(
+        self, batches: Iterable[list[Row]], source: str, temperature: float
+    ) -> Iterator[tuple[Rollout, Scores | None]]:
+        """Sample and score batches of rows without a trace in training."""
+        self.prepare_models()
+        rows_per_batch = self.args.per_device_eval_batch_size * self.backend.ranks.size
+        for number, rows in enumerate(batches):
+            with self.collector.evaluating(number * rows_per_batch, temperature):
+                rollout = self.collector.collect(rows, source)
+                scores = self.scorer.score(rollout, self.state, self.backend) if self.scorer.sources else None
+            yield rollout, scores
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        """Sample and score a response to every row of `dataloader`, for Trainer's `evaluate`. Returns their metrics."""
+        if not self.scorer.sources:
+            raise ValueError("evaluate() needs a reward_model or reward_funcs to score with.")
+        self.callback_handler.eval_dataloader = dataloader
+        evaluation = EvalMetrics(self.args, self.backend.ranks)
+        for rollout, scores in self._eval_rollouts(dataloader, "eval_dataset", self.args.temperature):
+            assert scores is not None
+            old = self.evaluator.evaluate(rollout)
+            evaluation.add(rollout, scores, old, self.compute_rewards(rollout, self.scaler.scale(scores), old))
+            self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+        if not (count := evaluation.count()):
+            raise ValueError("eval_dataset has no rows.")
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in evaluation.metrics().items()}
+        return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=count)
+
+    def generate_completions(self, sampling: bool = False) -> list[dict[str, Any]]:
+        """Print, save and track nearly greedy completions of the eval set.
+
+        Without an eval set they are of the first batch of training prompts.
+
+        Args:
+            sampling: Whether to take only the first batch of each set.
+
+        Returns:
+            One row for each prompt, with its `step`, `query`, `model response` and `score`.
+        """
+        args, ranks, step = self.args, self.backend.ranks, self.state.global_step
+        sets = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"eval_dataset": self.eval_dataset}
+        if self.eval_dataset is None:
+            sets, sampling = {} if self.train_dataset is None else {"train_dataset": self.train_dataset}, True
+        records: list[dict[str, Any]] = []
+        for name, dataset in sets.items():
+            batches = itertools.islice(
+                evaluation_loader(dataset, args.per_device_eval_batch_size, ranks), 1 if sampling else None
+            )
+            for rollout, scores in self._eval_rollouts(batches, name, completions.TEMPERATURE):
+                shares = ranks.gather(completions.to_records(rollout, scores, self.processing_class, step))
+                records += [record for row in itertools.zip_longest(*shares) for record in row if record]
+        if records and self.is_world_process_zero():
+            completions.print_records(records[: args.num_completions_to_print], step)
+            completions.write_records(records, args.output_dir, step)
+            self._trackers.log_completions(records, step)
+        return records

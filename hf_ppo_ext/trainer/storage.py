@@ -1,0 +1,145 @@
+"""Where a run's exports, cards, checkpoints and pushes go."""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerState, TrainingArguments
+
+from ..backends.replicated import Backend
+from ..config import PPOConfig
+from ..modeling.parts import Model
+from ..saving.cards import CardFacts
+from ..saving.checkpoints import Checkpoints, check_resumable, newest_whole, read_state
+from ..saving.exports import Exporter
+from ..saving.hub import HubRepos, Publisher
+from ..saving.provenance import git_state
+
+logger = logging.getLogger(__name__)
+
+# TrainingArguments fields that belong on a card, beside our own
+CARD_SETTINGS = (
+    *("learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay", "max_grad_norm"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "bf16", "fp16", "seed"),
+)
+NOT_FOR_CARDS = ("_path", "_kwargs", "completions", "generations", "value_model", "shard_size", "num_proc")
+
+
+class Storage:
+    """Writes and publishes the two networks as `args` says. Every process calls its methods, unless one says not.
+
+    Args:
+        own_reference: The reference if the trainer made it, so that checkpoints have to hold it.
+    """
+
+    def __init__(self, args: PPOConfig, exporter: Exporter, own_reference: Model | None, backend: Backend) -> None:
+        exporter.refuse_own_base(args.output_dir)
+        self.args, self.exporter, self.backend, self.ranks = args, exporter, backend, backend.ranks
+        self.checkpoints = Checkpoints(exporter, own_reference, self.ranks)
+        self.facts = CardFacts(git=git_state())
+        self.repos: HubRepos | None = None
+        self.publisher = Publisher(Path(args.output_dir)) if self.ranks.index == 0 else None
+
+    def export(self, folder: Path, state: TrainerState) -> None:
+        """Write the models, their cards and the settings to `folder`."""
+        self.exporter.export(folder, self.card_facts(state))
+        with self.ranks.together():
+            if self.args.should_save:
+                self._write_settings(folder)
+
+    def _write_settings(self, folder: Path) -> None:
+        text = json.dumps(self.args.to_dict(), indent=2, default=str)  # Trainer's pickle would hold `hub_token`
+        (folder / "training_args.json").write_text(text + "\n", encoding="utf-8")
+
+    def card_facts(self, state: TrainerState) -> CardFacts:
+        """Return what the cards say, with the current settings and the latest metrics. One process may call it."""
+        settings, stock = self.args.to_dict(), {field.name for field in fields(TrainingArguments)}
+        own = [name for name in settings if name not in stock and not any(part in name for part in NOT_FOR_CARDS)]
+        self.facts.hyperparameters = {
+            name: settings[name] for name in (*CARD_SETTINGS, *own) if settings[name] is not None
+        }
+        latest = {name: value for line in state.log_history for name, value in line.items()}
+        self.facts.metrics = {
+            name: value
+            for name, value in latest.items()
+            if name.startswith(("objective/", "rewards/", "eval_", "val/explained", "episode", "step"))
+            and not name.endswith(("runtime", "per_second"))
+            and isinstance(value, int | float)
+        }
+        return self.facts
+
+    def open_repos(self, token: str | None, private: bool | None, revision: str | None) -> str:
+        """Create the repos, check write access, and return the policy's id. None stands for the value in `args`."""
+        args = self.args
+        with self.ranks.together():
+            if self.ranks.index == 0:
+                self.repos = HubRepos.open(
+                    args.hub_model_id or Path(args.output_dir).absolute().name,
+                    args.save_value_model and (args.hub_value_model_id or True),
+                    token=token or args.hub_token,
+                    private=args.hub_private_repo if private is None else private,
+                    revision=revision or args.hub_revision,
+                )
+        names = self.repos and (self.repos.policy, self.repos.critic, self.repos.revision)
+        self.facts.policy_repo, self.facts.critic_repo, self.facts.revision = self.ranks.gather(names)[0]
+        self.exporter.refuse_own_base(str(self.facts.policy_repo))
+        return str(self.facts.policy_repo)
+
+    def push(self, message: str, write_cards: Callable[[], None], *, blocking: bool, raises: bool) -> Any:
+        """Publish `output_dir`. Returns the policy's commit or its future, on the first process."""
+        with self.ranks.together():
+            if self.publisher is None or self.repos is None:
+                return None
+            write_cards()
+            future = self.publisher.push_output(self.repos, message, raises=raises)
+            return future.result() if blocking else future
+
+    @contextmanager
+    def keeping_repos(self) -> Iterator[None]:
+        """Let the token and revision that are given within the block hold for that block alone."""
+        repos, revision = self.repos, self.facts.revision
+        try:
+            yield
+        finally:
+            if repos is not None:
+                self.repos, self.facts.revision = repos, revision
+
+    def _geometry(self) -> dict[str, Any]:
+        sizes = {name: getattr(self.args, name) for name in ("batch_size", "world_size", "num_mini_batches")}
+        return {**sizes, "backend": self.backend.name}
+
+    @contextmanager
+    def saving_checkpoint(self, state: TrainerState, run: dict[str, Any], on_push: Callable[[], Any]) -> Iterator[Path]:
+        """Write the models, yield the folder for the optimizer's files, then push it and delete old checkpoints."""
+        args, folder = self.args, Path(self.args.output_dir) / f"checkpoint-{state.global_step}"
+        best = folder.with_name(f"checkpoint-{state.best_global_step}")
+        if self.ranks.gather(best == folder or best.is_dir())[0]:
+            state.best_model_checkpoint = str(best)
+        record = {"geometry": self._geometry(), "has_optimizer": not args.save_only_model, "run": run}
+        with self.checkpoints.writing(folder, self.card_facts(state), record) as staging:
+            yield staging
+            with self.ranks.together():
+                if args.should_save:
+                    state.save_to_json(str(staging / "trainer_state.json"))
+                    self._write_settings(staging)
+        if args.push_to_hub and self.publisher is not None and self.repos is not None and args.hub_strategy != "end":
+            on_push()
+            message = f"Training in progress, step {state.global_step}"
+            self.publisher.push_checkpoint(self.repos, folder, args.hub_strategy, args.hub_always_push, message)
+        self.checkpoints.rotate(folder, state.best_model_checkpoint, args.save_total_limit)
+
+    def find_checkpoint(self, checkpoint: str | os.PathLike | bool) -> str:
+        """Return the folder to resume from, checked before anything changes. True is the newest whole one."""
+        folder = None
+        with self.ranks.together():
+            if self.ranks.index == 0:
+                folder = newest_whole(Path(self.args.output_dir)) if checkpoint is True else Path(str(checkpoint))
+                state = read_state(folder)
+                check_resumable(folder, state, self._geometry())
+                logger.warning("Resuming from %s, after %d episodes.", folder, state["run"]["episode"])
+        return str(self.ranks.gather(folder)[0])

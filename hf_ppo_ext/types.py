@@ -1,0 +1,230 @@
+"""The frozen records that pass between the stages of an update.
+
+Per-token tensors are `[episodes, tokens]`. Column `t` is the state before response token `t`, and there is one
+column more than the longest response has tokens. A mask is True where a position counts.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt, ready for the policy.
+
+    Attributes:
+        ids: Its token ids.
+        content: Its text or chat messages.
+        columns: The rest of its dataset row, for reward functions.
+        truncated: Whether `max_prompt_length` cut it.
+        is_decoded: Whether it came as ids, so that `content` is only their text.
+    """
+
+    ids: list[int]
+    content: str | list[dict[str, Any]]
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    truncated: bool = False
+    is_decoded: bool = False
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A prompt and one response to it.
+
+    Attributes:
+        prompt: The prompt.
+        response: The response's token ids, with its stop token.
+        stopped: Whether the response ended by itself, and not at the length limit.
+        mask: False at the tokens that the policy did not choose, such as a tool's. None is all True.
+        logprobs: The policy's own log-probability of each response token, if sampling gave them.
+        sampler_logprobs: The same from an outside sampler, whose distribution may differ from the policy's.
+    """
+
+    prompt: Prompt
+    response: list[int]
+    stopped: bool = False
+    mask: list[bool] | None = None
+    logprobs: Tensor | None = None
+    sampler_logprobs: Tensor | None = None
+
+
+class TokenSequence(NamedTuple):
+    """The input of a forward pass: token ids, and the positions whose outputs are wanted.
+
+    Attributes:
+        tokens: The ids of a prompt and its response.
+        logprobs_at: Ascending positions at which to take the log-probability of the next token.
+        values_at: Ascending positions at which to take the value.
+    """
+
+    tokens: list[int]
+    logprobs_at: Sequence[int] = ()
+    values_at: Sequence[int] = ()
+
+    @property
+    def length(self) -> int:
+        """How many tokens a causal model has to see."""
+        return max([*self.logprobs_at[-1:], *self.values_at[-1:]]) + 1
+
+
+class TokenOutputs(NamedTuple):
+    """The result of a forward pass. Each tensor is flat: the wanted positions of one sequence after another."""
+
+    logprobs: Tensor | None = None
+    entropy: Tensor | None = None
+    values: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """This process's episodes of one update. Its tensors are on the CPU.
+
+    Attributes:
+        episodes: The episodes.
+        lengths: `[episodes]`, the tokens in each response.
+        policy_mask: True at the tokens that the policy chose.
+        value_mask: `policy_mask`, and the position after a response that is shorter than `response_length`.
+        sequences: Each episode as the input of a forward pass.
+    """
+
+    episodes: tuple[Episode, ...]
+    lengths: Tensor
+    policy_mask: Tensor
+    value_mask: Tensor
+    sequences: tuple[TokenSequence, ...]
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode], response_length: int) -> Self:
+        """Derive the masks and sequences of `episodes`, whose length limit was `response_length`."""
+        lengths = torch.tensor([len(episode.response) for episode in episodes], dtype=torch.long)
+        columns = torch.arange(max(lengths.tolist(), default=0) + 1)
+        policy_mask = columns < lengths[:, None]
+        for row, episode in enumerate(episodes):
+            if episode.mask is not None:
+                policy_mask[row, : len(episode.mask)] = torch.tensor(episode.mask)
+        value_mask = policy_mask | ((lengths[:, None] < response_length) & (columns == lengths[:, None]))
+        sequences = []
+        for episode, *masks in zip(episodes, policy_mask, value_mask, strict=True):
+            positions = ((mask.nonzero()[:, 0] + len(episode.prompt.ids) - 1).tolist() for mask in masks)
+            sequences.append(TokenSequence(episode.prompt.ids + episode.response, *positions))
+        return cls(tuple(episodes), lengths, policy_mask, value_mask, tuple(sequences))
+
+    def __len__(self) -> int:
+        return len(self.episodes)
+
+    def zeros(self) -> Tensor:
+        """Return `[episodes, tokens]` zeros."""
+        return torch.zeros(self.policy_mask.shape)
+
+    def scatter(self, rows: Sequence[Tensor], mask: Tensor) -> Tensor:
+        """Return `[episodes, tokens]`, given for each episode one number per position that `mask` keeps."""
+        return self.zeros().masked_scatter_(mask, torch.cat([torch.zeros(0), *rows]))
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What the reward sources gave for a rollout.
+
+    Attributes:
+        final: `[episodes]`, earned at the end of each response.
+        per_token: `[episodes, tokens]`, earned along the way.
+        given: `[episodes]`, False where every source abstained.
+        logged: Samples of further metrics, by name.
+        extra_columns: Columns that reward functions added to the table of completions.
+    """
+
+    final: Tensor
+    per_token: Tensor
+    given: Tensor
+    logged: Mapping[str, list[float]] = field(default_factory=dict)
+    extra_columns: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+
+    @property
+    def totals(self) -> Tensor:
+        """`[episodes]`, all that each episode earned."""
+        return self.final + self.per_token.sum(dim=1)
+
+
+@dataclass(frozen=True)
+class RolloutEvaluation:
+    """A rollout as the networks saw it before the update. Tensors are `[episodes, tokens]`, and 0 where masked.
+
+    Attributes:
+        logprobs: The policy's log-probabilities, at the sampling temperature.
+        values: The critic's values.
+        sampler_logprobs: An outside sampler's log-probabilities, or `logprobs` for episodes that had none.
+        ref_logprobs: The reference's log-probabilities. None without a KL term.
+        kl: The `kl_estimator` of KL(policy ‖ reference). 0 without a KL term.
+        kl_coef: The weight of the KL penalty in this update.
+    """
+
+    logprobs: Tensor
+    values: Tensor
+    sampler_logprobs: Tensor
+    ref_logprobs: Tensor | None
+    kl: Tensor
+    kl_coef: float
+
+
+@dataclass(frozen=True)
+class Experience:
+    """What the optimizer loop trains on: a rollout, its evaluation, and the targets of policy and critic."""
+
+    rollout: Rollout
+    old: RolloutEvaluation
+    advantages: Tensor
+    returns: Tensor
+
+
+@dataclass(frozen=True)
+class PolicyBatch:
+    """A micro-batch of whole episodes for `compute_policy_loss`. Tensors are `[episodes, tokens]`, on the device.
+
+    Attributes:
+        mask: True at the tokens that the policy chose. Log-probabilities and entropy are 0 elsewhere.
+        logprobs: The policy's log-probabilities now, with gradient.
+        entropy: The entropy of its next-token distribution, with gradient.
+        old_logprobs: Its log-probabilities when the rollout was sampled.
+        ref_logprobs: The reference's log-probabilities. None without a KL term.
+        advantages: What `compute_advantages` returned.
+    """
+
+    mask: Tensor
+    logprobs: Tensor
+    entropy: Tensor
+    old_logprobs: Tensor
+    ref_logprobs: Tensor | None
+    advantages: Tensor
+
+
+@dataclass(frozen=True)
+class ValueBatch:
+    """A micro-batch of whole episodes for `compute_value_loss`. Tensors are `[episodes, tokens]`, on the device.
+
+    Attributes:
+        mask: True at the positions that have a value. Values are 0 elsewhere.
+        values: The critic's values now, with gradient.
+        old_values: Its values when the rollout was sampled.
+        returns: What `compute_advantages` returned.
+    """
+
+    mask: Tensor
+    values: Tensor
+    old_values: Tensor
+    returns: Tensor
+
+
+class TokenLoss(NamedTuple):
+    """What a loss hook returns. The optimizer loop averages each tensor over the whole minibatch.
+
+    Attributes:
+        loss: `[episodes, tokens]`. Masked positions are ignored.
+        metrics: Tensors of the same shape, logged under their names.
+    """
+
+    loss: Tensor
+    metrics: Mapping[str, Tensor] = {}

@@ -1,1 +1,0 @@
-"""From scored episodes to gradients."""

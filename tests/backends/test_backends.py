@@ -1,0 +1,142 @@
+"""Two real processes on loopback for each back end, against one process."""
+
+import functools
+import importlib.util
+
+import pytest
+import torch
+from peft import PeftModel
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from tests.support import distributed_job as job
+from tests.support import extensions, processes, tiny
+
+ACTIVE = {
+    "ddp": ("replicated", "DistributedDataParallel", False, False),
+    "fsdp2": ("fsdp2", "FSDPPolicyAndValueWrapper", True, False),
+    "zero2": ("deepspeed-zero2", "DeepSpeedEngine", False, True),
+    "zero3": ("deepspeed-zero3", "DeepSpeedEngine", False, True),
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    job.save_starting_models(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    return functools.cache(lambda scenario: job.observe("ddp", scenario, folder))
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[] if name == "ddp" else pytest.mark.slow) for name in job.BACKENDS],
+)
+def backend(request):
+    if request.param.startswith("zero") and importlib.util.find_spec("deepspeed") is None:
+        pytest.skip("needs the deepspeed extra")
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def ranks(backend, folder):
+    return launched(backend, folder)
+
+
+@functools.cache
+def launched(backend, folder):
+    processes.torchrun("-m", job.__name__, backend, folder, timeout=660)
+    return [torch.load(folder / f"{backend}-{rank}.pt", weights_only=False) for rank in range(2)]
+
+
+def scenarios(ranks, having="weights"):
+    return [(name, seen) for name, seen in ranks[0].items() if name in job.SCENARIOS and having in seen]
+
+
+def test_the_back_end_is_really_active(backend, ranks):
+    assert (ranks[0]["full"]["backend"], *ranks[0]["full"]["active"]) == ACTIVE[backend]
+
+
+def test_weights_and_metrics_match_one_process(backend, ranks, alone):
+    for name, seen in scenarios(ranks):
+        warmed = job.SCENARIOS[name].get("value_warmup_steps", 0)
+        assert seen["policy_moved"] == [step >= warmed for step in range(3)], name
+        if warmed and backend.startswith("zero"):
+            # DeepSpeed counts the warm-up's steps for the policy too, which changes Adam's bias correction.
+            lines = warmed
+        else:
+            assert tiny.distance(seen["weights"], alone(name)["weights"]) < 1e-5, name
+            assert seen["eval"] == pytest.approx(alone(name)["eval"], abs=1e-4), name
+            lines = 3
+        assert tiny.distance(seen["weights"], ranks[1][name]["weights"]) == 0, name
+        for ours, single in zip(seen["logs"][:lines], alone(name)["logs"], strict=False):
+            assert ours == pytest.approx(single, abs=1e-4, rel=1e-3), name
+
+
+def test_resumed_equals_whole(ranks):
+    for name, seen in scenarios(ranks):
+        weights, logs = seen["resumed"]
+        assert tiny.distance(seen["weights"], weights) == 0, name
+        assert seen["logs"] == logs, name
+
+
+def test_each_eval_row_counts_once(ranks, alone):
+    expected = list(tiny.prompts(5, seed=1)["prompt"])
+    for name, seen in scenarios(ranks):
+        assert sorted(seen["eval_prompts"] + ranks[1][name]["eval_prompts"]) == sorted(expected)
+        assert seen["before"] == pytest.approx(alone(name)["before"], abs=1e-5)
+        assert [record["query"] for record in seen["completions"]] == expected
+
+
+def test_own_loops_with_uneven_shares(ranks, alone):
+    for name, seen in scenarios(ranks, "stepped"):
+        assert tiny.distance(seen["stepped"], alone(name)["stepped"]) < 1e-5, name
+        assert seen["samples"][0] != ranks[1][name]["samples"][0]
+
+
+def test_best_model_and_a_second_run(ranks):
+    for name, seen in scenarios(ranks, "best"):
+        loaded, second, third = seen["best"]
+        assert tiny.distance(loaded, second) == 0 < tiny.distance(loaded, third), name
+        assert seen["second_run"] == pytest.approx([3e-3, 2e-3, 1e-3])
+
+
+def test_both_repos_are_pushed_once_and_give_the_trainers_outputs(ranks, folder, hub):
+    ids = torch.tensor([job.PROBE])
+    for name, seen in scenarios(ranks):
+        repo, critic_repo = seen["repo"], f"{seen['repo']}-value-model"
+        assert hub.repos[repo].commits == hub.repos[critic_repo].commits == ["End of training"]
+        if name == "lora":
+            policy = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder / "start" / name), repo)
+        else:
+            policy = AutoModelForCausalLM.from_pretrained(repo)
+        critic = AutoModelForSequenceClassification.from_pretrained(critic_repo)
+        logits, values = seen["probe"]
+        assert_close((policy(ids).logits, critic(ids).logits), (logits, values[:, -1]), atol=2e-5, rtol=1e-4)
+
+
+def test_sharding_halves_what_a_process_holds(backend, ranks, alone):
+    halved = {"ddp": [], "zero2": ["optimizer"]}.get(backend, ["trained", "optimizer", "frozen"])
+    for part, whole in alone("full")["held"].items():
+        for rank in ranks:
+            assert rank["full"]["held"][part] / whole == pytest.approx(0.5 if part in halved else 1, abs=0.02), part
+
+
+def test_a_reward_error_on_one_process_reaches_all(ranks):
+    assert all("unlucky raised KeyError('only on the second process')" in rank["failure"] for rank in ranks)
+
+
+@pytest.mark.parametrize("name", extensions.SETTINGS)
+def test_the_documented_hooks_on_uneven_shares(name, folder):
+    for rank in launched("ddp", folder):
+        assert tiny.distance(rank["hooks"][name], extensions.by_hand(name)) < 1e-6
+
+
+def test_two_minibatches_each_take_a_share_from_both_processes(folder):
+    expected, _ = job.step_on_twins(folder, [0, 1], num_mini_batches=1, num_ppo_epochs=2)
+    for weights, steps in (rank["minibatches"] for rank in launched("ddp", folder)):
+        assert steps == 2 and tiny.distance(weights, expected) < 1e-6

@@ -1,0 +1,52 @@
+"""The trainers of docs/extending.md, and what their maths says that one step does."""
+
+import re
+
+import torch
+
+from tests.support import processes, tiny
+
+SNIPPETS = re.findall(r"```python\n(.*?)```", (processes.ROOT / "docs/extending.md").read_text("utf-8"), re.DOTALL)
+QUERIES, RESPONSES = tiny.ragged(6), tiny.ragged(6, seed=2, longest=5)
+SCORES, RATE, CLIP = [0.0, 3.0, 1.0, -2.0, 0.5, 2.0], 0.05, 0.05
+SETTINGS = {
+    "GSPOTrainer": {"num_ppo_epochs": 2, "loss_aggregation": "sequence-mean", "lam": 1.0},
+    "BaselineTrainer": {"num_ppo_epochs": 1},
+}
+
+
+def stepped(name, folder, share=slice(None)):
+    """The policy's weights and the metrics after one update on `share` of the episodes, in micro-batches of two."""
+    classes = {}
+    for snippet in SNIPPETS:
+        exec(snippet, classes)
+    settings = {**tiny.SGD, **SETTINGS[name], "kl_coef": 0.0, "cliprange": CLIP, "per_device_train_batch_size": 2}
+    trainer = classes[name](
+        tiny.settings(folder, **settings), tiny.tokenizer(), tiny.policy(), value_model=tiny.classifier()
+    )
+    metrics = trainer.step(QUERIES[share], RESPONSES[share], SCORES[share])
+    return tiny.weights(trainer.policy_model), metrics
+
+
+def by_hand(name):
+    """The same from unbatched passes through the models' own `forward`."""
+    policy, critic, pairs = tiny.policy(), tiny.classifier(), list(zip(QUERIES, RESPONSES, strict=True))
+    values = [tiny.plain_values(critic, q + r)[len(q) - 1 : -1].detach() for q, r in pairs]
+    if name == "BaselineTrainer":
+        values = [row[:1].expand_as(row) for row in values]
+    raw = torch.cat([score - row for score, row in zip(SCORES, values, strict=True)])
+    advantages = ((raw - raw.mean()) / raw.std()).split([len(response) for response in RESPONSES])
+    old = [tiny.plain_logprobs(policy, *pair, 0.7).detach() for pair in pairs]
+    optimizer = torch.optim.SGD(policy.parameters(), RATE)
+    for _ in range(SETTINGS[name]["num_ppo_epochs"]):
+        new = [tiny.plain_logprobs(policy, *pair, 0.7) for pair in pairs]
+        if name == "BaselineTrainer":
+            loss = -(torch.cat(advantages) * torch.cat(new)).mean()
+        else:
+            ratios = torch.stack([(now - then).mean().exp() for now, then in zip(new, old, strict=True)])
+            means = torch.stack([row.mean() for row in advantages])
+            loss = -torch.minimum(ratios * means, ratios.clamp(1 - CLIP, 1 + CLIP) * means).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return tiny.weights(policy)
