@@ -1,4 +1,4 @@
-"""The three tricks that help only a CPU. docs/performance.md says what each is worth."""
+"""Tricks for speed and memory that were tuned on a CPU. docs/performance.md says what each is worth."""
 
 import ctypes
 import os
@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from ..distributed.tensors import is_partitioned
 from ..modeling.adapter import adapter_for
-from ..modeling.parts import Model
-from .modes import overriding
+from ..modeling.parts import Model, overriding
 
 # Reading the weights costs a pass as much as about 80 tokens do. Beyond this, that is too little to matter.
 MAX_FILLED_TOKENS = 1024
@@ -41,6 +41,11 @@ def keep_freed_memory(device: torch.device, keep: bool) -> None:
         libc.mallopt(parameter, value)
     if not keep:
         libc.malloc_trim(0)
+
+
+def fused_gelu(hidden: Tensor) -> Tensor:
+    """Compute GPT-2's GELU in one kernel. Its own formula keeps several more tensors for the backward pass."""
+    return functional.gelu(hidden, approximate="tanh")
 
 
 def tokens_to_fill(models: Sequence[Model], batch_size: int, longest: int) -> int:

@@ -1,34 +1,20 @@
 """The mode that every PPO pass runs in. It lasts for the pass only, so users' models stay as they came."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.activations import NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..modeling.adapter import adapter_for
-from ..modeling.parts import Model
+from ..modeling.parts import Model, overriding
 from .attention import PACKED, packed_config
-
-
-@contextmanager
-def overriding() -> Iterator[Callable[[nn.Module, str, Any], None]]:
-    """Set attributes of modules until the block ends."""
-    with ExitStack() as undo:
-
-        def override(module: nn.Module, name: str, value: Any) -> None:
-            attributes = vars(module)
-            if name in attributes:
-                undo.callback(attributes.__setitem__, name, attributes[name])
-            else:
-                undo.callback(attributes.pop, name)
-            attributes[name] = value
-
-        yield override
+from .cpu import fused_gelu
 
 
 @contextmanager
@@ -46,6 +32,8 @@ def ppo_mode(model: Model) -> Iterator[None]:
             if checkpointed:
                 checkpoint = partial(_checkpoint_in_eval_mode, module, module._gradient_checkpointing_func)
                 override(module, "_gradient_checkpointing_func", checkpoint)
+            if type(module) is NewGELUActivation and "forward" not in vars(module):
+                override(module, "forward", fused_gelu)
             if isinstance(module, PreTrainedModel):
                 for layer in adapter_for(module).packable_attention_layers():
                     if layer.config._attn_implementation != PACKED:

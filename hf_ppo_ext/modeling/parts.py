@@ -1,6 +1,8 @@
-"""Questions about a model whose answer does not depend on its family."""
+"""Helpers for models that do not depend on their family."""
 
-from typing import Protocol, TypeAlias
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol, TypeAlias
 
 from peft import PeftModel
 from torch import nn
@@ -39,3 +41,19 @@ def block_names(*models: nn.Module) -> list[str]:
     modules = [module for model in models for module in model.modules()]
     declared = {name for module in modules for name in getattr(module, "_no_split_modules", None) or ()}
     return sorted(declared & {type(module).__name__ for module in modules})
+
+
+@contextmanager
+def overriding() -> Iterator[Callable[[nn.Module, str, Any], None]]:
+    """Set attributes of modules until the block ends."""
+    with ExitStack() as undo:
+
+        def override(module: nn.Module, name: str, value: Any) -> None:
+            attributes = vars(module)
+            if name in attributes:
+                undo.callback(attributes.__setitem__, name, attributes[name])
+            else:
+                undo.callback(attributes.pop, name)
+            attributes[name] = value
+
+        yield override
