@@ -4,7 +4,11 @@ from importlib.metadata import version
 
 from .config import OnPolicyConfig, PPOConfig
 from .critic.critic import Critic
-from .models.value_head import AutoModelForCausalLMWithValueHead
+from .models.value_head import (
+    AutoModelForCausalLMWithValueHead,
+    AutoModelForSeq2SeqLMWithValueHead,
+    PreTrainedModelWrapper,
+)
 from .models.wrapper import PolicyAndValueWrapper
 from .rewards.kl_transform import KLRewardTransform
 from .trainer import PPOTrainer
@@ -13,10 +17,12 @@ __version__ = version("hf_ppo_ext")
 
 __all__ = [
     "AutoModelForCausalLMWithValueHead",
+    "AutoModelForSeq2SeqLMWithValueHead",
     "Critic",
     "KLRewardTransform",
     "OnPolicyConfig",
     "PPOConfig",
     "PPOTrainer",
     "PolicyAndValueWrapper",
+    "PreTrainedModelWrapper",
 ]

@@ -191,6 +191,10 @@ class PPOConfig(OnPolicyConfig):
     cliprange_value: float = setting(0.2, "Values are clipped to the rollout's ± this in the value loss.")
     vf_coef: float = setting(0.1, "The weight of the value loss.")
     entropy_coef: float = setting(0.0, "The weight of the entropy bonus.")
+    router_aux_loss_coef: float | None = setting(
+        None,
+        "The weight of a mixture of experts' balancing loss. Default: the model's, if `output_router_logits` is on.",
+    )
     loss_aggregation: Literal["token-mean", "sequence-mean"] = setting(
         "token-mean", "Whether every token or every episode weighs the same in the loss."
     )

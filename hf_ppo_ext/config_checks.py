@@ -111,6 +111,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     ("above 1", lambda x: x > 1, "dual_clip"),
     ("0 or more", lambda x: 0 <= x < math.inf, "kl_coef kl_loss_coef vf_coef entropy_coef value_learning_rate"),
     ("0 or more", lambda x: x >= 0, "cliprange cliprange_high cliprange_value"),
+    ("0 or more", lambda x: 0 <= x < math.inf, "router_aux_loss_coef"),
     ("between 0 and 1", lambda x: 0 <= x <= 1, "gamma lam lam_value"),
     ("a finite number", math.isfinite, "missing_eos_penalty"),
     ("a list of finite numbers", lambda x: all(map(math.isfinite, x)), "reward_weights"),

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+Stem = tuple[list[int], list[int]]  # the ids of a prompt, and of its response so far
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -59,11 +61,13 @@ class TokenSequence(NamedTuple):
         tokens: The ids of a prompt and its response.
         logprobs_at: Ascending positions at which to take the log-probability of the next token.
         values_at: Ascending positions at which to take the value.
+        prompt_length: How many of the tokens an encoder-decoder gives to its encoder. None is all.
     """
 
     tokens: list[int]
     logprobs_at: Sequence[int] = ()
     values_at: Sequence[int] = ()
+    prompt_length: int | None = None
 
     @property
     def length(self) -> int:
@@ -77,6 +81,7 @@ class TokenOutputs(NamedTuple):
     logprobs: Tensor | None = None
     entropy: Tensor | None = None
     values: Tensor | None = None
+    router_logits: Tensor | None = None  # `[layers × tokens, experts]`, at every token
 
 
 @dataclass(frozen=True)
@@ -109,8 +114,9 @@ class Rollout:
         value_mask = policy_mask | ((lengths[:, None] < response_length) & (columns == lengths[:, None]))
         sequences = []
         for episode, *masks in zip(episodes, policy_mask, value_mask, strict=True):
-            positions = ((mask.nonzero()[:, 0] + len(episode.prompt.ids) - 1).tolist() for mask in masks)
-            sequences.append(TokenSequence(episode.prompt.ids + episode.response, *positions))
+            start = len(episode.prompt.ids)
+            logprobs_at, values_at = ((mask.nonzero()[:, 0] + start - 1).tolist() for mask in masks)
+            sequences.append(TokenSequence(episode.prompt.ids + episode.response, logprobs_at, values_at, start))
         return cls(tuple(episodes), lengths, policy_mask, value_mask, tuple(sequences))
 
     def __len__(self) -> int:

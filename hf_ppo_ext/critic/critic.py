@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from ..distributed.ranks import Ranks
 from ..forward.passes import forward_scores
 from ..forward.runner import Runner
 from ..modeling.adapter import adapter_for
-from ..modeling.loading import find_tokenizer, hub_keywords
+from ..modeling.loading import find_tokenizer, hub_keywords, load_classifier
 from ..modeling.parts import Model, has_score_head
 from ..modeling.vocabulary import vocabulary_mismatch
 from ..rollout.builtin import BuiltinEngine
@@ -20,7 +20,7 @@ from ..rollout.engine import SamplingParams
 from ..rollout.prompts import encode_text, token_ids
 from ..rollout.randomness import EpisodeSeeds
 from ..saving.exports import CRITIC_FOLDER
-from ..types import TokenSequence
+from ..types import Stem, TokenSequence
 
 Text = str | list[dict[str, Any]]  # plain text, or chat messages
 
@@ -34,14 +34,14 @@ class Critic:
     """Estimates the return that its policy will collect from a prompt or a partial response.
 
     Args:
-        model: A decoder with a one-label `score` head.
+        model: A model with a one-label `score` head.
         tokenizer: Its tokenizer.
         batch_size: Sequences in one forward pass.
     """
 
     def __init__(self, model: Model, tokenizer: PreTrainedTokenizerBase, batch_size: int = 16) -> None:
         if not has_score_head(model) or getattr(model.score, "out_features", 1) != 1:
-            raise ValueError("A critic is a decoder with a one-label `score` head, as save_value_model writes it.")
+            raise ValueError("A critic is a model with a one-label `score` head, as save_value_model writes it.")
         self.model, self.tokenizer = model, tokenizer
         self._runner = Runner(batch_size)
 
@@ -62,36 +62,44 @@ class Critic:
             name = inner
         if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
             raise ValueError(f"{name} holds no exported critic. Train with save_value_model=True.")
-        model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **kwargs)
-        if report["missing_keys"]:
-            raise ValueError(f"{name} is not a critic: it has no trained `score` head. Name the critic's repo.")
+        model = load_classifier(name, "critic", **kwargs)
         if (tokenizer := find_tokenizer(name, **hub_keywords(kwargs))) is None:
             raise ValueError(f"{name} has no tokenizer. Use Critic(model, tokenizer).")
         return cls(model, tokenizer, batch_size)
 
-    def score(self, texts: Text | Sequence[Text]) -> list[float]:
+    def score(self, texts: Text | Sequence[Text], responses: str | Sequence[str] | None = None) -> list[float]:
         """Estimate the return after each text.
 
         Args:
             texts: One text or chat, or several. A chat that ends with the assistant is a partial response.
+            responses: For each, a whole or partial response. An encoder-decoder takes responses only in this way.
 
         Returns:
             One number for each.
         """
-        return self._last_values(self._encode(texts))
+        return self._last_values(self._pairs(texts, responses))
 
-    def token_values(self, texts: Text | Sequence[Text]) -> list[TokenValues]:
+    def token_values(
+        self, texts: Text | Sequence[Text], responses: str | Sequence[str] | None = None
+    ) -> list[TokenValues]:
         """Estimate the return after each token of each text.
 
         Args:
             texts: One text or chat, or several.
+            responses: As for `score`.
 
         Returns:
-            For each, its `tokens`, which joined give the text, and their `values`.
+            For each, its `tokens`, which joined give the text, and their `values`. An encoder-decoder's first is the
+            whole prompt.
         """
-        sequences = self._encode(texts)
-        values = self._values([TokenSequence(ids, values_at=range(len(ids))) for ids in sequences])
-        return [TokenValues(self._pieces(ids), row.tolist()) for ids, row in zip(sequences, values, strict=True)]
+        sequences, results = [], []
+        for prompt, response in self._pairs(texts, responses):
+            first = len(prompt) - 1 if adapter_for(self.model).has_encoder else 0
+            sequences.append(TokenSequence(prompt + response, (), range(first, len(prompt + response)), len(prompt)))
+        for sequence, values in zip(sequences, self._values(sequences), strict=True):
+            pieces, joined = self._pieces(sequence.tokens), sequence.values_at[0] + 1
+            results.append(TokenValues(["".join(pieces[:joined]), *pieces[joined:]], values.tolist()))
+        return results
 
     def generate(
         self,
@@ -129,10 +137,12 @@ class Critic:
         engine, stop_ids = BuiltinEngine(policy, self._runner), frozenset({self.tokenizer.eos_token_id} - {None})
         for written in range(0, max_new_tokens, chunk_tokens):
             rows = [row for row, response in enumerate(responses) if not stop_ids & {*response[-1:]}]
-            stems = [starts[row] + responses[row] for row in rows for _ in range(num_candidates)]
+            stems = [(starts[row], responses[row]) for row in rows for _ in range(num_candidates)]
             params = SamplingParams(min(chunk_tokens, max_new_tokens - written), temperature, stop_ids)
-            chunks = engine.generate(stems, params, seeds.take(len(stems)))
-            values = self._last_values([stem + chunk.tokens for stem, chunk in zip(stems, chunks, strict=True)])
+            chunks = engine.extend(stems, params, seeds.take(len(stems)))
+            values = self._last_values(
+                [(ids, so_far + chunk.tokens) for (ids, so_far), chunk in zip(stems, chunks, strict=True)]
+            )
             for number, row in enumerate(rows):
                 candidates = range(number * num_candidates, (number + 1) * num_candidates)
                 responses[row] += chunks[max(candidates, key=values.__getitem__)].tokens
@@ -152,16 +162,25 @@ class Critic:
                 )
         return sequences
 
+    def _pairs(self, texts: Any, responses: str | Sequence[str] | None) -> list[Stem]:
+        if responses is None:
+            return [(ids, []) for ids in self._encode(texts)]
+        responses = [responses] if isinstance(responses, str) else responses
+        ends = [self.tokenizer.encode(response, add_special_tokens=False) for response in responses]
+        starts = self._encode(texts, new_tokens=max(map(len, ends), default=0))
+        if len(starts) != len(ends):
+            raise ValueError(f"Got {len(ends)} responses for {len(starts)} texts. Give one each.")
+        return list(zip(starts, ends, strict=True))
+
     def _values(self, sequences: list[TokenSequence]) -> list[Tensor]:
         offset = getattr(self.model.config, "value_offset", 0.0)
         return self._runner.values(
             self.model, lambda batch: forward_scores(self.model, batch)[:, 0] + offset, sequences
         )
 
-    def _last_values(self, sequences: list[list[int]]) -> list[float]:
-        return [
-            value.item() for value in self._values([TokenSequence(ids, values_at=[len(ids) - 1]) for ids in sequences])
-        ]
+    def _last_values(self, pairs: list[Stem]) -> list[float]:
+        sequences = [TokenSequence(ids + response, (), [len(ids + response) - 1], len(ids)) for ids, response in pairs]
+        return [value.item() for value in self._values(sequences)]
 
     def _pieces(self, ids: list[int]) -> list[str]:
         """Return what each token adds to the text. Decoding one by one would lose spaces and split characters."""

@@ -12,6 +12,7 @@ from transformers.activations import NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..modeling.adapter import adapter_for
+from ..modeling.longrope import longrope_switch, rotate_by_sequence
 from ..modeling.parts import Model, overriding
 from .attention import PACKED, packed_config
 from .cpu import fused_gelu
@@ -24,6 +25,7 @@ def ppo_mode(model: Model) -> Iterator[None]:
     The model then also takes a `PackedBatch`.
     """
     with overriding() as override:
+        module: Any
         for module in model.modules():
             checkpointed = isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing
             checkpointed = checkpointed and torch.is_grad_enabled()
@@ -34,7 +36,12 @@ def ppo_mode(model: Model) -> Iterator[None]:
                 override(module, "_gradient_checkpointing_func", checkpoint)
             if type(module) is NewGELUActivation and "forward" not in vars(module):
                 override(module, "forward", fused_gelu)
+            if getattr(module, "rope_type", None) == "longrope" and "forward" not in vars(module):
+                switch = longrope_switch(module.config)
+                override(module, "forward", partial(rotate_by_sequence, module.forward, switch))
             if isinstance(module, PreTrainedModel):
+                if vars(module.config).get("output_router_logits"):  # its own loss crashes with a cache or a packed row
+                    override(module.config, "output_router_logits", False)
                 for layer in adapter_for(module).packable_attention_layers():
                     if layer.config._attn_implementation != PACKED:
                         override(layer, "config", packed_config(layer.config))

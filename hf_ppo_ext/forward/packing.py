@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..modeling.adapter import adapter_for
+from ..modeling.longrope import split_at_switch
 from ..modeling.parts import Model
 from ..types import TokenSequence
 from .attention import lengths_mask
@@ -21,23 +22,23 @@ class PackedBatch:
     """
 
     def __init__(self, model: Model, sequences: Sequence[TokenSequence]) -> None:
-        self.sequences, self.device = sequences, next(model.parameters(), torch.empty(0)).device
-        lengths, packs = [sequence.length for sequence in sequences], adapter_for(model).is_fast
-        widths = lengths if packs else [max(lengths)] * len(lengths)
-        self.starts = list(itertools.accumulate(widths[:-1], initial=0))
-        tokens, positions, rows = [], [], 1 if packs else len(sequences)
-        for sequence, length, width in zip(sequences, lengths, widths, strict=True):
-            tokens += sequence.tokens[:length] + [0] * (width - length)
-            positions += [*range(length), *range(width - length)]
+        adapter, self.device = adapter_for(model), next(model.parameters(), torch.empty(0)).device
+        self.sequences = [
+            piece
+            for sequence in sequences
+            for piece in split_at_switch(_embeddable(sequence, adapter.vocabulary_size), adapter.rope_switch)
+        ]
+        if not adapter.is_fast:
+            inputs, self.starts = adapter.pad(self.sequences)
+            self.inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
+            return
+        lengths = [sequence.length for sequence in self.sequences]
+        self.starts = list(itertools.accumulate(lengths[:-1], initial=0))
         self.inputs = {
-            "input_ids": self._tensor(tokens).view(rows, -1),
-            "position_ids": self._tensor(positions).view(rows, -1),
+            "input_ids": self._tensor([token for each in self.sequences for token in each.tokens[: each.length]])[None],
+            "position_ids": self._tensor([position for length in lengths for position in range(length)])[None],
+            "attention_mask": lengths_mask(lengths),
         }
-        if packs:
-            self.inputs["attention_mask"] = lengths_mask(lengths)
-        else:
-            real = torch.arange(widths[0], device=self.device) < self._tensor(lengths)[:, None]
-            self.inputs["attention_mask"] = real.long()
 
     def _tensor(self, numbers: list[int]) -> Tensor:
         return torch.tensor(numbers, dtype=torch.long, device=self.device)
@@ -54,8 +55,19 @@ class PackedBatch:
         return self._index([sequence.values_at for sequence in self.sequences])
 
     @property
+    def token_index(self) -> Tensor:
+        return self._index([range(sequence.length) for sequence in self.sequences])
+
+    @property
     def targets(self) -> Tensor:
         return self._tensor([sequence.tokens[at + 1] for sequence in self.sequences for at in sequence.logprobs_at])
+
+
+def _embeddable(sequence: TokenSequence, size: int | None) -> TokenSequence:
+    """Let the model's last id stand in for the spare ids that a policy with more embedding rows can sample."""
+    if size is None or max(sequence.tokens) < size:
+        return sequence
+    return sequence._replace(tokens=[min(token, size - 1) for token in sequence.tokens])
 
 
 def pick(per_position: Tensor, index: Tensor) -> Tensor:

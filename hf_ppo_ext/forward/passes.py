@@ -1,8 +1,10 @@
 """One forward pass of a policy, or of a model with a `score` head. Results are flat: sequence after sequence."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..distributed.tensors import is_partitioned
@@ -14,22 +16,66 @@ from .packing import PackedBatch, pick
 
 
 def forward_policy(
-    policy: Model, sequences: Sequence[TokenSequence], temperature: float, value_head: nn.Module | None = None
+    policy: Model,
+    sequences: Sequence[TokenSequence],
+    temperature: float,
+    value_head: nn.Module | None = None,
+    with_router: bool = False,
 ) -> TokenOutputs:
-    """Compute the tempered policy's log-probabilities and entropy, and values if a head shares its backbone."""
+    """Compute the tempered policy's log-probabilities and entropy.
+
+    Args:
+        policy: A language model in `ppo_mode`.
+        sequences: What to run it on.
+        temperature: Logits are divided by this.
+        value_head: A head on the policy's backbone, whose values are wanted too.
+        with_router: Whether the router logits of a mixture of experts are wanted too.
+    """
     packed, adapter = PackedBatch(policy, sequences), adapter_for(policy)
+    inputs = packed.inputs | ({"output_router_logits": True} if with_router else {})
     if adapter.is_fast and _is_bare_linear(head := adapter.lm_head):
-        hidden, (scale, cap) = adapter.hidden_states(packed.inputs), adapter.logit_transform
+        (hidden, output), (scale, cap) = adapter.run_backbone(inputs), adapter.logit_transform
         logprobs, entropy = vocabulary_head.from_hidden_states(
             pick(hidden, packed.logprob_index), head, packed.targets, scale / temperature, cap
         )
     else:
-        inputs = {**packed.inputs, "use_cache": False, "output_hidden_states": value_head is not None}
-        logits, output = logits_at(policy, packed.logprob_index, inputs)
+        with _asking_for_router_logits(adapter.backbone, with_router) as recorded:
+            inputs = {**packed.inputs, "use_cache": False, "output_hidden_states": value_head is not None}
+            logits, output = logits_at(policy, packed.logprob_index, inputs)
         logprobs, entropy = vocabulary_head.from_logits(logits, packed.targets, 1 / temperature)
-        hidden = output.hidden_states[-1] if value_head is not None else logits
+        hidden = logits if value_head is None else adapter.last_hidden_states(output)
+        output = recorded[0] if with_router else output
     values = None if value_head is None else value_head(pick(hidden, packed.value_index))[:, 0].float()
-    return TokenOutputs(logprobs, entropy, values)
+    return TokenOutputs(logprobs, entropy, values, _router_logits(output, packed) if with_router else None)
+
+
+def forward_router(policy: Model, sequences: Sequence[TokenSequence]) -> Tensor:
+    """Compute only the router logits of a mixture of experts, as `[layers × tokens, experts]`."""
+    packed = PackedBatch(policy, sequences)
+    return _router_logits(adapter_for(policy).run_backbone({**packed.inputs, "output_router_logits": True})[1], packed)
+
+
+def _router_logits(output: Any, packed: PackedBatch) -> Tensor:
+    if not getattr(output, "router_logits", None):
+        raise ValueError("The policy gives no router logits to balance. Set router_aux_loss_coef=0.")
+    index = packed.token_index
+    return torch.cat(
+        [pick(layer.reshape(1, -1, layer.shape[-1]), index).to(index.device) for layer in output.router_logits]
+    )
+
+
+@contextmanager
+def _asking_for_router_logits(backbone: nn.Module, wanted: bool) -> Iterator[list[Any]]:
+    """Yield a list that gets the backbone's output. Asked itself, the whole model would compute a loss of its own."""
+    outputs: list[Any] = []
+    with ExitStack() as hooks:
+        if wanted:
+            ask = {"output_router_logits": True}
+            hooks.push(
+                backbone.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | ask), with_kwargs=True)
+            )
+            hooks.push(backbone.register_forward_hook(lambda _, args, output: outputs.append(output)))
+        yield outputs
 
 
 def forward_scores(model: Model, sequences: Sequence[TokenSequence]) -> Tensor:
@@ -38,14 +84,14 @@ def forward_scores(model: Model, sequences: Sequence[TokenSequence]) -> Tensor:
     if type(getattr(head, "original_module", head)) is nn.Linear:  # as it is, or wrapped by PEFT
         return head(forward_backbone(model, sequences)).float()
     packed = PackedBatch(model, sequences)
-    scores = head(adapter_for(model).hidden_states(packed.inputs))  # a custom head may look across positions
+    scores = head(adapter_for(model).run_backbone(packed.inputs)[0])  # a custom head may look across positions
     return pick(scores if scores.ndim == 3 else scores[..., None], packed.value_index).float()
 
 
 def forward_backbone(model: Model, sequences: Sequence[TokenSequence]) -> Tensor:
     """Compute the backbone's hidden states at each `values_at`."""
     packed = PackedBatch(model, sequences)
-    return pick(adapter_for(model).hidden_states(packed.inputs), packed.value_index)
+    return pick(adapter_for(model).run_backbone(packed.inputs)[0], packed.value_index)
 
 
 def logits_at(policy: Model, index: Tensor, inputs: dict[str, Any]) -> tuple[Tensor, Any]:

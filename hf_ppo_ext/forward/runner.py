@@ -16,7 +16,7 @@ from .passes import forward_policy
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-FILLER = TokenSequence([0, 0], [0], [0])
+FILLER = TokenSequence([0, 0], [0], [0], 1)
 
 
 def batches_by_length(lengths: Sequence[int], batch_size: int, fill: int = 0) -> list[list[int]]:

@@ -3,11 +3,18 @@
 Other code asks `adapter_for(model)`, and never looks at a model's type. A new kind of model is a subclass here.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+from accelerate import init_empty_weights
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModel, PreTrainedModel
 
+from ..distributed.tensors import without_zero3
+from ..types import Stem, TokenSequence
+from .longrope import longrope_switch
 from .parts import Model, base_of, has_score_head
 
 # Families that mix tokens only in transformers' attention functions, and whose logits are `cap(head(backbone))`,
@@ -23,26 +30,48 @@ FAST_FAMILIES = frozenset(
 class ModelAdapter:
     """Describes and runs a decoder-only policy, critic or reward model."""
 
+    auto_class = "AutoModelForCausalLM"
+    peft_task = "CAUSAL_LM"
+    has_encoder = False
+
     def __init__(self, model: Model) -> None:
         self.base = base_of(model)
-        self.config: Any = getattr(self.base, "config", None)
+        config = getattr(self.base, "config", None)
+        self.config: Any = config.get_text_config(decoder=True) if _has_text_config(config) else config
+
+    # Parts
 
     @property
     def backbone(self) -> Model:
         """The module that turns token ids into hidden states."""
-        return getattr(self.base, self.base.base_model_prefix)
+        if hasattr(self.base, self.base.base_model_prefix):
+            return getattr(self.base, self.base.base_model_prefix)
+        return next((child for child in self.base.children() if isinstance(child, PreTrainedModel)), self.base)
 
     @property
     def lm_head(self) -> nn.Linear:
         """The layer that turns hidden states into logits."""
         return self.base.get_output_embeddings()
 
+    def standalone_backbone(self) -> Model:
+        """Return a model of the backbone's own modules that can be saved alone, as a critic's is."""
+        return self.backbone
+
+    def unused_parts(self) -> list[nn.Module]:
+        """List the modules that text does not train, such as a vision tower."""
+        return []
+
+    # Limits
+
     @property
     def context_window(self) -> int | None:
-        """The most tokens in a sequence, or None if there is no known limit."""
+        """The most tokens in a sequence, or None if there is no known limit.
+
+        Dynamic RoPE does not extend it: there each new token changes all the earlier ones, which no pass can score.
+        """
         window = getattr(self.config, "max_position_embeddings", None) or getattr(self.config, "max_seq_len", None)
         rope = getattr(self.config, "rope_parameters", None) or {}
-        if window and rope.get("rope_type") in ("linear", "dynamic", "yarn") and rope.get("factor"):
+        if window and rope.get("rope_type") in ("linear", "yarn") and rope.get("factor"):
             window = max(window, int((rope.get("original_max_position_embeddings") or window) * rope["factor"]))
         return window if window and window > 0 else None
 
@@ -53,11 +82,25 @@ class ModelAdapter:
         return getattr(self.config, "vocab_size", None) or getattr(inner, "vocab_size", None)
 
     @property
+    def rope_switch(self) -> int | None:
+        """Under LongRoPE, the length beyond which a whole sequence takes other frequencies."""
+        return longrope_switch(self.config)
+
+    @property
+    def experts_per_token(self) -> int | None:
+        """How many experts each token is routed to, or None if the model gives no router logits."""
+        names = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk")
+        count = next(filter(None, (getattr(self.config, name, None) for name in names)), None)
+        return count if isinstance(count, int) and hasattr(self.config, "output_router_logits") else None
+
+    # Fast paths
+
+    @property
     def is_fast(self) -> bool:
         """Whether packing, the tiled vocabulary head and our decoding loop are known to be right for the model."""
         return (
-            type(self.base).__module__.startswith("transformers.models.")  # a subclass or remote code may do anything
-            and self.config.model_type in FAST_FAMILIES
+            _is_stock(self.base)
+            and self.base.config.model_type in FAST_FAMILIES
             and self.config._attn_implementation in ("sdpa", "eager")
         )
 
@@ -79,36 +122,149 @@ class ModelAdapter:
             else []
         )
 
-    def hidden_states(self, inputs: Mapping[str, Any]) -> Tensor:
-        """Run the backbone, and return its `[rows, width, hidden]` output."""
-        if self.is_fast:
-            return self.backbone(**inputs, use_cache=False, return_dict=True).last_hidden_state
-        return self.backbone(**inputs, use_cache=False, return_dict=True, output_hidden_states=True).hidden_states[-1]
+    # Running
+
+    def pad(self, sequences: Sequence[TokenSequence]) -> tuple[dict[str, Tensor], list[int]]:
+        """Make a right-padded row of each sequence.
+
+        Returns:
+            The model's inputs, and for each sequence where its position 0 is among the flattened outputs.
+        """
+        ids, mask = _padded([sequence.tokens[: sequence.length] for sequence in sequences])
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        # A stock model counts positions in its own way. They start again at the padding, as in a packed row.
+        if self.rope_switch or not _is_stock(self.base):
+            inputs["position_ids"] = (mask.cumsum(dim=1) - 1) * mask
+        return inputs, list(range(0, ids.numel(), ids.shape[1]))
+
+    def generation_inputs(self, stems: Sequence[Stem]) -> dict[str, Tensor]:
+        """Return the inputs under which the model's `generate` goes on with each response."""
+        ids, mask = _padded([prompt + response for prompt, response in stems], side="left")
+        return {"input_ids": ids, "attention_mask": mask}
+
+    def run_backbone(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
+        """Run the backbone, and return its `[rows, width, hidden]` states and its whole output."""
+        is_stock = _is_stock(self.backbone) and self.backbone.get_output_embeddings() is None
+        options = {"use_cache": False, "return_dict": True, "output_hidden_states": not is_stock}
+        output = self.backbone(**{**inputs, **options})
+        return output.last_hidden_state if is_stock else self.last_hidden_states(output), output
+
+    def last_hidden_states(self, output: Any) -> Tensor:
+        """Pick what a head reads from the output of a pass with `output_hidden_states=True`."""
+        return output.hidden_states[-1]
+
+
+class MultimodalAdapter(ModelAdapter):
+    """A language model inside a wrapper with a vision or audio tower. Passes go through the wrapper, on text alone."""
+
+    auto_class = "AutoModelForImageTextToText"
+
+    @property
+    def backbone(self) -> Model:
+        inner = (
+            part for part in self.base.modules() if isinstance(part, PreTrainedModel) and part.config is self.config
+        )
+        return next((part for part in inner if part.get_output_embeddings() is None), None) or self.base.get_decoder()
+
+    def unused_parts(self) -> list[nn.Module]:
+        used = {self.backbone, self.base.score if has_score_head(self.base) else self.lm_head}
+
+        def unused(module: nn.Module) -> list[nn.Module]:
+            if used.isdisjoint(module.modules()):
+                return [module]
+            return [] if module in used else [part for child in module.children() for part in unused(child)]
+
+        return unused(self.base)
+
+
+class EncoderDecoderAdapter(ModelAdapter):
+    """The encoder reads the prompt. The decoder reads a start token, in the prompt's last place, and the response."""
+
+    auto_class = "AutoModelForSeq2SeqLM"
+    peft_task = "SEQ_2_SEQ_LM"
+    has_encoder = True
+    experts_per_token = None
+
+    @property
+    def backbone(self) -> Model:
+        return getattr(self.base, self.base.base_model_prefix, self.base)  # T5 holds its two stacks itself
+
+    @property
+    def start_token(self) -> int | None:
+        """The decoder's first input."""
+        owners = (self.config, getattr(self.base, "generation_config", None), getattr(self.config, "decoder", None))
+        found = (getattr(owner, f"{name}_token_id", None) for name in ("decoder_start", "bos") for owner in owners)
+        return next((token for token in found if token is not None), None)
+
+    def standalone_backbone(self) -> Model:
+        backbone = self.backbone
+        if backbone is self.base:
+            with without_zero3(), init_empty_weights(include_buffers=False):
+                backbone = AutoModel.from_config(self.config, dtype=self.base.dtype)
+            for name, _ in list(backbone.named_children()):
+                setattr(backbone, name, getattr(self.base, name))
+        backbone.config.decoder_start_token_id = self.start_token
+        return backbone
+
+    def pad(self, sequences: Sequence[TokenSequence]) -> tuple[dict[str, Tensor], list[int]]:
+        prompts = [sequence.tokens[: sequence.prompt_length] for sequence in sequences]
+        responses = [each.tokens[len(prompt) : each.length] for each, prompt in zip(sequences, prompts, strict=True)]
+        ids, mask = _padded([[self.start_token or 0, *response] for response in responses])
+        inputs = dict(zip(("input_ids", "attention_mask"), _padded(prompts), strict=True))
+        inputs |= {"decoder_input_ids": ids, "decoder_attention_mask": mask}
+        return inputs, [row * ids.shape[1] - (len(prompt) - 1) for row, prompt in enumerate(prompts)]
+
+    def generation_inputs(self, stems: Sequence[Stem]) -> dict[str, Tensor]:
+        ids, mask = _padded([prompt for prompt, _ in stems])
+        written = torch.tensor([[self.start_token, *response] for _, response in stems])  # of one length
+        return {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": written}
+
+    def last_hidden_states(self, output: Any) -> Tensor:
+        return output.decoder_hidden_states[-1]
+
+
+def adapter_class(config: Any) -> type[ModelAdapter]:
+    """Return the kind of adapter for models with `config`, which may be None."""
+    if getattr(config, "is_encoder_decoder", False):
+        return EncoderDecoderAdapter
+    return MultimodalAdapter if _has_text_config(config) else ModelAdapter
 
 
 def adapter_for(model: Model) -> ModelAdapter:
     """Return the adapter for the family of `model`."""
-    return ModelAdapter(model)
+    return adapter_class(getattr(base_of(model), "config", None))(model)
+
+
+def _has_text_config(config: Any) -> bool:
+    is_decoder = hasattr(config, "get_text_config") and not config.is_encoder_decoder
+    return is_decoder and config.get_text_config(decoder=True) is not config
+
+
+def _is_stock(module: nn.Module) -> bool:
+    """Tell whether the class is transformers' own. A subclass or remote code may do anything."""
+    return type(module).__module__.startswith("transformers.models.")
+
+
+def _padded(rows: Sequence[list[int]], side: str = "right") -> tuple[Tensor, Tensor]:
+    ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1, padding_side=side)
+    return ids.clamp(min=0), (ids >= 0).long()
 
 
 def refuse_unsupported_policy(model: Model) -> None:
-    config = getattr(model, "config", None)
-    if config is None:
-        raise TypeError(f"The policy must be a causal language model or its id, but is a {type(model).__name__}.")
-    refuse_unsupported_config(config)
-    if adapter_for(model).lm_head is None:
-        raise ValueError(f"{type(base_of(model)).__name__} has no language-model head. Use AutoModelForCausalLM.")
-    for adapter in getattr(model, "peft_config", {}).values():
-        refuse_unsupported_peft(adapter)
-
-
-def refuse_unsupported_config(config: Any) -> None:
-    if config.is_encoder_decoder:
-        raise ValueError(f"{config.model_type} is an encoder-decoder model. Use a decoder-only language model.")
-    if any(getattr(config, part, None) is not None for part in ("vision_config", "audio_config", "text_config")):
-        raise ValueError(f"{config.model_type} is a multimodal model. Use a text-only causal language model.")
+    """Raise unless `model` is a language model that reads and writes text."""
+    if (config := getattr(model, "config", None)) is None:
+        raise TypeError(f"The policy must be a language model or its id, but is a {type(model).__name__}.")
+    adapter, name = adapter_for(model), type(base_of(model)).__name__
+    if getattr(adapter.base, "main_input_name", "input_ids") != "input_ids":
+        raise ValueError(f"{name} reads {adapter.base.main_input_name}. Use a model that reads text.")
+    if not hasattr(adapter.lm_head, "in_features"):
+        raise ValueError(f"{name} has no language-model head. Load it with {adapter.auto_class}.")
     if getattr(config, "is_decoder", True) is False and config.model_type.endswith(("bert", "berta", "electra")):
-        raise ValueError(f"{config.model_type} is an encoder. Use a decoder-only language model.")
+        raise ValueError(f"{config.model_type} is an encoder. Use a language model with a decoder.")
+    if isinstance(adapter, EncoderDecoderAdapter) and adapter.start_token is None:
+        raise ValueError(f"{name} names no first token for its decoder. Set config.decoder_start_token_id.")
+    for peft_config in getattr(model, "peft_config", {}).values():
+        refuse_unsupported_peft(peft_config)
 
 
 def refuse_unsupported_peft(adapter: Any) -> None:

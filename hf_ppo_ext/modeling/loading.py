@@ -1,13 +1,27 @@
 """Models and tokenizers by id or folder."""
 
+import re
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import find_adapter_config_file
+import transformers
+from peft import PeftConfig, PeftModel, load_peft_weights
+from safetensors.torch import load_file
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
+from transformers.utils import cached_file, find_adapter_config_file
 
-from .adapter import refuse_unsupported_config
+from ..distributed.tensors import full_shape
+from .adapter import MultimodalAdapter, adapter_class
+from .critics import HEAD_FILE, BackboneCritic, critic_on, stock_class
 from .parts import Model, base_of
 
 HUB_KEYWORDS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
@@ -19,18 +33,127 @@ def hub_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def load_policy(name: str, **keywords: Any) -> Model:
-    """Load a causal language model, or a trainable adapter on its base model."""
+    """Load a language model in the class that it was saved from, or a trainable adapter on its base model."""
     keywords.setdefault("dtype", torch.float32)  # half-precision weights round PPO's small steps away
+    if find_adapter_config_file(name, **hub_keywords(keywords)) is None:
+        return _whole(name, *_read(_policy_class(_config(name, keywords)), name, keywords), "language model")
+    base_name, base_keywords, shapes = _adapter_source(name, keywords)
+    config = _config(base_name, base_keywords)
+    # An adapter for a multimodal checkpoint may have been trained on its language model alone.
+    is_bare = adapter_class(config) is MultimodalAdapter and not any(
+        "_model." in key[len("base_model.") :] for key in shapes
+    )
+    if is_bare and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        base = _whole(base_name, *_read(AutoModelForCausalLM, base_name, base_keywords), "language model")
+    else:
+        base = load_policy(base_name, **base_keywords)
+    return _with_adapter(base, name, shapes, keywords, is_trainable=True)
+
+
+def load_classifier(name: str, role: str, *, new_head: bool = False, **keywords: Any) -> Model:
+    """Load a reward model or a critic: a sequence classifier, an adapter on one, or a `BackboneCritic`.
+
+    Args:
+        name: Its id or folder.
+        role: What errors call it.
+        new_head: Whether a checkpoint without a head, such as a language model's, gets a new one.
+        keywords: For `from_pretrained`.
+    """
     source = hub_keywords(keywords)
     if find_adapter_config_file(name, **source) is not None:
-        base_name = PeftConfig.from_pretrained(name, **source).base_model_name_or_path
-        if not base_name:
-            raise ValueError(f"The adapter in {name} names no base model. Load it with PeftModel.from_pretrained.")
-        base_keywords = {key: value for key, value in keywords.items() if key not in ("revision", "subfolder")}
-        return PeftModel.from_pretrained(load_policy(base_name, **base_keywords), name, is_trainable=True, **source)
+        base_name, base_keywords, shapes = _adapter_source(name, keywords)
+        labels = _labels(shapes)
+        settings = {} if labels is None else {"num_labels": labels}
+        base = load_classifier(base_name, role, new_head=new_head or labels is not None, **base_keywords | settings)
+        return _with_adapter(base, name, shapes, keywords, is_trainable=new_head)
+    config = _config(name, keywords)
+    head_file = cached_file(name, HEAD_FILE, _raise_exceptions_for_missing_entries=False, **source)
+    if head_file and "score.weight" in (head := load_file(head_file)):
+        backbone = _whole(name, *_read(stock_class(config, config.architectures[0]), name, keywords), role)
+        return BackboneCritic(backbone, head["score.weight"].to(backbone.device)).eval()
+    is_classifier = any(kind.endswith("SequenceClassification") for kind in config.architectures or ())
+    if new_head and not is_classifier and "num_labels" not in keywords:
+        return critic_on(load_policy(name, **keywords))
+    if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not keywords.get("trust_remote_code"):
+        raise ValueError(f"{name} is no trained {role}: it has no `score` head.")
+    model, report = _read(AutoModelForSequenceClassification, name, keywords)
+    labels = _labels({key: saved for key, saved, _ in report["mismatched_keys"]})
+    if labels is not None and "num_labels" not in keywords:  # a config that names no labels is taken to have two
+        model, report = _read(AutoModelForSequenceClassification, name, keywords | {"num_labels": labels})
+    if new_head:
+        inside = f"{model.base_model_prefix}."
+        report["missing_keys"] = [key for key in report["missing_keys"] if key.startswith(inside)]
+        report["mismatched_keys"] = [entry for entry in report["mismatched_keys"] if entry[0].startswith(inside)]
+    return _whole(name, model, report, role)
+
+
+def _config(name: str, keywords: dict[str, Any]) -> Any:
     trust = keywords.get("trust_remote_code")
-    refuse_unsupported_config(AutoConfig.from_pretrained(name, trust_remote_code=trust, **source))
-    return AutoModelForCausalLM.from_pretrained(name, **keywords)
+    return keywords.get("config") or AutoConfig.from_pretrained(name, trust_remote_code=trust, **hub_keywords(keywords))
+
+
+def _policy_class(config: Any) -> Any:
+    """Choose the class that keeps all of a checkpoint. `AutoModelForCausalLM` would drop a vision tower."""
+    kind = adapter_class(config)
+    if kind is MultimodalAdapter and (saved := stock_class(config, (config.architectures or [""])[0])):
+        return saved
+    return getattr(transformers, kind.auto_class)
+
+
+def _read(kind: Any, name: str, keywords: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
+    return kind.from_pretrained(name, **keywords | {"output_loading_info": True, "ignore_mismatched_sizes": True})
+
+
+def _whole(name: str, model: Model, report: dict[str, Any], role: str) -> Model:
+    """Return `model`, unless transformers had to make up some of its weights."""
+    if made_up := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+        raise ValueError(
+            f"{name} is no trained {role}: as a {type(model).__name__} it lacks the weights {made_up[:4]}, or has "
+            "them in another shape. Name another checkpoint, or load it yourself and pass the model."
+        )
+    return model
+
+
+def _labels(shapes: Mapping[str, Sequence[int]]) -> int | None:
+    """Count the outputs of the classification head among saved tensors, if it is there."""
+    pattern = r"(^|\.)(score|classifier|classifier\.out_proj|classification_head\.out_proj)\.weight$"
+    return next((shape[0] for key, shape in shapes.items() if re.search(pattern, key)), None)
+
+
+def _adapter_source(name: str, keywords: dict[str, Any]) -> tuple[str, dict[str, Any], dict[str, torch.Size]]:
+    """Return an adapter's base model, the keywords to load that with, and the shapes of the adapter's tensors."""
+    source = hub_keywords(keywords)
+    config = PeftConfig.from_pretrained(name, **source)
+    if not config.base_model_name_or_path:
+        raise ValueError(f"The adapter in {name} names no base model. Load it with PeftModel.from_pretrained.")
+    base_keywords = {key: value for key, value in keywords.items() if key not in ("revision", "subfolder")}
+    shapes = {key: tensor.shape for key, tensor in load_peft_weights(name, device="cpu", **source).items()}
+    return config.base_model_name_or_path, base_keywords, shapes
+
+
+def _with_adapter(
+    base: Model, name: str, shapes: Mapping[str, torch.Size], keywords: dict[str, Any], *, is_trainable: bool
+) -> Model:
+    """Put the adapter `name` on `base`, resized to the vocabulary that the adapter was saved with."""
+    layers = [layer for layer in (base.get_input_embeddings(), base.get_output_embeddings()) if layer is not None]
+    saved_rows = {
+        layer: shapes[key][0]
+        for path, layer in base.named_modules()
+        for key in (
+            f"base_model.model.{path}{part}.weight" for part in ("", ".base_layer", ".token_adapter.base_layer")
+        )
+        if layer in layers and key in shapes
+    }
+    if resized := set(saved_rows.values()) - {full_shape(layers[0].weight)[0]}:
+        if {id(layer.weight) for layer in layers} != {id(layer.weight) for layer in saved_rows}:
+            raise ValueError(f"{name} resized the vocabulary, but holds only one of the two embeddings. Save both.")
+        base.resize_token_embeddings(max(resized), mean_resizing=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        try:
+            return PeftModel.from_pretrained(base, name, is_trainable=is_trainable, **hub_keywords(keywords))
+        except (UserWarning, RuntimeError) as error:
+            raise ValueError(f"The adapter in {name} does not fit its base model: {str(error)[:400]}") from error
 
 
 def source_name(model: Model) -> str:

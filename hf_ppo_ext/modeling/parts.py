@@ -25,7 +25,8 @@ def base_of(model: Model) -> Model:
 
 def has_score_head(model: Model) -> bool:
     base = base_of(model)
-    return hasattr(base, "score") and hasattr(base, getattr(base, "base_model_prefix", ""))
+    has_backbone = isinstance(base, PreTrainedModel) or hasattr(base, getattr(base, "base_model_prefix", ""))
+    return has_backbone and hasattr(base, "score")
 
 
 def is_compiled(model: Model) -> bool:
@@ -44,12 +45,12 @@ def block_names(*models: nn.Module) -> list[str]:
 
 
 @contextmanager
-def overriding() -> Iterator[Callable[[nn.Module, str, Any], None]]:
-    """Set attributes of modules until the block ends."""
+def overriding() -> Iterator[Callable[[object, str, Any], None]]:
+    """Set attributes of objects until the block ends."""
     with ExitStack() as undo:
 
-        def override(module: nn.Module, name: str, value: Any) -> None:
-            attributes = vars(module)
+        def override(owner: object, name: str, value: Any) -> None:
+            attributes = vars(owner)
             if name in attributes:
                 undo.callback(attributes.__setitem__, name, attributes[name])
             else:

@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from peft import PeftModel, get_peft_model
@@ -15,9 +15,10 @@ from transformers.utils import cached_file
 
 from ..distributed.tensors import whole_state
 from ..modeling.adapter import adapter_for, refuse_unsupported_policy
+from ..modeling.critics import HEAD_FILE
 from ..modeling.loading import hub_keywords, load_policy
 from ..modeling.parts import Model
-from ..saving.exports import CRITIC_FOLDER, HEAD_FILE, write_policy
+from ..saving.exports import CRITIC_FOLDER, write_policy
 from ..saving.hub import HubRepos
 from ..saving.weights import TENSORS_FILE
 
@@ -34,15 +35,17 @@ class ValueHead(nn.Module):
         return self.summary(self.dropout(hidden_states).to(self.summary.weight))
 
 
-class AutoModelForCausalLMWithValueHead(nn.Module):
+class PreTrainedModelWrapper(nn.Module):
     """A language model and `v_head`, which gives a value at each token, on one backbone.
 
     Args:
-        pretrained_model: A causal language model.
+        pretrained_model: A language model.
         summary_dropout_prob: Dropout before the head, in train mode. PPO runs in eval mode.
         v_head_init_strategy: None starts the head at zero, and `"normal"` at random.
         v_head_initializer_range: The deviation of a random head.
     """
+
+    is_encoder_decoder: bool | None = None  # None takes both kinds
 
     def __init__(
         self,
@@ -55,6 +58,10 @@ class AutoModelForCausalLMWithValueHead(nn.Module):
         refuse_unsupported_policy(pretrained_model)
         if v_head_init_strategy not in (None, "normal"):
             raise ValueError(f"v_head_init_strategy must be None or 'normal', but is {v_head_init_strategy!r}.")
+        has_encoder = adapter_for(pretrained_model).has_encoder
+        if self.is_encoder_decoder not in (None, has_encoder):
+            right = f"AutoModelFor{'Seq2Seq' if has_encoder else 'Causal'}LMWithValueHead"
+            raise ValueError(f"{pretrained_model.config.model_type} needs {right}, not {type(self).__name__}.")
         self.pretrained_model = pretrained_model
         head = adapter_for(pretrained_model).lm_head
         self.v_head = ValueHead(head.in_features, summary_dropout_prob or 0.0).to(head.weight.device)
@@ -73,9 +80,7 @@ class AutoModelForCausalLMWithValueHead(nn.Module):
         return isinstance(self.pretrained_model, PeftModel)
 
     @classmethod
-    def from_pretrained(
-        cls, pretrained_model_name_or_path: Any, peft_config: Any = None, **kwargs: Any
-    ) -> "AutoModelForCausalLMWithValueHead":
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, peft_config: Any = None, **kwargs: Any) -> Self:
         """Wrap a model, or load one with the value head that it was saved with, if any.
 
         Args:
@@ -130,7 +135,11 @@ class AutoModelForCausalLMWithValueHead(nn.Module):
             kwargs["past_key_values"] = past_key_values
         kwargs.update(output_hidden_states=True, return_dict=True)
         output = self.pretrained_model(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
-        results = (output.logits.float(), output.loss, self.v_head(output.hidden_states[-1])[..., 0])
+        results = (
+            output.logits.float(),
+            output.loss,
+            self.v_head(adapter_for(self.pretrained_model).last_hidden_states(output))[..., 0],
+        )
         return (*results, output.past_key_values) if return_past_key_values else results
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -171,6 +180,18 @@ class AutoModelForCausalLMWithValueHead(nn.Module):
         with tempfile.TemporaryDirectory() as folder:
             self.save_pretrained(folder)
             return repos.upload_export(Path(folder), commit_message)
+
+
+class AutoModelForCausalLMWithValueHead(PreTrainedModelWrapper):
+    """A decoder-only language model with a value head. `PreTrainedModelWrapper` has the arguments and methods."""
+
+    is_encoder_decoder = False
+
+
+class AutoModelForSeq2SeqLMWithValueHead(PreTrainedModelWrapper):
+    """An encoder-decoder with a value head on its decoder. `PreTrainedModelWrapper` has the arguments and methods."""
+
+    is_encoder_decoder = True
 
 
 def _read_head(name: str, source: dict[str, Any]) -> dict[str, Tensor] | None:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from huggingface_hub import ModelCard
 from torch import nn
-from transformers import AutoModelForSequenceClassification
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import cached_file
 
@@ -18,7 +17,7 @@ from ..distributed.ranks import Ranks
 from ..forward.modes import ppo_mode
 from ..forward.passes import forward_backbone, forward_policy, forward_scores
 from ..modeling.adapter import adapter_for
-from ..modeling.loading import find_tokenizer, hub_keywords, load_policy
+from ..modeling.loading import find_tokenizer, hub_keywords, load_classifier, load_policy
 from ..modeling.parts import Model, base_of, block_names
 from ..saving.cards import CRITIC_KEY, CardFacts
 from ..saving.exports import CRITIC_FOLDER, Exporter
@@ -31,7 +30,7 @@ class PolicyAndValueWrapper(nn.Module):
     """The policy and the critic as one module.
 
     Args:
-        policy: A causal language model.
+        policy: A language model.
         value_model: A critic with a `score` head, or a value head on the policy's backbone.
         processing_class: The tokenizer to save with them.
     """
@@ -72,14 +71,16 @@ class PolicyAndValueWrapper(nn.Module):
         inputs.update(output_hidden_states=True, return_dict=True)
         output = self.policy(**inputs)
         if self.shares_backbone:
-            return output, self.value_model(output.hidden_states[-1])
-        return output, base_of(self.value_model).score(self.critic_backbone(**inputs).hidden_states[-1])
+            return output, self.value_model(adapter_for(self.policy).last_hidden_states(output))
+        return output, base_of(self.value_model).score(adapter_for(self.value_model).run_backbone(inputs)[0])
 
-    def forward_both(self, sequences: Sequence[TokenSequence], temperature: float) -> TokenOutputs:
+    def forward_both(
+        self, sequences: Sequence[TokenSequence], temperature: float, with_router: bool = False
+    ) -> TokenOutputs:
         """Return log-probabilities, entropy and values of `sequences`, in one pass if the backbone is shared."""
         if self.shares_backbone:
-            return forward_policy(self.policy, sequences, temperature, self.value_model)
-        return forward_policy(self.policy, sequences, temperature)._replace(
+            return forward_policy(self.policy, sequences, temperature, self.value_model, with_router)
+        return forward_policy(self.policy, sequences, temperature, with_router=with_router)._replace(
             values=self.forward_critic(sequences).values
         )
 
@@ -203,7 +204,7 @@ class PolicyAndValueWrapper(nn.Module):
         name, source = os.fspath(name_or_path), hub_keywords(kwargs)
         kwargs.setdefault("dtype", torch.float32)
         critic_name = os.fspath(value_model_name_or_path or _find_critic(name, source))
-        critic = AutoModelForSequenceClassification.from_pretrained(critic_name, **kwargs)
+        critic = load_classifier(critic_name, "critic", **kwargs)
         return cls(load_policy(name, **kwargs), critic, find_tokenizer(name, **source))
 
 

@@ -1,24 +1,24 @@
-"""Token-by-token decoding of a batch of prompts: a lean loop for fast families, `generate` for the rest."""
+"""Token-by-token decoding of a batch of prompts: a lean loop of our own, or the model's `generate`."""
 
-import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers import Cache, DynamicCache, GenerationConfig
-from transformers.cache_utils import DynamicLayer
+from transformers import GenerationConfig
 
-from ..forward.packing import PackedBatch
-from ..forward.passes import logits_at
+from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model, base_of
-from ..types import TokenSequence
+from ..types import Stem
+from .batches import CachedBatch, UncachedBatch
 from .engine import Completion, SamplingParams
 
 DRAW_BLOCK = 256
 # Dropping rows copies the cache, so it waits until this share of the batch has finished.
 DROP_SHARE = 1 / 8
+# Looking for stop tokens makes the host wait for an accelerator, so it looks once in this many tokens.
+SYNC_INTERVAL = 8
 
 
 def draw(logits: Tensor, temperature: float, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,122 +52,67 @@ def _cut_at_stop(tokens: Tensor, logprobs: Tensor, stop_ids: Collection[int]) ->
     return samples
 
 
-class _ReservedLayer(DynamicLayer):
-    """A layer's keys and values, with memory reserved for the response, so that no token copies the old ones."""
-
-    def __init__(self, keys: Tensor, values: Tensor, reserve: int) -> None:
-        super().__init__()
-        self.dtype, self.device, self.is_initialized = keys.dtype, keys.device, True
-        self.buffers = [functional.pad(states, (0, 0, 0, reserve)) for states in (keys, values)]
-        self._show(keys.shape[2])
-
-    def _show(self, length: int) -> None:
-        self.keys, self.values = (buffer[:, :, :length] for buffer in self.buffers)
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self._show(self.keys.shape[2] + 1)
-        self.keys[:, :, -1:], self.values[:, :, -1:] = key_states, value_states
-        return self.keys, self.values
-
-    def keep(self, rows: Tensor, skipped_columns: int) -> None:
-        self.buffers = [buffer[rows.to(self.device), :, skipped_columns:] for buffer in self.buffers]
-        self._show(self.keys.shape[2] - skipped_columns)
-
-
-class _Batch:
-    """The rows that are still decoding, with their prompts left-padded in the cache."""
-
-    def __init__(self, policy: Model, prompts: Sequence[list[int]], reserve: int) -> None:
-        self.policy = policy
-        keywords = inspect.signature(base_of(policy).forward).parameters
-        self.cache_keyword = "cache" if "cache" in keywords else "past_key_values"  # transformers renamed it
-        width = max(map(len, prompts))
-        packed = PackedBatch(policy, [TokenSequence(ids, values_at=[len(ids) - 1]) for ids in prompts])
-        prefilled = DynamicCache()
-        self.logits, _ = logits_at(policy, packed.value_index, self._with_cache(packed.inputs, prefilled))
-
-        self.rows = torch.arange(len(prompts), device=packed.device)
-        self.positions = torch.tensor([len(ids) for ids in prompts], device=packed.device)
-        self.width = width
-        offsets = (torch.arange(width, device=packed.device) - (width - self.positions[:, None])).clamp(min=0)
-        index = torch.tensor(packed.starts, device=packed.device)[:, None] + offsets
-
-        def unpack(states: Tensor) -> Tensor:
-            return states.transpose(1, 2).flatten(0, 1)[index.to(states.device)].transpose(1, 2)
-
-        layers = []
-        while prefilled.layers:  # free each packed layer as soon as it is copied
-            layer = prefilled.layers.pop(0)
-            layers.append(_ReservedLayer(unpack(layer.keys), unpack(layer.values), reserve))
-        self.cache = Cache(layers=layers)
-
-    def _with_cache(self, inputs: dict[str, Any], cache: Cache) -> dict[str, Any]:
-        return {**inputs, self.cache_keyword: cache, "use_cache": True}
-
-    def advance(self, tokens: Tensor) -> None:
-        columns = torch.arange(self.width + 1, device=tokens.device)
-        inputs = {
-            "input_ids": tokens[:, None],
-            "position_ids": self.positions[:, None],
-            "attention_mask": columns >= self.width - self.positions[:, None],
-        }
-        self.logits = self.policy(**self._with_cache(inputs, self.cache), return_dict=True).logits[:, -1]
-        self.positions, self.width = self.positions + 1, self.width + 1
-
-    def keep(self, rows: Tensor) -> None:
-        self.rows, self.positions = self.rows[rows], self.positions[rows]
-        padding = self.width - int(self.positions.max())
-        self.width -= padding
-        for layer in self.cache.layers:
-            layer.keep(rows, padding)
-
-
-def decode_fast(
+def decode_stepwise(
     policy: Model,
-    prompts: Sequence[list[int]],
+    stems: Sequence[Stem],
     noise: Tensor,
     params: SamplingParams,
     most: Callable[[int], int],
+    *,
+    cached: bool,
 ) -> list[Completion]:
-    """Prefill without padding, keep no logits, and drop rows as they finish."""
-    length, stop_ids = params.max_tokens, params.stop_ids
-    batch = _Batch(policy, prompts, reserve=length - 1)
-    noise = noise.to(batch.rows.device)
-    tokens = batch.rows.new_zeros(len(prompts), length)
-    logprobs = noise.new_zeros(len(prompts), length)
-    stops = batch.rows.new_tensor(list(stop_ids))
-    running = torch.ones_like(batch.rows, dtype=torch.bool)
-    for step in range(length):
-        drawn, drawn_logprobs = draw(batch.logits.to(noise.device), params.temperature, noise[batch.rows, step])
-        tokens[batch.rows, step], logprobs[batch.rows, step] = drawn, drawn_logprobs
-        if step == length - 1:
+    """Go on with each stem, keep no logits, and drop rows as they finish.
+
+    Args:
+        policy: The model, in `ppo_mode`. With `cached`, it must be of a fast family.
+        stems: The rows.
+        noise: `[rows, max_tokens, 2]`, which decides the tokens.
+        params: How to sample.
+        most: Gives the largest of a count over the processes that must decode in step.
+        cached: Whether to keep keys and values.
+    """
+    start, length = CachedBatch if cached else UncachedBatch, params.max_tokens
+    batch: Any = start(policy, stems, length - 1)
+    device, switch = batch.logits.device, adapter_for(policy).rope_switch
+    rows, index, noise = list(range(len(stems))), torch.arange(len(stems), device=device), noise.to(device)
+    tokens, logprobs = index.new_zeros(len(stems), length), noise.new_zeros(len(stems), length)
+    interval, finished = 1 if device.type == "cpu" else SYNC_INTERVAL, set()
+    for step in range(1, length + 1):
+        drawn, drawn_logprobs = draw(batch.logits, params.temperature, noise[index, step - 1])
+        tokens[index, step - 1], logprobs[index, step - 1] = drawn, drawn_logprobs
+        if step == length:
             break
-        if stop_ids:
-            running &= ~torch.isin(drawn, stops)
-            count = int(running.sum())
-            if most(count) == 0:
+        if params.stop_ids and step % interval == 0:
+            latest = tokens[index, step - interval : step].tolist()
+            finished |= {row for row, ids in zip(rows, latest, strict=True) if not params.stop_ids.isdisjoint(ids)}
+            running = [place for place, row in enumerate(rows) if row not in finished]
+            if most(len(running)) == 0:
                 break
-            if len(running) > 1 and count <= len(running) * (1 - DROP_SHARE):
-                # A process that is done keeps one row, to go on serving its shards to the others.
-                kept = running.nonzero()[:, 0] if count else batch.rows.new_zeros(1)
-                batch.keep(kept)
-                drawn, running = drawn[kept], running[kept]
-        batch.advance(drawn)
-    return _cut_at_stop(tokens, logprobs, stop_ids)
+            if len(rows) > 1 and len(running) <= len(rows) * (1 - DROP_SHARE):
+                running = running or [0]  # a process that is done goes on serving its shards to the others
+                kept = index.new_tensor(running)
+                rows, index, drawn = [rows[place] for place in running], index[kept], drawn[kept]
+                if cached:
+                    batch.keep(running, kept)
+        if cached and not any(sum(map(len, stems[row])) + step - 1 == switch for row in rows if switch):
+            batch.advance(drawn)
+        else:  # at LongRoPE's switch, a row's cached keys no longer hold
+            written = zip(rows, tokens[index, :step].tolist(), strict=True)
+            batch = start(policy, [(stems[row][0], stems[row][1] + ids) for row, ids in written], length - step - 1)
+    return _cut_at_stop(tokens, logprobs, params.stop_ids)
 
 
 def decode_with_generate(
     policy: Model,
-    prompts: Sequence[list[int]],
+    stems: Sequence[Stem],
     noise: Tensor,
     params: SamplingParams,
     *,
     synced: bool,
 ) -> list[Completion]:
     """Let the model's `generate` manage its cache, and force it to the tokens that `draw` picks."""
-    device, width = next(policy.parameters()).device, max(map(len, prompts))
-    input_ids = torch.tensor([[0] * (width - len(ids)) + ids for ids in prompts], device=device)
-    mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device)
+    device = next(policy.parameters()).device
+    inputs = {name: tensor.to(device) for name, tensor in adapter_for(policy).generation_inputs(stems).items()}
     drawn: list[tuple[Tensor, Tensor]] = []
 
     def force_drawn_token(_ids: Tensor, logits: Tensor) -> Tensor:
@@ -179,8 +124,7 @@ def decode_with_generate(
     checkpoint_settings, model.generation_config = model.generation_config, GenerationConfig()
     try:
         model.generate(
-            input_ids=input_ids,
-            attention_mask=mask,
+            **inputs,
             logits_processor=[force_drawn_token],
             max_new_tokens=params.max_tokens,
             eos_token_id=list(params.stop_ids) or None,

@@ -18,7 +18,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..distributed.ranks import Ranks
 from ..distributed.tensors import whole, whole_state
 from ..modeling.adapter import adapter_for
-from ..modeling.copies import changing_tensors, classifier_from, critic_on, empty_classifier, merged_copy
+from ..modeling.copies import changing_tensors, merged_copy
+from ..modeling.critics import HEAD_FILE, BackboneCritic, critic_from, critic_on, stock_class
 from ..modeling.loading import source_name
 from ..modeling.parts import Model, base_of, has_score_head, is_quantized
 from .cards import MARKER, CardFacts, critic_card, policy_card
@@ -27,7 +28,6 @@ from .weights import TENSORS_FILE, write_tensors
 CRITIC_FOLDER = "_value_model"
 COMPLETIONS_FOLDER = "_completions"
 CARD = "README.md"
-HEAD_FILE = "value_head.safetensors"
 # A loader takes any of these for the model, so none may outlive the export that wrote it.
 MODEL_FILES = (
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "config.json"),
@@ -108,7 +108,7 @@ def write_policy(model: Model, folder: Path, max_shard_size: str, state: dict[st
 
 def round_trips(model: Model) -> bool:
     """Tell whether `save_pretrained` and `from_pretrained` give back this very model."""
-    return isinstance(model, PreTrainedModel) and not is_quantized(model)
+    return isinstance(model, PreTrainedModel) and not is_quantized(model) and not vars(model).get("lacks_towers")
 
 
 def is_stock_classifier(model: Model) -> bool:
@@ -142,13 +142,13 @@ class Exporter:
         fault = None
         if not isinstance(backbone, PreTrainedModel):
             fault = "its backbone is not a transformers model"
-        elif empty_classifier(backbone.config) is None:
-            fault = f"transformers has no sequence classifier for {backbone.config.model_type}"
+        elif stock_class(backbone.config, "PreTrainedModel") is None:
+            fault = "its backbone is remote code"
         elif not self.shares_backbone and not _has_stock_head(self.value_model):
             fault = "its `score` is not one linear layer without a bias"
         if fault:
             raise ValueError(
-                f"The critic cannot be exported for AutoModelForSequenceClassification: {fault}. "
+                f"The critic cannot be exported for transformers: {fault}. "
                 "Use another critic, or turn save_value_model off. Checkpoints keep it either way."
             )
 
@@ -219,13 +219,14 @@ class Exporter:
             self.offset = bias.item()
             owner = merged_copy(self.policy, keep=keep)
             return critic_on(owner, weight) if keep else None
-        if isinstance(base_of(self.value_model), PreTrainedModel) and not is_stock_classifier(self.value_model):
+        is_ours = isinstance(self.value_model, BackboneCritic) or is_stock_classifier(self.value_model)
+        if isinstance(base_of(self.value_model), PreTrainedModel | BackboneCritic) and not is_ours:
             owner = merged_copy(self.value_model, keep=keep)
             return critic_on(owner, owner.score.weight.detach()) if keep else None
         backbone = adapter_for(self.value_model).backbone
         tensors = backbone.state_dict(keep_vars=True) | {"": self.value_model.score.weight}
         state = whole_state(tensors, keep=keep)
-        return classifier_from(backbone.config, state, state[""]) if keep else None
+        return critic_from(backbone, state, state[""]) if keep else None
 
     def _critic_pad_token(self) -> str | None:
         """Choose padding that can be embedded and is not EOS, since a classifier reads the last other token."""

@@ -12,19 +12,20 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config import PPOConfig
-from ..modeling.adapter import refuse_unsupported_peft, refuse_unsupported_policy
-from ..modeling.copies import critic_on, duplicate, frozen_snapshot, merged_copy, shares_weights
+from ..modeling.adapter import adapter_for, refuse_unsupported_peft, refuse_unsupported_policy
+from ..modeling.copies import duplicate, frozen_snapshot, merged_copy, shares_weights
+from ..modeling.critics import BackboneCritic, critic_on
 from ..modeling.loading import find_tokenizer, hub_keywords, load_policy, source_name
 from ..modeling.parts import Model, base_of, has_score_head, is_quantized
 from ..modeling.vocabulary import vocabulary_mismatch
-from ..models.value_head import AutoModelForCausalLMWithValueHead, ValueHead
+from ..models.value_head import PreTrainedModelWrapper, ValueHead
 from ..rewards.models import RewardModel
 
 
 def open_policy(model: Any, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> tuple[Model, ValueHead | None, Any]:
     """Return the language model, the value head that shares its backbone if there is one, and the tokenizer."""
     if model is None:
-        raise ValueError("Pass the policy as `model`: a causal language model or its id.")
+        raise ValueError("Pass the policy as `model`: a language model or its id.")
     keywords = args.model_init_kwargs if isinstance(args.model_init_kwargs, dict) else {}
     name, head = None, None
     if isinstance(model, str | os.PathLike):
@@ -32,7 +33,7 @@ def open_policy(model: Any, tokenizer: PreTrainedTokenizerBase, args: PPOConfig)
         model = load_policy(name, **keywords)
     elif keywords:
         raise ValueError("model_init_kwargs only applies to a `model` given by id. Remove it.")
-    if isinstance(model, AutoModelForCausalLMWithValueHead):
+    if isinstance(model, PreTrainedModelWrapper):
         model, head = model.pretrained_model, model.v_head
     refuse_unsupported_policy(model)
 
@@ -70,9 +71,14 @@ def check_adapters(policy: Model, peft_config: Any, value_peft_config: Any, args
 
 def adapt_policy(policy: Model, peft_config: Any, args: PPOConfig) -> Model:
     if peft_config is not None:
+        if peft_config.task_type in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):  # flags give the first whatever the model
+            peft_config = copy.copy(peft_config)
+            peft_config.task_type = adapter_for(policy).peft_task
         policy = get_peft_model(policy, peft_config, args.model_adapter_name or "default")
     elif args.model_adapter_name is not None:
         policy.set_adapter(args.model_adapter_name)
+    for part in adapter_for(policy).unused_parts():  # or weight decay would move them
+        part.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in policy.parameters()):
         raise ValueError("The policy has no trainable weights. Load an adapter with is_trainable=True.")
     return policy
@@ -102,10 +108,12 @@ def choose_critic(
     starts = [reward.model for reward in rewards if reward.shares_tokenizer and len(reward.labels) == 1]
     if value_model is None and not starts:
         critic = critic_on(merged_copy(policy))
-    elif value_model is None and not isinstance(base_of(starts[0]), PreTrainedModel):
+    elif value_model is None and not isinstance(base_of(starts[0]), PreTrainedModel | BackboneCritic):
         critic = duplicate(starts[0]).requires_grad_(True)
     elif value_model is None:
         critic = merged_copy(starts[0])
+        if adapter_for(critic).unused_parts():
+            critic = critic_on(critic, critic.score.weight.detach())
         for weight in critic.parameters():  # a reward model is often loaded in a dtype too coarse to train
             weight.data = weight.data.to(torch.promote_types(weight.dtype, policy.get_input_embeddings().weight.dtype))
     else:
@@ -123,8 +131,8 @@ def choose_critic(
             raise ValueError("value_model has no trainable weights. Call value_model.requires_grad_(True).")
 
     if value_peft_config is not None:
-        if isinstance(critic, PeftModel) or not isinstance(critic, PreTrainedModel):
-            raise ValueError("value_peft_config needs a transformers sequence classifier that has no adapter yet.")
+        if isinstance(critic, PeftModel) or not isinstance(critic, PreTrainedModel | BackboneCritic):
+            raise ValueError("value_peft_config needs a critic on a transformers backbone that has no adapter yet.")
         adapter = copy.deepcopy(value_peft_config)
         adapter.task_type = "SEQ_CLS"  # which trains the `score` head in full
         critic = get_peft_model(critic, adapter)
@@ -133,7 +141,7 @@ def choose_critic(
 
 def check_reference(ref_model: Model, policy: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> Model:
     """Return the user's reference without any value head, or None."""
-    if isinstance(ref_model, AutoModelForCausalLMWithValueHead):
+    if isinstance(ref_model, PreTrainedModelWrapper):
         ref_model = ref_model.pretrained_model
     if ref_model is None:
         return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,8 +13,17 @@ from ..algorithm.statistics import Total
 from ..config import PPOConfig
 from ..reporting.metrics import DEVIATION
 from ..types import Experience, PolicyBatch, TokenLoss, TokenOutputs, ValueBatch
+from .balancing import RouterBalancing
 
 Terms = dict[str, Tensor]  # `loss` and the metrics
+
+
+class Weights(NamedTuple):
+    """What each term counts for in a minibatch on all processes, so that its split changes no result."""
+
+    policy: Tensor  # `[episodes, tokens]`, summing to 1
+    value: Tensor  # the same
+    experts: Tensor | None  # of the router probabilities
 
 
 @dataclass(frozen=True)
@@ -24,24 +34,27 @@ class Objective:
     args: PPOConfig
     compute_policy_loss: Callable[[PolicyBatch], TokenLoss | Tensor]
     compute_value_loss: Callable[[ValueBatch], TokenLoss | Tensor]
+    balancing: RouterBalancing | None = None
 
-    def weights(self, minibatch: Tensor, total: Total) -> Tensor:
-        """Return `[2, episodes, tokens]` weights of the policy's and the critic's terms.
-
-        Each half sums to 1 over the minibatch on all processes, so its split into micro-batches changes no result.
-        """
+    def weights(self, minibatch: Tensor, total: Total) -> Weights:
+        """Return the weights of the episodes whose rows are `minibatch`."""
         rollout = self.experience.rollout
-        weights = torch.zeros(2, *rollout.policy_mask.shape)
-        for half, mask in zip(weights, (rollout.policy_mask, rollout.value_mask), strict=True):
-            half[minibatch] = loss_weights(mask[minibatch], self.args.loss_aggregation, total)
-        return weights
+        policy, value = rollout.zeros(), rollout.zeros()
+        for weights, mask in ((policy, rollout.policy_mask), (value, rollout.value_mask)):
+            weights[minibatch] = loss_weights(mask[minibatch], self.args.loss_aggregation, total)
+        sequences = [rollout.sequences[row] for row in minibatch]
+        return Weights(policy, value, None if self.balancing is None else self.balancing.expert_weights(sequences))
 
-    def terms(self, new: TokenOutputs, rows: Tensor, weights: Tensor) -> Terms:
+    def terms(self, new: TokenOutputs, rows: Tensor, weights: Weights) -> Terms:
         """Return the weighted terms of the episodes in `rows`, for whichever networks gave the outputs `new`."""
-        value = {} if new.values is None else self._value_terms(new.values, rows, weights[1, rows])
+        value = {} if new.values is None else self._value_terms(new.values, rows, weights.value[rows])
         if new.logprobs is None or new.entropy is None:
             return value
-        policy = self._policy_terms(new.logprobs, new.entropy, rows, weights[0, rows])
+        policy = self._policy_terms(new.logprobs, new.entropy, rows, weights.policy[rows])
+        if new.router_logits is not None and weights.experts is not None and self.balancing is not None:
+            probabilities = new.router_logits.float().softmax(dim=1).sum(dim=0)
+            policy["aux_loss"] = (probabilities * weights.experts.to(probabilities.device)).sum()
+            policy["loss"] = policy["loss"] + self.balancing.coef * policy["aux_loss"]
         return value | policy | {"loss": policy["loss"] + value.get("loss", 0)}
 
     def _value_terms(self, values: Tensor, rows: Tensor, weights: Tensor) -> Terms:

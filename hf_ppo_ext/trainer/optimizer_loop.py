@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean, variance
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,14 +65,15 @@ class OptimizerLoop:
         for _ in range(self.args.num_ppo_epochs):
             yield from torch.from_numpy(shuffle.permutation(episodes)).tensor_split(self.args.num_mini_batches)
 
-    def _forwards(self) -> list[Forward]:
+    def _forwards(self, with_router: bool) -> list[Forward]:
         """List the passes over a micro-batch. Where critic and policy take turns, only one holds activations."""
-        networks, temperature = self.networks, self.args.temperature
+        networks = self.networks
+        options: dict[str, Any] = {"temperature": self.args.temperature, "with_router": with_router}
         if self.update < self.args.value_warmup_steps:
             return [networks.forward_critic]
         if networks.shares_backbone or not self.backend.allows_separate_passes():
-            return [partial(networks.forward_both, temperature=temperature)]
-        return [networks.forward_critic, partial(forward_policy, networks.policy, temperature=temperature)]
+            return [partial(networks.forward_both, **options)]
+        return [networks.forward_critic, partial(forward_policy, networks.policy, **options)]
 
     def _accumulate_gradient(self, objective: Objective, minibatch: Tensor) -> list[Terms]:
         """Run forward and backward over the minibatch, and return the terms of each pass."""
@@ -84,7 +86,7 @@ class OptimizerLoop:
         micro_batches = [(minibatch[rows], 1) for rows in batches_by_length(lengths, size, fill)]
         # Most back ends communicate in every pass, so a process with fewer runs fillers that count for nothing.
         micro_batches += [(minibatch[:1], 0)] * (int(ranks.max(len(micro_batches))) - len(micro_batches))
-        passes, results = list(itertools.product(self._forwards(), micro_batches)), []
+        passes, results = list(itertools.product(self._forwards(weights.experts is not None), micro_batches)), []
         for number, (forward, (rows, counts)) in enumerate(passes, start=1):
             with self.backend.accumulating(self.wrapped, last=number == len(passes)):
                 outputs = self.wrapped(work=partial(self._forward, forward, [sequences[row] for row in rows]))

@@ -20,7 +20,7 @@ from ..backends import choose_backend
 from ..config import PPOConfig
 from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model, ScoreModule
-from ..models.value_head import AutoModelForCausalLMWithValueHead
+from ..models.value_head import PreTrainedModelWrapper
 from ..models.wrapper import PolicyAndValueWrapper
 from ..reporting import completions
 from ..reporting.metrics import DEVIATION, EvalMetrics, MetricWindow, PhaseTimer, RatioCheck, rollout_metrics
@@ -34,6 +34,7 @@ from ..rollout.prompts import PromptEncoder
 from ..saving.exports import Exporter
 from ..types import Experience, PolicyBatch, Rollout, RolloutEvaluation, Scores, TokenLoss, ValueBatch
 from . import assembly
+from .balancing import RouterBalancing, balancing_coef
 from .bridge import TrainerBridge
 from .checks import (
     check_datasets,
@@ -52,12 +53,12 @@ FIXED_MODELS = ("policy_model", "value_model", "ref_model", "reward_model")
 
 
 class PPOTrainer(TrainerBridge):
-    """Proximal Policy Optimization for causal language models. The positional parameters are TRL 1.12's.
+    """Proximal Policy Optimization for language models. The positional parameters are TRL 1.12's.
 
     Args:
         args: The settings.
         processing_class: The policy's tokenizer. Default: the one stored with the policy.
-        model: The policy: a causal language model, its id, or an `AutoModelForCausalLMWithValueHead`.
+        model: The policy: a language model, its id, or one with a value head.
         ref_model: The reference of the KL penalty. Default: the policy as it is now.
         reward_model: A sequence classifier, or a module with `base_model_prefix` and `score`.
         train_dataset: Rows with `input_ids`, or with a `prompt` of text or chat messages.
@@ -78,7 +79,7 @@ class PPOTrainer(TrainerBridge):
         self,
         args: PPOConfig | None = None,
         processing_class: PreTrainedTokenizerBase | None = None,
-        model: Model | AutoModelForCausalLMWithValueHead | str | os.PathLike | None = None,
+        model: Model | PreTrainedModelWrapper | str | os.PathLike | None = None,
         ref_model: Model | None = None,
         reward_model: Model | ScoreModule | str | None = None,
         train_dataset: Any = None,
@@ -120,6 +121,7 @@ class PPOTrainer(TrainerBridge):
             args.chat_template_kwargs if isinstance(args.chat_template_kwargs, dict) else {},
         )
         check_datasets(encoder, train_dataset, eval_dataset, args)
+        aux_coef = balancing_coef(policy, args.router_aux_loss_coef)
         args._derive(None if train_dataset is None else count_rows(train_dataset))
         critic = assembly.choose_critic(
             value_model, shared_head, value_peft_config, policy, tokenizer, self.scorer.models
@@ -142,7 +144,11 @@ class PPOTrainer(TrainerBridge):
             backend.place_frozen(frozen_model)
 
         outside = None if rollout_func is None else lambda prompts: rollout_func(prompts, self)
-        self.collector = Collector(BuiltinEngine(policy, backend), encoder, backend.ranks, args, outside)
+        self.balancing = RouterBalancing(policy, aux_coef, backend) if aux_coef else None
+        engine = BuiltinEngine(policy, backend)
+        if backend.name == "replicated":  # elsewhere the model can run only once training has wrapped it
+            _ = engine.uses_generate
+        self.collector = Collector(engine, encoder, backend.ranks, args, outside)
         self.evaluator = RolloutEvaluator(networks, reference, backend, args)
         self.scaler = ScoreScaler(args.normalize_scores, args.score_clip)
         self._window, self._timer, self._ratio_check = MetricWindow(), PhaseTimer(), RatioCheck()
@@ -195,7 +201,9 @@ class PPOTrainer(TrainerBridge):
         with self._timer("optimise"):
             experience = Experience(rollout, old, advantages, returns)
             loop = OptimizerLoop(self.model, self.model_wrapped, self.backend, args, self.optimizer_step, update)
-            metrics = loop.run(Objective(experience, args, self.compute_policy_loss, self.compute_value_loss))
+            metrics = loop.run(
+                Objective(experience, args, self.compute_policy_loss, self.compute_value_loss, self.balancing)
+            )
         return self._report(experience, scores, metrics)
 
     def _report(self, experience: Experience, scores: Scores, metrics: dict[str, float]) -> dict[str, float]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from datasets import Dataset
 
-from tests.support import tiny
+from tests.support import architectures, tiny
 
 CASES = [
     *(
@@ -79,7 +79,11 @@ def save_value_heads(ppo, folder):
         model.save_pretrained(str(folder / name), **options)
         logits, _, values = model(torch.tensor([[7, 8, 9]]))
         heads[name] = logits.detach(), values.detach()
-    return heads
+    architectures.build("t5").save_pretrained(folder / "t5-base")
+    model = ppo.AutoModelForSeq2SeqLMWithValueHead.from_pretrained(str(folder / "t5-base")).eval()
+    model.save_pretrained(str(folder / "t5"))
+    logits, _, values = model(**architectures.inputs_of(model.pretrained_model, [7, 8], [9]))
+    return heads | {"t5": (logits.detach(), values.detach())}
 
 
 if __name__ == "__main__":

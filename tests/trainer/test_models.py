@@ -154,25 +154,9 @@ def test_a_users_optimizer_is_the_one_that_steps(tmp_path):
         tiny.trainer(tmp_path, model=policy, optimizers=(optimizer, None))
 
 
-def t5():
-    config = transformers.T5Config(vocab_size=32, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
-    return transformers.T5ForConditionalGeneration(config)
-
-
-def llava():
-    vision = transformers.CLIPVisionConfig(
-        hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
-    )
-    return transformers.LlavaForConditionalGeneration(
-        transformers.LlavaConfig(vision_config=vision, text_config=tiny.config("llama"))
-    )
-
-
 @pytest.mark.parametrize(
     ("parts", "message"),
     [
-        (lambda: {"model": t5()}, "encoder-decoder"),
-        (lambda: {"model": llava()}, "multimodal"),
         (lambda: {"model": tiny.classifier()}, "no language-model head"),
         (lambda: dict.fromkeys(["model", "ref_model"], tiny.policy()), "ref_model=None"),
         (lambda: {"model": get_peft_model(tiny.policy(), tiny.lora()), "peft_config": tiny.lora()}, "already has"),

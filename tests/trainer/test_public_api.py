@@ -29,8 +29,9 @@ SIGNATURES = {
     "KLRewardTransform.update": "kl episodes",
     "AutoModelForCausalLMWithValueHead.from_pretrained": "pretrained_model_name_or_path peft_config",
     "AutoModelForCausalLMWithValueHead.push_to_hub": "repo_id commit_message private token revision",
+    "AutoModelForSeq2SeqLMWithValueHead.from_pretrained": "pretrained_model_name_or_path peft_config",
     "Critic.from_pretrained": "name_or_path batch_size",
-    "Critic.score": "texts",
+    "Critic.score": "texts responses",
     "Critic.token_values": "texts",
     "Critic.generate": "policy prompts max_new_tokens num_candidates chunk_tokens temperature seed",
 }
@@ -51,7 +52,11 @@ def test_signatures(name):
 
 
 def test_names_and_classes():
-    assert {name.split(".")[0] for name in SIGNATURES} | {"OnPolicyConfig", "PPOConfig"} == set(hf_ppo_ext.__all__)
+    assert {name.split(".")[0] for name in SIGNATURES} | {
+        "OnPolicyConfig",
+        "PPOConfig",
+        "PreTrainedModelWrapper",
+    } == set(hf_ppo_ext.__all__)
     assert set(FIELDS_BEYOND_TRL.split()) <= {field.name for field in dataclasses.fields(hf_ppo_ext.PPOConfig)}
     assert issubclass(hf_ppo_ext.PPOTrainer, transformers.Trainer)
     assert hf_ppo_ext.PPOConfig.__mro__[1:3] == (hf_ppo_ext.OnPolicyConfig, transformers.TrainingArguments)

@@ -6,8 +6,8 @@ import inspect
 import pytest
 import torch
 
-from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PPOConfig, PPOTrainer
-from tests.support import processes, tiny, trl_oracle
+from hf_ppo_ext import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead, PPOConfig, PPOTrainer
+from tests.support import architectures, processes, tiny, trl_oracle
 
 UNAFFECTED_BY_PADDING = (
     *("objective/kl", "objective/entropy", "objective/scores", "objective/non_score_reward", "objective/rlhf_reward"),
@@ -67,3 +67,9 @@ def test_trls_value_head_folders_load(oracle, kind):
     logits, loss, values = model(torch.tensor([[7, 8, 9]]))
     torch.testing.assert_close((logits, values), oracle["value_heads"][kind])
     assert loss is None
+
+
+def test_trls_seq2seq_value_head_folder_loads(oracle):
+    model = AutoModelForSeq2SeqLMWithValueHead.from_pretrained(oracle["folder"] / "t5").eval()
+    logits, _, values = model(**architectures.inputs_of(model, [7, 8], [9]))
+    torch.testing.assert_close((logits, values), oracle["value_heads"]["t5"])

@@ -1,0 +1,111 @@
+"""Critics on any backbone: the family's own classifier where transformers has one, and else `BackboneCritic`."""
+
+import copy
+import importlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, PreTrainedModel
+from transformers.modeling_outputs import SequenceClassifierOutput
+
+from ..distributed.tensors import full_shape, without_zero3
+from .adapter import adapter_for
+from .parts import Model
+
+HEAD_FILE = "value_head.safetensors"
+
+
+class BackboneCritic(nn.Module):
+    """A stock backbone under a `score` head. On disk it is the backbone's own files, and the head in `HEAD_FILE`."""
+
+    base_model_prefix = "model"
+
+    def __init__(self, backbone: Model, weight: Tensor) -> None:
+        super().__init__()
+        self.model, self.config = backbone, backbone.config
+        self.score = nn.Linear(weight.shape[1], 1, bias=False, device="meta")
+        self.score.weight = nn.Parameter(weight)
+
+    def forward(self, **inputs: Any) -> SequenceClassifierOutput:
+        """Return the value after each row's last token as `[rows, 1]` logits, as a classifier does."""
+        hidden = self.model(**inputs | {"return_dict": True}).last_hidden_state
+        mask = inputs.get("decoder_attention_mask" if self.config.is_encoder_decoder else "attention_mask")
+        last = -1 if mask is None else mask.cumsum(dim=1).argmax(dim=1)
+        return SequenceClassifierOutput(
+            logits=self.score(hidden[torch.arange(len(hidden)), last].to(self.score.weight))
+        )
+
+    def save_pretrained(self, folder: str | os.PathLike, **kwargs: Any) -> None:
+        """Write the backbone and the head. `kwargs` are for the backbone's method."""
+        self.model.save_pretrained(folder, **kwargs)
+        save_file({"score.weight": self.score.weight.detach().contiguous()}, Path(folder) / HEAD_FILE)
+
+
+def stock_class(config: Any, name: str) -> Any:
+    """Return transformers' model class called `name` of the family of `config`, or None."""
+    module = type(config).__module__.replace(".configuration_", ".modeling_")
+    owners = (transformers, importlib.import_module(module)) if module.startswith("transformers.models.") else ()
+    found = (getattr(owner, name, None) for owner in owners)
+    return next((kind for kind in found if isinstance(kind, type) and issubclass(kind, PreTrainedModel)), None)
+
+
+def empty_classifier(backbone: Model) -> Model | None:
+    """Build, without weights, the one-label classifier that is just such a backbone and a `score`, if there is one."""
+    if type(backbone.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return None
+    config = copy.deepcopy(backbone.config)
+    config.num_labels = 1
+    with without_zero3(), init_empty_weights(include_buffers=False):
+        classifier = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)](config)
+    head = getattr(classifier, "score", None)
+    fits = (
+        isinstance(head, nn.Linear)
+        and head.bias is None
+        and isinstance(backbone, type(adapter_for(classifier).backbone))
+    )
+    return classifier if fits else None
+
+
+def critic_from(backbone: Model, state: Mapping[str, Tensor], weight: Tensor) -> Model:
+    """Build a critic whose backbone is like `backbone` but holds the tensors in `state`, and whose head is `weight`."""
+    critic = empty_classifier(backbone)
+    if critic is None:
+        critic = BackboneCritic(empty_like(backbone), weight)
+    assign(adapter_for(critic).backbone, state)
+    critic.score.weight = nn.Parameter(weight.to(adapter_for(critic).backbone.dtype))
+    return critic.eval()
+
+
+def critic_on(owner: Model, weight: Tensor | None = None) -> Model:
+    """Build a critic that takes over the backbone of `owner`. Its head has `weight`, or zeros."""
+    backbone = adapter_for(owner).standalone_backbone()
+    if weight is None:
+        weight = torch.zeros(1, adapter_for(owner).lm_head.in_features)
+    return critic_from(backbone, backbone.state_dict(keep_vars=True), weight)
+
+
+def empty_like(model: Model, config: Any = None) -> Model:
+    """Build a model of the same class without weights, from `config` or a copy of its own."""
+    if isinstance(model, BackboneCritic):
+        return BackboneCritic(empty_like(model.model, config), torch.empty(1, full_shape(model.score.weight)[1]))
+    kind = next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch.distributed"))
+    with without_zero3(), init_empty_weights(include_buffers=False):
+        return kind(copy.deepcopy(model.config) if config is None else config)
+
+
+def assign(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Make the tensors in `state` the model's own. A tensor under several names becomes one parameter."""
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    parameters = {
+        id(state[name]): nn.Parameter(state[name].detach(), state[name].is_floating_point()) for name in names
+    }
+    model.load_state_dict(
+        {name: parameters.get(id(state[name]), state[name]) for name in model.state_dict()}, assign=True
+    )
