@@ -217,7 +217,8 @@ class EncoderDecoderAdapter(ModelAdapter):
     def generation_inputs(self, stems: Sequence[Stem]) -> dict[str, Tensor]:
         ids, mask = _padded([prompt for prompt, _ in stems])
         written = torch.tensor([[self.start_token, *response] for _, response in stems])  # of one length
-        return {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": written}
+        inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": written}
+        return inputs | {"decoder_start_token_id": written[0, 0]}
 
     def last_hidden_states(self, output: Any) -> Tensor:
         return output.decoder_hidden_states[-1]
@@ -241,8 +242,8 @@ def _has_text_config(config: Any) -> bool:
 
 
 def _is_stock(module: nn.Module) -> bool:
-    """Tell whether the class is transformers' own. A subclass or remote code may do anything."""
-    return type(module).__module__.startswith("transformers.models.")
+    """Tell whether the class is transformers' or ours. A subclass or remote code may do anything."""
+    return type(module).__module__.startswith(("transformers.models.", "hf_ppo_ext.modeling."))
 
 
 def _padded(rows: Sequence[list[int]], side: str = "right") -> tuple[Tensor, Tensor]:
@@ -259,7 +260,8 @@ def refuse_unsupported_policy(model: Model) -> None:
         raise ValueError(f"{name} reads {adapter.base.main_input_name}. Use a model that reads text.")
     if not hasattr(adapter.lm_head, "in_features"):
         raise ValueError(f"{name} has no language-model head. Load it with {adapter.auto_class}.")
-    if getattr(config, "is_decoder", True) is False and config.model_type.endswith(("bert", "berta", "electra")):
+    is_bert = config.model_type.endswith(("bert", "berta", "electra"))
+    if getattr(config, "is_decoder" if is_bert else "causal", True) is False:
         raise ValueError(f"{config.model_type} is an encoder. Use a language model with a decoder.")
     if isinstance(adapter, EncoderDecoderAdapter) and adapter.start_token is None:
         raise ValueError(f"{name} names no first token for its decoder. Set config.decoder_start_token_id.")

@@ -1,7 +1,8 @@
 """Critics on any backbone: the family's own classifier where transformers has one, and else `BackboneCritic`."""
 
 import copy
-import importlib
+import importlib.util
+import inspect
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -51,9 +52,15 @@ class BackboneCritic(nn.Module):
 def stock_class(config: Any, name: str) -> Any:
     """Return transformers' model class called `name` of the family of `config`, or None."""
     module = type(config).__module__.replace(".configuration_", ".modeling_")
-    owners = (transformers, importlib.import_module(module)) if module.startswith("transformers.models.") else ()
+    has_module = module.startswith("transformers.models.") and importlib.util.find_spec(module)
+    owners = (transformers, importlib.import_module(module)) if has_module else (transformers,)
     found = (getattr(owner, name, None) for owner in owners)
     return next((kind for kind in found if isinstance(kind, type) and issubclass(kind, PreTrainedModel)), None)
+
+
+def without_pooler(kind: type) -> dict[str, bool]:
+    """Return the keyword that leaves out the pooler of BERT's kin, which a language model does not have."""
+    return {"add_pooling_layer": False} if "add_pooling_layer" in inspect.signature(kind).parameters else {}
 
 
 def empty_classifier(backbone: Model) -> Model | None:
@@ -97,7 +104,7 @@ def empty_like(model: Model, config: Any = None) -> Model:
         return BackboneCritic(empty_like(model.model, config), torch.empty(1, full_shape(model.score.weight)[1]))
     kind = next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch.distributed"))
     with without_zero3(), init_empty_weights(include_buffers=False):
-        return kind(copy.deepcopy(model.config) if config is None else config)
+        return kind(copy.deepcopy(model.config) if config is None else config, **without_pooler(kind))
 
 
 def assign(model: nn.Module, state: Mapping[str, Tensor]) -> None:

@@ -21,7 +21,7 @@ from transformers.utils import cached_file, find_adapter_config_file
 
 from ..distributed.tensors import full_shape
 from .adapter import MultimodalAdapter, adapter_class
-from .critics import HEAD_FILE, BackboneCritic, critic_on, stock_class
+from .critics import HEAD_FILE, BackboneCritic, critic_on, stock_class, without_pooler
 from .parts import Model, base_of
 
 HUB_KEYWORDS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
@@ -69,7 +69,8 @@ def load_classifier(name: str, role: str, *, new_head: bool = False, **keywords:
     config = _config(name, keywords)
     head_file = cached_file(name, HEAD_FILE, _raise_exceptions_for_missing_entries=False, **source)
     if head_file and "score.weight" in (head := load_file(head_file)):
-        backbone = _whole(name, *_read(stock_class(config, config.architectures[0]), name, keywords), role)
+        kind = stock_class(config, config.architectures[0])
+        backbone = _whole(name, *_read(kind, name, keywords | without_pooler(kind) | {"config": config}), role)
         return BackboneCritic(backbone, head["score.weight"].to(backbone.device)).eval()
     is_classifier = any(kind.endswith("SequenceClassification") for kind in config.architectures or ())
     if new_head and not is_classifier and "num_labels" not in keywords:

@@ -42,8 +42,11 @@ class PolicyAndValueWrapper(nn.Module):
         self.processing_class = processing_class
         self.config = copy.deepcopy(policy.config)  # Trainer writes to this one, and the policy's stays as it came
         if processing_class is not None:  # so that Trainer finds nothing to align and warn about
-            for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
-                setattr(self.config, name, getattr(processing_class, name))
+            tokens = {
+                name: getattr(processing_class, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")
+            }
+            for config in (self.config, self.config.get_text_config()):
+                vars(config).update(tokens)  # some configs would refuse a None
         self._no_split_modules = block_names(policy, value_model)
 
     @property

@@ -19,7 +19,7 @@ from ..distributed.ranks import Ranks
 from ..distributed.tensors import whole, whole_state
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import changing_tensors, merged_copy
-from ..modeling.critics import HEAD_FILE, BackboneCritic, critic_from, critic_on, stock_class
+from ..modeling.critics import HEAD_FILE, BackboneCritic, critic_from, critic_on
 from ..modeling.loading import source_name
 from ..modeling.parts import Model, base_of, has_score_head, is_quantized
 from .cards import MARKER, CardFacts, critic_card, policy_card
@@ -142,7 +142,7 @@ class Exporter:
         fault = None
         if not isinstance(backbone, PreTrainedModel):
             fault = "its backbone is not a transformers model"
-        elif stock_class(backbone.config, "PreTrainedModel") is None:
+        elif not type(backbone.config).__module__.startswith("transformers."):
             fault = "its backbone is remote code"
         elif not self.shares_backbone and not _has_stock_head(self.value_model):
             fault = "its `score` is not one linear layer without a bias"

@@ -56,6 +56,7 @@ SIZES = {
     96: "max_position_embeddings n_positions max_seq_len original_max_position_embeddings",
 }
 SETTINGS = {name: size for size, names in SIZES.items() for name in names.split()}
+SETTINGS |= {"unpadded_vocab_size": 32, "n_shared_experts": 1, "index_num_heads": 1, "adapter_in_dim": 32}
 SETTINGS |= {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2, "decoder_start_token_id": 0}
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
 SPECIAL = {
@@ -65,9 +66,16 @@ SPECIAL = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "zaya": {"num_experts_per_tok": 1},
+    "zamba2": {"attention_hidden_size": 64, "layers_block_type": ["mamba", "hybrid"], "hybrid_layer_ids": [1]},
+    "mimo_v2_flash": {"num_attention_heads": 4},
+    "xlm": {"causal": True},
+    "xmod": {"default_language": "en_XX"},
     "mamba2": {"num_heads": 4},
     "qwen2_5_vl_text": MROPE,
     "qwen3_vl_text": MROPE,
+    "t5": {"decoder_start_token_id": 0},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
 }
 
@@ -78,11 +86,15 @@ def shrunk(config):
     for name, value in default.items():
         if name in config.sub_configs and hasattr(getattr(config, name), "sub_configs"):
             settings[name] = shrunk(getattr(config, name))
-        elif name in SETTINGS and (isinstance(value, int) or re.search("heads|expert|top_k|pad_|start_", name)):
+        elif name in SETTINGS and (
+            isinstance(value, int) or re.search("heads|^head_dim|expert|top_k|pad_|start_", name)
+        ):
             settings[name] = SETTINGS[name]
         elif isinstance(value, list) and len(value) == layers:  # two layers of different kinds, if it has those
             other = next((kind for kind in value if kind != value[0]), value[0])
             settings[name] = [SETTINGS[name]] * 2 if name in SETTINGS else [value[0], other]
+    if "qk_rope_head_dim" in default and "head_dim" in settings:
+        settings["head_dim"] = SETTINGS["qk_rope_head_dim"]
     if "is_decoder" in default and not config.is_encoder_decoder:
         settings["is_decoder"] = True
     return type(config)(**copy.deepcopy(settings | SPECIAL.get(config.model_type, {})))
@@ -114,7 +126,7 @@ def check(model, folder):
     before = tiny.weights(trainer.policy_model), tiny.weights(trainer.model.critic_backbone)
     trainer.train()
     [line] = tiny.logs(trainer)
-    assert line["val/ratio_deviation"] < 1e-3 and abs(line["objective/kl"]) < 1e-3, line
+    assert line["val/ratio_deviation"] < 1e-3 and abs(line["objective/kl"]) < 1e-3, line["val/ratio_deviation"]
     assert tiny.distance(before[0], trainer.policy_model) > 0
     assert tiny.distance(before[1], trainer.model.critic_backbone) > 0
     trainer.save_model()
@@ -125,9 +137,9 @@ def check(model, folder):
         assert not report["missing_keys"]
         assert_close(loaded(**inputs, use_cache=False).logits, output.logits, atol=1e-5, rtol=1e-4)
     assert values[0, -1].item() != 0
-    assert_close(
-        Critic.from_pretrained(folder).score("w7 w8 w9", "w10 w11"), values[0, -1].tolist(), atol=1e-6, rtol=1e-3
-    )
+    critic = Critic.from_pretrained(folder)
+    critic.tokenizer = tiny.tokenizer()  # some families load their own kind of tokenizer whatever the files say
+    assert_close(critic.score("w7 w8 w9", "w10 w11"), values[0, -1].tolist(), atol=1e-6, rtol=1e-3)
     return trainer
 
 
