@@ -35,6 +35,8 @@ class DeepSpeed(Backend):
             raise ValueError("value_learning_rate needs Trainer's optimizer. Remove DeepSpeed's `optimizer` block.")
         if "scheduler" in self.config and args.value_learning_rate is not None:
             raise ValueError("value_learning_rate needs Trainer's scheduler. Remove DeepSpeed's `scheduler` block.")
+        if args.optim.value.startswith("schedule_free"):
+            raise ValueError("DeepSpeed cannot export a schedule-free optimizer's averaged weights. Change `optim`.")
         if args.value_warmup_steps and args.weight_decay:
             raise ValueError("DeepSpeed would decay the policy during value_warmup_steps. Set weight_decay=0.")
 

@@ -1,6 +1,7 @@
 """Copies of models: a frozen snapshot for the reference, and merged ones for critics."""
 
 import copy
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,6 +59,9 @@ def merged_copy(model: Model, *, keep: bool = True) -> Model:
     state = whole_state(model.state_dict(keep_vars=True), keep=keep, clone=True)
     if not keep:
         return None
+    # Merging writes in place, which must not reach a layer that is tied to the adapted one.
+    uses = Counter(map(id, state.values()))
+    state |= {name: tensor.clone() for name, tensor in state.items() if ".base_layer." in name and uses[id(tensor)] > 1}
     base = base_of(model)
     config = copy.deepcopy(base.config)
     if is_quantized(model):

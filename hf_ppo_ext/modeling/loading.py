@@ -1,5 +1,7 @@
 """Models and tokenizers by id or folder."""
 
+import os
+import re
 from typing import Any
 
 import torch
@@ -23,19 +25,31 @@ def load_policy(name: str, **keywords: Any) -> Model:
     keywords.setdefault("dtype", torch.float32)  # half-precision weights round PPO's small steps away
     source = hub_keywords(keywords)
     if find_adapter_config_file(name, **source) is not None:
-        base_name = PeftConfig.from_pretrained(name, **source).base_model_name_or_path
-        if not base_name:
+        adapter = PeftConfig.from_pretrained(name, **source)
+        if not (base_name := adapter.base_model_name_or_path):
             raise ValueError(f"The adapter in {name} names no base model. Load it with PeftModel.from_pretrained.")
-        base_keywords = {key: value for key, value in keywords.items() if key not in ("revision", "subfolder")}
+        base_keywords = {**keywords, "revision": adapter.revision, "subfolder": ""}
         return PeftModel.from_pretrained(load_policy(base_name, **base_keywords), name, is_trainable=True, **source)
     trust = keywords.get("trust_remote_code")
     refuse_unsupported_config(AutoConfig.from_pretrained(name, trust_remote_code=trust, **source))
-    return AutoModelForCausalLM.from_pretrained(name, **keywords)
+    model = AutoModelForCausalLM.from_pretrained(name, **keywords)
+    model.source_revision = source.get("revision")  # transformers forgets it, and an adapter has to name it
+    return model
 
 
 def source_name(model: Model) -> str:
     """Return the id or folder that a model was loaded from, or ''."""
     return getattr(getattr(base_of(model), "config", None), "name_or_path", "") or ""
+
+
+def source_revision(model: Model) -> str | None:
+    """Return the revision that `load_policy` was asked for, if it loaded the model."""
+    return getattr(base_of(model), "source_revision", None)
+
+
+def is_hub_id(name: str) -> bool:
+    """Tell a Hub id from a local path."""
+    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) is not None and not os.path.exists(name)
 
 
 def find_tokenizer(name: str, **keywords: Any) -> Any:

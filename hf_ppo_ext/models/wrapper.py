@@ -1,7 +1,9 @@
 """The policy and the critic as the one module that Trainer and the distributed back ends see."""
 
 import copy
+import json
 import os
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,6 +24,7 @@ from ..modeling.loading import find_tokenizer, hub_keywords, load_policy
 from ..modeling.parts import Model, base_of, block_names
 from ..saving.cards import CRITIC_KEY, CardFacts
 from ..saving.exports import CRITIC_FOLDER, Exporter
+from ..saving.folders import CARD, PAIR_FILE
 from ..saving.hub import CRITIC_SUFFIX, HubRepos
 from ..types import TokenOutputs, TokenSequence
 from .value_head import ValueHead
@@ -98,6 +101,10 @@ class PolicyAndValueWrapper(nn.Module):
         return view
 
     # What Trainer and accelerate expect of a PreTrainedModel
+
+    def add_model_tags(self, tags: str | list[str]) -> None:
+        """Add `tags` to the policy's card."""
+        base_of(self.policy).add_model_tags(tags)
 
     def tie_weights(self) -> None:
         """Tie the policy's embeddings and head again, after sharding."""
@@ -194,23 +201,43 @@ class PolicyAndValueWrapper(nn.Module):
 
         Args:
             name_or_path: The policy's folder or repo.
-            value_model_name_or_path: The critic's. Default: the one inside the folder, or that the repo's card names.
-            kwargs: For transformers' `from_pretrained`.
+            value_model_name_or_path: The critic's. Default: the one inside the folder, or that was pushed with it.
+            kwargs: For transformers' `from_pretrained`. `revision` is the policy's, and leads to the matching critic.
 
         Returns:
             The wrapper of both.
         """
         name, source = os.fspath(name_or_path), hub_keywords(kwargs)
         kwargs.setdefault("dtype", torch.float32)
-        critic_name = os.fspath(value_model_name_or_path or _find_critic(name, source))
-        critic = AutoModelForSequenceClassification.from_pretrained(critic_name, **kwargs)
+        named = None if value_model_name_or_path is None else os.fspath(value_model_name_or_path)
+        critic_name, revision = _find_critic(name, named, source)
+        critic = AutoModelForSequenceClassification.from_pretrained(critic_name, **{**kwargs, "revision": revision})
         return cls(load_policy(name, **kwargs), critic, find_tokenizer(name, **source))
 
 
-def _find_critic(name: str, source: dict[str, Any]) -> str:
-    if not os.path.isdir(name):
-        card = cached_file(name, "README.md", _raise_exceptions_for_missing_entries=False, **source)
-        return (card and ModelCard.load(card).data.get(CRITIC_KEY)) or name + CRITIC_SUFFIX
+def _find_critic(name: str, named: str | None, source: dict[str, Any]) -> tuple[str, str | None]:
+    """Return the folder or repo of the critic that goes with the policy `name`, and its revision."""
+    revision = source.get("revision")
+    if os.path.isdir(name):
+        return named or _critic_inside(name), revision
+
+    def find(filename: str) -> str | None:
+        return cached_file(name, filename, _raise_exceptions_for_missing_entries=False, **source)
+
+    if record := find(PAIR_FILE):
+        pair = json.loads(Path(record).read_bytes())
+        if named in (None, pair["repo"]):
+            return pair["repo"], pair["commit"]
+    is_commit = re.fullmatch(r"[0-9a-f]{40}", revision or "")  # which means nothing in another repo
+    if named is not None:
+        return named, None if is_commit else revision
+    if is_commit:
+        raise ValueError(f"That commit of {name} records no critic. Pass a branch, or value_model_name_or_path.")
+    card = find(CARD)
+    return (card and ModelCard.load(card).data.get(CRITIC_KEY)) or name + CRITIC_SUFFIX, revision
+
+
+def _critic_inside(name: str) -> str:
     folder = os.path.join(name, CRITIC_FOLDER)
     if not os.path.isfile(os.path.join(folder, "config.json")):
         raise FileNotFoundError(

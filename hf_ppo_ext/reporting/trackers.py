@@ -1,6 +1,7 @@
 """What Trainer's tracker callbacks do not carry: tables of completions, and the git commit."""
 
 import os
+import warnings
 from typing import Any
 
 import pandas
@@ -59,7 +60,11 @@ class Trackers(TrainerCallback):
 
     def log_completions(self, records: list[Record], step: int) -> None:
         frame = pandas.DataFrame(records)
-        for tracker in filter(None, (self._wandb(), self._trackio())):
+        trackio = self._trackio()
+        if trackio and self.handler.is_private():  # any later run of the project may sync all of it to a public Space
+            warnings.warn(f"The run is private, so Trackio gets no samples. See {COMPLETIONS_FOLDER}/.", stacklevel=1)
+            trackio = None
+        for tracker in filter(None, (self._wandb(), trackio)):
             tracker.log({"completions": tracker.Table(dataframe=frame), STEP_AXIS: step})
         if experiment := self._comet():
             experiment.log_table(f"completions-{step}.csv", tabular_data=frame)

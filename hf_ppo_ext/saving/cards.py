@@ -1,7 +1,6 @@
 """The model cards of the policy and the critic."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -9,6 +8,7 @@ from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
+from ..modeling.loading import is_hub_id
 from .provenance import GitState
 from .text import as_code, for_markdown, markdown_table
 
@@ -31,6 +31,7 @@ class CardFacts:
     hyperparameters: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     git: GitState | None = None
+    dataset_args: list[str] = field(default_factory=list)
 
     def update(self, keywords: Mapping[str, Any]) -> None:
         """Take the keywords of Trainer's `create_model_card`, and TRL's `dataset_name`."""
@@ -40,17 +41,14 @@ class CardFacts:
             values = [value] if isinstance(value, str) else list(value)
             if name in ("dataset_name", "dataset", "dataset_tags"):
                 self.datasets = list(dict.fromkeys(self.datasets + values))
+            elif name == "dataset_args":
+                self.dataset_args = values
             elif name in ("tags", "tasks"):
                 self.tags = list(dict.fromkeys(self.tags + values))
             elif name in ("model_name", "language", "license", "finetuned_from"):
                 setattr(self, name, value)
             else:
                 raise TypeError(f"A model card has no {name!r}. It takes dataset_name, tags, license and language.")
-
-
-def _is_hub_id(name: str) -> bool:
-    """Tell a Hub id from a local path, which is invalid as metadata and should stay private."""
-    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) is not None and not os.path.exists(name)
 
 
 def _link(repo: str, revision: str | None = None) -> str:
@@ -63,8 +61,8 @@ def _source(repo: str | None, revision: str | None) -> str:
 
 def _card(facts: CardFacts, base: str, title: str, introduction: str, usage: str, **metadata: Any) -> str:
     data = ModelCardData(
-        base_model=base if _is_hub_id(base) else None,
-        datasets=[name for name in facts.datasets if _is_hub_id(name)] or None,
+        base_model=base if is_hub_id(base) else None,
+        datasets=[name for name in facts.datasets if is_hub_id(name)] or None,
         language=facts.language,
         license=facts.license,
         tags=list(dict.fromkeys(["generated_from_trainer", "hf_ppo_ext", "ppo", *metadata.pop("tags"), *facts.tags])),
@@ -88,19 +86,49 @@ def _title(facts: CardFacts) -> str:
     return facts.model_name or (facts.policy_repo or "PPO policy").split("/")[-1]
 
 
-def policy_card(facts: CardFacts, base: str, *, is_adapter: bool) -> str:
-    base = facts.finetuned_from or base
-    start = _link(base) if _is_hub_id(base) else "a local model"
+@dataclass(frozen=True)
+class AdapterBase:
+    """How the base of an adapter was loaded for training."""
+
+    dtype: str
+    vocabulary_size: int
+    bitsandbytes: dict[str, Any] | None
+
+
+def _adapter_usage(source: str, base: AdapterBase) -> str:
+    """Load through PEFT. transformers' own loader looks for the base on the adapter's branch, and knows fewer kinds."""
+    names, keywords = "AutoModelForCausalLM, AutoTokenizer", f"revision=config.revision, dtype={base.dtype!r}"
+    if base.bitsandbytes:
+        settings = ", ".join(f"{name}={value!r}" for name, value in base.bitsandbytes.items())
+        names += ", BitsAndBytesConfig"
+        keywords += f",\n    quantization_config=BitsAndBytesConfig({settings})"
+    return (
+        "from peft import PeftConfig, PeftModel\n"
+        f"from transformers import {names}, pipeline\n\n"
+        f"config = PeftConfig.from_pretrained({source})\n"
+        f"base = AutoModelForCausalLM.from_pretrained(\n    config.base_model_name_or_path, {keywords}\n)\n"
+        f"base.resize_token_embeddings({base.vocabulary_size})  # as in training\n"
+        f"model = PeftModel.from_pretrained(base, {source})\n"
+    )
+
+
+def policy_card(facts: CardFacts, base: str, adapter_base: AdapterBase | None, tags: list[str]) -> str:
+    base, is_adapter = facts.finetuned_from or base, adapter_base is not None
+    start = _link(base) if is_hub_id(base) else "a local model"  # a path should stay private
     introduction = f"{'An adapter for' if is_adapter else 'A version of'} {start}, trained with PPO"
-    datasets = [name if _is_hub_id(name) else os.path.basename(name.rstrip("/")) for name in facts.datasets]
+    datasets = [name if is_hub_id(name) else os.path.basename(name.rstrip("/")) for name in facts.datasets]
     introduction += f" on prompts from {', '.join(map(as_code, datasets))}." if datasets else "."
+    if facts.dataset_args:
+        introduction += f" Dataset configuration: {', '.join(map(as_code, facts.dataset_args))}."
     if facts.critic_repo:
         introduction += f" Its critic is {_link(facts.critic_repo, facts.revision)}."
     source = _source(facts.policy_repo, facts.revision)
     usage = (
-        "from transformers import AutoTokenizer, pipeline\n\n"
+        _adapter_usage(source, adapter_base) if adapter_base else "from transformers import AutoTokenizer, pipeline\n\n"
+    )
+    usage += (
         f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
-        f'generator = pipeline("text-generation", model={source}, tokenizer=tokenizer)\n'
+        f'generator = pipeline("text-generation", model={"model" if is_adapter else source}, tokenizer=tokenizer)\n'
         'print(generator("The movie was", max_new_tokens=20)[0]["generated_text"])'
     )
     return _card(
@@ -111,12 +139,12 @@ def policy_card(facts: CardFacts, base: str, *, is_adapter: bool) -> str:
         usage,
         library_name="peft" if is_adapter else "transformers",
         pipeline_tag="text-generation",
-        tags=[],
+        tags=tags,
         **{CRITIC_KEY: facts.critic_repo},
     )
 
 
-def critic_card(facts: CardFacts, base: str, *, offset: float, pads_with_eos: bool) -> str:
+def critic_card(facts: CardFacts, base: str, *, offset: float, pads_with_eos: bool, tags: list[str]) -> str:
     policy = _link(facts.policy_repo, facts.revision) if facts.policy_repo else "the policy that it was saved with"
     introduction = (
         f"The critic (value model) of {policy}, trained with PPO.\n\n"
@@ -148,5 +176,5 @@ def critic_card(facts: CardFacts, base: str, *, offset: float, pads_with_eos: bo
         usage,
         library_name="transformers",
         pipeline_tag="text-classification",
-        tags=["value-model"],
+        tags=["value-model", *tags],
     )

@@ -1,8 +1,6 @@
 """Checkpoint folders: written whole or not at all, and checked before they are used."""
 
 import json
-import os
-import re
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -10,85 +8,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file, save_file
+
 from ..distributed.ranks import Ranks
+from ..modeling.loading import source_name
 from ..modeling.parts import Model
+from .bases import adapter_settings, differing_weights, sample_base
 from .cards import CardFacts
-from .exports import (
-    CRITIC_FOLDER,
-    Exporter,
-    gather_weights,
-    is_stock_classifier,
-    round_trips,
-    staged,
-    write_errors_explained,
-    write_policy,
-)
+from .exports import CRITIC_FOLDER, Exporter, is_stock_classifier, round_trips, write_policy
+from .folders import list_files, staged, write_errors_explained
+from .records import FRESH_START, numbered, seal
 from .weights import SavedWeights, write_tensors
 
-FORMAT_VERSION = 1
-STATE_FILE = "ppo_state.json"
 REFERENCE_FOLDER = "_reference"
-FRESH_START = "To start a new run from its weights, pass the folder as `model`."
-
-
-def list_files(folder: Path) -> dict[str, int]:
-    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
-
-
-def _numbered(output_dir: Path) -> list[Path]:
-    """List the checkpoint folders, the latest step first."""
-    folders = [path for path in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(folders, key=lambda path: -int(path.name.split("-")[1]))
-
-
-class Incomplete(ValueError):
-    """A checkpoint lacks a file, or has a damaged one."""
-
-
-def read_state(folder: Path) -> dict[str, Any]:
-    """Return a checkpoint's own record, once every file that it lists is found whole."""
-    if not folder.is_dir():
-        raise FileNotFoundError(f"There is no checkpoint folder {folder}.")
-    if (
-        not (folder / STATE_FILE).exists()
-        and not (folder / CRITIC_FOLDER).exists()
-        and any(folder.glob("*.safetensors"))
-    ):
-        raise Incomplete(f"{folder} holds no critic, as TRL's checkpoints do not, so it cannot resume. {FRESH_START}")
-    try:
-        state = json.loads((folder / STATE_FILE).read_bytes())
-    except (OSError, ValueError):
-        raise Incomplete(f"{folder} is incomplete: {STATE_FILE} is missing or cut short.") from None
-    if state["format_version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"{folder} has format version {state['format_version']}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade hf_ppo_ext."
-        )
-    sizes = list_files(folder)
-    for name, size in state["files"].items():
-        if sizes.get(name) != size and not name.endswith("README.md"):
-            part = "its critic's " if name.startswith(CRITIC_FOLDER) else ""
-            raise Incomplete(f"{folder} is incomplete: {part}{name} is missing or has changed. {FRESH_START}")
-    return state
-
-
-def newest_whole(output_dir: Path) -> Path:
-    faults = []
-    for aside in output_dir.glob("_replaced-checkpoint-*"):  # left by a kill between two renames
-        if not (original := output_dir / aside.name.removeprefix("_replaced-")).exists():
-            aside.rename(original)
-    for folder in _numbered(output_dir):
-        try:
-            read_state(folder)
-        except Incomplete as fault:
-            faults.append(str(fault))
-            continue
-        if (output_dir / "_unfinished-checkpoint").exists():
-            faults.append("A later save did not finish.")
-        if faults:
-            warnings.warn(f"Resuming from {folder}, the newest whole checkpoint. {' '.join(faults)}", stacklevel=1)
-        return folder
-    raise ValueError(" ".join([f"There is no whole checkpoint in {output_dir} to resume from.", *faults]))
+SAMPLES_FILE = "base_samples.safetensors"
 
 
 def check_resumable(folder: Path, state: dict[str, Any], geometry: dict[str, Any]) -> None:
@@ -110,6 +43,9 @@ class Checkpoints:
     def __init__(self, exporter: Exporter, own_reference: Model, ranks: Ranks) -> None:
         self.exporter, self.ranks = exporter, ranks
         self.own_reference = own_reference  # our snapshot. A reference that the user passes is theirs to keep.
+        self.adapters = {"policy": adapter_settings(exporter.policy), "critic": adapter_settings(exporter.value_model)}
+        samples = {"policy": exporter.base_samples, "value_model": sample_base(exporter.value_model)}
+        self.base_samples = {f"{part}.{name}": x for part, values in samples.items() for name, x in values.items()}
 
     @contextmanager
     def writing(self, folder: Path, facts: CardFacts, state: dict[str, Any]) -> Iterator[Path]:
@@ -122,9 +58,9 @@ class Checkpoints:
             self.ranks.gather(None)  # every process has written its part
             with self.ranks.together():
                 if self.ranks.writes:
-                    record = {"format_version": FORMAT_VERSION, **state, "exported": exported}
-                    record["files"] = list_files(staging)
-                    (staging / STATE_FILE).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+                    if self.base_samples:
+                        save_file(self.base_samples, staging / SAMPLES_FILE)
+                    seal(staging, {**state, "adapters": self.adapters, "exported": exported})
                     _put_in_place(staging, folder)
 
     def _write_what_exports_lack(self, folder: Path, *, with_reference: bool) -> None:
@@ -137,13 +73,39 @@ class Checkpoints:
             exporter.write_critic(folder / CRITIC_FOLDER)
         if self.own_reference is None or not with_reference:
             return
-        if not round_trips(self.own_reference):
+        if round_trips(self.own_reference):
+            write_policy(self.own_reference, folder / REFERENCE_FOLDER, exporter.max_shard_size, ranks)
+        else:
             write_tensors(self.own_reference, folder / REFERENCE_FOLDER, ranks)
-            return
-        state = gather_weights(self.own_reference, keep=ranks.writes)
-        with ranks.together():
-            if ranks.writes:
-                write_policy(self.own_reference, folder / REFERENCE_FOLDER, exporter.max_shard_size, state)
+
+    def check_adapters(self, folder: Path, state: dict[str, Any]) -> None:
+        """Refuse a checkpoint whose adapters had other settings or another base. One process may call this."""
+        saved = state.get("adapters", {})
+        if state["format_version"] == 1 and (folder / "adapter_config.json").exists():
+            saved = {"policy": json.loads((folder / "adapter_config.json").read_bytes())}
+            old_base, base = saved["policy"]["base_model_name_or_path"] or "", source_name(self.exporter.policy)
+            if old_base != base:
+                warnings.warn(
+                    f"{folder} was trained on the base {old_base!r}, and this run's is {base!r}. "
+                    "Its format cannot tell whether they have the same weights, so make sure of that.",
+                    stacklevel=1,
+                )
+        for role, old in saved.items():
+            now = self.adapters[role]
+            if changed := [
+                f"{key}={old[key]!r} (now {now[key]!r})" for key in now if old.get(key, now[key]) != now[key]
+            ]:
+                raise ValueError(
+                    f"The {role} in {folder} does not fit this run's: its adapter had {', '.join(changed)}. "
+                    "Use the PEFT settings of the run that saved it."
+                )
+        if SAMPLES_FILE in state["files"] and (
+            names := differing_weights(load_file(folder / SAMPLES_FILE), self.base_samples)
+        ):
+            raise ValueError(
+                f"{folder} was trained on another base model: the frozen weights differ in {names[:3]}. "
+                "Use the models, and their revisions, of the run that saved it."
+            )
 
     def load_weights(self, folder: Path, *, with_reference: bool) -> None:
         """Load the networks from `folder`. All are read and checked before any changes."""
@@ -166,16 +128,13 @@ class Checkpoints:
         if not limit or limit < 0 or not self.ranks.writes:
             return
         protected = {newest.name, Path(best or newest).name}
-        others = [folder for folder in _numbered(newest.parent) if folder.name not in protected]
+        others = [folder for folder in numbered(newest.parent) if folder.name not in protected]
         others.sort(key=lambda folder: -folder.stat().st_mtime_ns)
         for folder in others[max(0, limit - len(protected)) :]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
 def _put_in_place(staging: Path, folder: Path) -> None:
-    for name in list_files(staging):  # on the disk before an older checkpoint is deleted
-        with open(staging / name, "rb+") as file:
-            os.fsync(file.fileno())
     aside = folder.with_name(f"_replaced-{folder.name}")
     shutil.rmtree(aside, ignore_errors=True)
     if folder.exists():

@@ -4,84 +4,29 @@ import copy
 import os
 import shutil
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import split_torch_state_dict_into_shards
 from peft import PeftModel
-from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..distributed.ranks import Ranks
 from ..distributed.tensors import whole, whole_state
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import changing_tensors, classifier_from, critic_on, empty_classifier, merged_copy
-from ..modeling.loading import source_name
+from ..modeling.loading import source_name, source_revision
 from ..modeling.parts import Model, base_of, has_score_head, is_quantized
-from .cards import MARKER, CardFacts, critic_card, policy_card
-from .weights import TENSORS_FILE, write_tensors
+from .bases import find_revision, needs_merging, sample_base
+from .cards import AdapterBase, CardFacts, critic_card, policy_card
+from .folders import CARD, is_users_card, move_in, replacing_model
+from .folders import HEAD_FILE as HEAD_FILE
+from .weights import is_finite, write_tensors
 
 CRITIC_FOLDER = "_value_model"
 COMPLETIONS_FOLDER = "_completions"
-CARD = "README.md"
-HEAD_FILE = "value_head.safetensors"
-# A loader takes any of these for the model, so none may outlive the export that wrote it.
-MODEL_FILES = (
-    *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "config.json"),
-    *("adapter_model.safetensors", "adapter_config.json", HEAD_FILE, TENSORS_FILE),
-)
-
-
-@contextmanager
-def write_errors_explained(folder: Path) -> Iterator[None]:
-    """Turn each library's way of reporting a full disk into one `OSError`."""
-    try:
-        yield
-    except Exception as error:
-        from_torch = isinstance(error, RuntimeError) and any(word in str(error) for word in ("unexpected pos", "write"))
-        if not (isinstance(error, OSError | SafetensorError) or from_torch or "os error" in str(error)):
-            raise
-        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        free = shutil.disk_usage(existing).free / 2**20
-        raise OSError(
-            f"Could not write {folder}: {error}. Its disk has {free:,.0f} MiB free. "
-            "If the disk is full, free some space or lower save_total_limit. What was saved before is untouched."
-        ) from error
-
-
-@contextmanager
-def staged(folder: Path, ranks: Ranks) -> Iterator[Path]:
-    """Yield an empty folder to write in first, so that a failure spoils nothing. It is removed afterwards."""
-    try:
-        with ranks.together():
-            if ranks.writes:
-                shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True, exist_ok=True)
-        yield folder
-    finally:
-        if ranks.writes:
-            shutil.rmtree(folder, ignore_errors=True)
-
-
-def _is_users_card(path: Path) -> bool:
-    return path.name == CARD and path.exists() and MARKER.encode() not in path.read_bytes()
-
-
-def _move_in(source: Path, target: Path) -> None:
-    target.mkdir(exist_ok=True)
-    stale = {path for pattern in MODEL_FILES for path in target.glob(pattern) if not (source / path.name).exists()}
-    if not any(path.suffix == ".safetensors" for path in stale):
-        stale.discard(target / "config.json")  # beside no weights, it is not a model's
-    for path in list(source.iterdir()):
-        if path.is_dir():
-            _move_in(path, target / path.name)
-        elif not _is_users_card(target / path.name):
-            os.replace(path, target / path.name)
-    for path in stale:
-        path.unlink()
 
 
 def gather_weights(model: Model, *, keep: bool = True) -> dict[str, Tensor]:
@@ -94,16 +39,48 @@ def gather_weights(model: Model, *, keep: bool = True) -> dict[str, Tensor]:
     return whole_state(tensors, keep=keep)
 
 
-def write_policy(model: Model, folder: Path, max_shard_size: str, state: dict[str, Tensor] | None = None) -> None:
-    state = gather_weights(model) if state is None else state
-    if not isinstance(model, PeftModel):
-        model.save_pretrained(folder, state_dict=state, max_shard_size=max_shard_size)
-        return
+def write_policy(model: Model, folder: Path, max_shard_size: str, ranks: Ranks | None = None) -> None:
+    """Write a language model or its adapter. With `ranks`, all processes call this and only the writers write."""
+    ranks = ranks or Ranks()
+    if needs_merging(model):
+        model, state = merged_copy(model, keep=ranks.writes), None
+    else:
+        state = gather_weights(model, keep=ranks.writes)
+    with ranks.together():
+        if ranks.writes and isinstance(model, PeftModel):
+            _write_adapter(model, folder, state)
+        elif ranks.writes:
+            model.save_pretrained(folder, state_dict=state, max_shard_size=max_shard_size)
+
+
+def _write_adapter(model: PeftModel, folder: Path, state: dict[str, Tensor] | None) -> None:
     adapter = model.active_adapter
+    model.active_peft_config.revision = source_revision(model) or model.active_peft_config.revision
     model.save_pretrained(str(folder), state_dict=state, selected_adapters=[adapter])
     if adapter != "default":  # PEFT puts other names in a subfolder, where no loader looks
-        _move_in(folder / adapter, folder)
+        move_in(folder / adapter, folder)
         shutil.rmtree(folder / adapter)
+
+
+def _adapter_base(model: Model) -> AdapterBase | None:
+    if not isinstance(model, PeftModel) or needs_merging(model):
+        return None
+    base, bitsandbytes = base_of(model), None
+    if isinstance(quantization := getattr(base.config, "quantization_config", None), BitsAndBytesConfig):
+        bitsandbytes = {name: value for name, value in quantization.to_diff_dict().items() if name[0] != "_"}
+    frozen = (weight.dtype for weight in base.parameters() if weight.is_floating_point() and not weight.requires_grad)
+    return AdapterBase(str(next(frozen, base.dtype)).removeprefix("torch."), base.config.vocab_size, bitsandbytes)
+
+
+def _tags(model: Model) -> list[str]:
+    return list(getattr(model, "model_tags", None) or ())
+
+
+def _check_shard_size(size: Any) -> None:
+    try:
+        split_torch_state_dict_into_shards({"": Tensor(1)}, max_shard_size=size)
+    except (TypeError, ValueError):
+        raise ValueError(f"max_shard_size must be a size in KB, MB, GB or TB, like '5GB', but is {size!r}.") from None
 
 
 def round_trips(model: Model) -> bool:
@@ -136,6 +113,18 @@ class Exporter:
         self.shares_backbone = not has_score_head(self.value_model)
         self.critic_source = source_name(self.policy if self.shares_backbone else self.value_model)
         self.offset = 0.0
+        _check_shard_size(self.max_shard_size)
+        self.base_samples = sample_base(self.policy)
+        if needs_merging(self.policy):
+            warnings.warn(
+                f"init_lora_weights={self.policy.active_peft_config.init_lora_weights!r} rewrites the base in a way "
+                "that no loader can repeat, so the policy is exported as a whole, merged model.",
+                stacklevel=1,
+            )
+        elif isinstance(self.policy, PeftModel):
+            with self.ranks.together():
+                if self.ranks.writes:
+                    self.policy.active_peft_config.revision = find_revision(self.policy, self.base_samples)
         if not self.with_critic:
             return
         backbone = adapter_for(self.policy if self.shares_backbone else self.value_model).backbone
@@ -162,21 +151,22 @@ class Exporter:
         self.refuse_own_base(folder)
         if not self.with_critic and (folder / CRITIC_FOLDER).exists():
             warnings.warn(f"{folder / CRITIC_FOLDER} is an earlier save's critic, not this policy's.", stacklevel=1)
-        with write_errors_explained(folder), staged(folder / "_saving", self.ranks) as staging:
+        with replacing_model(folder, self.ranks) as staging:
             self.write(staging, facts)
-            with self.ranks.together():
-                if self.ranks.writes:
-                    _move_in(staging, folder)
 
     def write(self, folder: Path, facts: CardFacts) -> None:
-        state = gather_weights(self.policy, keep=self.ranks.writes)
+        for role, model in (("policy", self.policy), ("critic", self.value_model)):
+            if self.ranks.max(not is_finite(model)):
+                raise FloatingPointError(
+                    f"The {role}'s weights are not finite, so nothing was saved, replaced or deleted. "
+                    "Resume from the last checkpoint with a lower learning rate, or set max_grad_norm."
+                )
+        write_policy(self.policy, folder, self.max_shard_size, self.ranks)
         with self.ranks.together():
             if self.ranks.writes:
-                write_policy(self.policy, folder, self.max_shard_size, state)
                 (folder / CARD).unlink(missing_ok=True)  # PEFT's blank template
                 if self.tokenizer is not None:
                     self.tokenizer.save_pretrained(folder)
-        del state
         if self.with_critic:
             self.write_critic(folder / CRITIC_FOLDER)
         with self.ranks.together():
@@ -201,15 +191,17 @@ class Exporter:
             critic.save_pretrained(folder, max_shard_size=self.max_shard_size)
 
     def write_cards(self, folder: Path, facts: CardFacts) -> None:
-        cards = {folder: policy_card(facts, source_name(self.policy), is_adapter=isinstance(self.policy, PeftModel))}
+        cards = {folder: policy_card(facts, source_name(self.policy), _adapter_base(self.policy), _tags(self.policy))}
         if self.with_critic:
             tokenizer = self.tokenizer
             pads_with_eos = tokenizer is not None and self._critic_pad_token() == tokenizer.eos_token
-            card = critic_card(facts, self.critic_source, offset=self.offset, pads_with_eos=pads_with_eos)
+            card = critic_card(
+                facts, self.critic_source, offset=self.offset, pads_with_eos=pads_with_eos, tags=_tags(self.value_model)
+            )
             cards[folder / CRITIC_FOLDER] = card
         for place, card in cards.items():
             place.mkdir(parents=True, exist_ok=True)
-            if not _is_users_card(place / CARD):
+            if not is_users_card(place / CARD):
                 (place / CARD).write_text(card, encoding="utf-8")
 
     def _standalone_critic(self) -> Model:

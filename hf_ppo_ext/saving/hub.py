@@ -1,5 +1,8 @@
 """The policy's and the critic's repos, and pushes to them."""
 
+import glob
+import json
+import logging
 import os
 import shutil
 import tempfile
@@ -13,21 +16,44 @@ from typing import Any
 
 from huggingface_hub import HfApi
 
-from .checkpoints import list_files, read_state
-from .exports import COMPLETIONS_FOLDER, CRITIC_FOLDER, MODEL_FILES
+from .exports import COMPLETIONS_FOLDER, CRITIC_FOLDER
+from .folders import CARD, PAIR_FILE, is_users_card, list_files, stale_files
+from .records import STATE_FILE, read_state
+
+logger = logging.getLogger(__name__)
 
 CRITIC_SUFFIX = "-value-model"
 NEVER_UPLOADED = ["_*", "checkpoint-*", f"*/{CRITIC_FOLDER}/*", f"*/{COMPLETIONS_FOLDER}/*", "wandb/*", ".*"]
+PASSING_STATUSES = (408, 409, 412, 429)  # and the server's own errors
+
+
+class PassingFault(OSError):
+    """A failure on the way to the Hub that may not happen again."""
 
 
 @contextmanager
 def _naming(repo: str, action: str) -> Iterator[None]:
+    """Raise any failure as an `OSError` with the repo's name, and with advice that fits its cause."""
     try:
         yield
     except Exception as error:
         status = getattr(getattr(error, "response", None), "status_code", None)
-        advice = "Use a token with write access to it" if status in (401, 403) else "Local files are whole. Try again"
-        raise OSError(f"Could not {action} the Hub repo {repo}: {' '.join(str(error).split())} {advice}.") from error
+        cause = f"Could not {action} the Hub repo {repo}: {' '.join(str(error).split())}"
+        if status in (401, 403):
+            raise OSError(f"{cause} Use a token with write access to it.") from error
+        # The client reports a rejected card or id as a ValueError.
+        is_rejected = isinstance(error, ValueError) and not isinstance(error, json.JSONDecodeError)
+        if is_rejected or (status is not None and status < 500 and status not in PASSING_STATUSES):
+            raise OSError(f"{cause} No push can succeed until that is corrected.") from error
+        raise PassingFault(f"{cause} Local files are whole. Try again.") from error
+
+
+def refuse_shared_pull_request(revision: str | None, with_critic: bool) -> None:
+    if with_critic and (revision or "").startswith("refs/"):
+        raise ValueError(
+            f"The revision {revision!r} belongs to the policy's repo alone, so the critic has nowhere to go. "
+            "Push to a branch, which is made in both repos, or turn save_value_model off."
+        )
 
 
 @dataclass
@@ -36,53 +62,84 @@ class HubRepos:
     critic: str | None
     revision: str | None
     api: HfApi = field(repr=False)
+    is_closed: bool = False  # whether the policy's repo is private or gated
 
     @classmethod
     def open(
         cls, policy: str, critic: str | bool | None, *, token: str | None, private: bool | None, revision: str | None
     ) -> "HubRepos":
         """Create what is missing, and make sure of write access. `critic=True` takes the default name."""
+        refuse_shared_pull_request(revision, bool(critic))
         repos = cls(policy, None, revision, HfApi(token=token))
-        repos.policy, hidden = repos._prepare(policy, private)
-        if private and not hidden:
-            raise ValueError(f"{repos.policy} exists and is public. Make it private on the Hub, or choose another id.")
+        repos.policy, info = repos._create(policy, private)
+        repos.is_closed = bool(info.private or info.gated)
+        advice = "Make it private on the Hub, or choose another id."
+        if private and not info.private:
+            raise ValueError(f"{repos.policy} exists and is {_openness(info)}. {advice}")
         if critic:
             name = critic if isinstance(critic, str) else repos.policy + CRITIC_SUFFIX
-            repos.critic, critic_hidden = repos._prepare(name, hidden or private)
+            repos.critic, critic_info = repos._create(name, repos.is_closed or private)
             if repos.critic.lower() == repos.policy.lower():
                 raise ValueError(f"The policy and the critic cannot share the repo {repos.policy}. Give each its own.")
-            if hidden and not critic_hidden:
+            if repos.is_closed and not critic_info.private and (info.private or not critic_info.gated):
                 raise ValueError(
-                    f"The critic's repo {repos.critic} is public, and the policy's is not. "
-                    "Make it private on the Hub, or choose another id."
+                    f"The critic's repo {repos.critic} is {_openness(critic_info)}, and the policy's is not. {advice}"
                 )
+        for repo in filter(None, (repos.policy, repos.critic)):
+            with _naming(repo, "write to"):
+                if revision is not None and revision.startswith("refs/"):
+                    repos.api.repo_info(repo, revision=revision)  # a pull request has to exist
+                elif revision not in (None, "main"):
+                    repos.api.create_branch(repo, branch=str(revision), exist_ok=True)
         return repos
 
-    def _prepare(self, name: str, private: bool | None) -> tuple[str, bool]:
-        """Create the repo, and return its full id and whether it is closed to the public."""
+    def _create(self, name: str, private: bool | None) -> tuple[str, Any]:
+        """Create the repo if it is missing, and return its full id and what the Hub says of it."""
         with _naming(name, "write to"):
             repo = self.api.create_repo(name, private=private, exist_ok=True).repo_id
             self.api.auth_check(repo, write=True)  # creating succeeds on any repo that can be read
-            if self.revision not in (None, "main") and not self.revision.startswith("refs/"):
-                self.api.create_branch(repo, branch=self.revision, exist_ok=True)
-            info = self.api.repo_info(repo)
-        return repo, bool(info.private or info.gated)
-
-    def _upload(self, repo: str, folder: Path, message: str, **options: Any) -> Any:
-        with _naming(repo, "push to"):
-            return self.api.upload_folder(
-                repo_id=repo, folder_path=folder, commit_message=message, revision=self.revision, **options
-            )
+            return repo, self.api.repo_info(repo)
 
     def upload_export(self, folder: Path, message: str) -> Any:
-        options = {"ignore_patterns": NEVER_UPLOADED, "delete_patterns": list(MODEL_FILES)}
-        commit = self._upload(self.policy, folder, message, **options)
-        if self.critic is not None:
-            self._upload(self.critic, folder / CRITIC_FOLDER, message, **options)
-        return commit
+        """Publish the export in `folder`, which is a scratch copy. Returns the policy's commit."""
+        if self.critic is not None:  # first, so that the policy's commit can name the critic's
+            commit = self._upload_model(self.critic, folder / CRITIC_FOLDER, message)
+            (folder / PAIR_FILE).unlink(missing_ok=True)  # it may be a link to the user's file
+            (folder / PAIR_FILE).write_text(json.dumps({"repo": self.critic, "commit": commit.oid}) + "\n")
+        return self._upload_model(self.policy, folder, message)
+
+    def _upload_model(self, repo: str, folder: Path, message: str) -> Any:
+        with _naming(repo, "push to"):
+            old, kept = self.api.list_repo_files(repo, revision=self.revision), []
+            if CARD in old and (folder / CARD).exists() and not is_users_card(folder / CARD):
+                kept = [CARD] if is_users_card(self._download(repo, CARD)) else []
+            if kept:
+                logger.warning("The card of %s is kept, since it is yours. Delete it there for a generated one.", repo)
+            stale = stale_files(old, os.listdir(folder))
+            return self._upload(repo, folder, message, stale, ignore_patterns=[*NEVER_UPLOADED, *kept])
 
     def upload_checkpoint(self, folder: Path, path_in_repo: str, message: str) -> None:
-        self._upload(self.policy, folder, message, path_in_repo=path_in_repo, delete_patterns="*")
+        """Publish a checkpoint, in place of the files that an earlier one at that path lists as its own."""
+        with _naming(self.policy, "push to"):
+            paths, prefix = self.api.list_repo_files(self.policy, revision=self.revision), f"{path_in_repo}/"
+            old = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
+            stale = stale_files(old, os.listdir(folder))
+            if STATE_FILE in old:
+                stale.update(json.loads(self._download(self.policy, prefix + STATE_FILE).read_bytes())["files"])
+            self._upload(self.policy, folder, message, stale, path_in_repo=path_in_repo)
+
+    def _download(self, repo: str, path: str) -> Path:
+        return Path(self.api.hf_hub_download(repo, path, revision=self.revision))
+
+    def _upload(self, repo: str, folder: Path, message: str, stale: Iterable[str], **options: Any) -> Any:
+        options["delete_patterns"] = sorted(map(glob.escape, stale)) or None  # no wildcards: `*` also matches `/`
+        return self.api.upload_folder(
+            repo_id=repo, folder_path=folder, commit_message=message, revision=self.revision, **options
+        )
+
+
+def _openness(info: Any) -> str:
+    return "public (its gate may approve anyone)" if info.gated else "public"
 
 
 def _snapshot(folder: Path, names: Iterable[str], beside: Path) -> Path:
@@ -161,5 +218,6 @@ def _or_warn(push: Callable[[], Any]) -> Any:
     try:
         return push()
     except OSError as error:
-        warnings.warn(f"{error} The next push, or `push_to_hub()`, will catch up.", stacklevel=1)
+        outlook = " The next push, or `push_to_hub()`, will catch up." if isinstance(error, PassingFault) else ""
+        warnings.warn(f"{error}{outlook}", stacklevel=1)
         return None

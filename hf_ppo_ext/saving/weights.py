@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from ..distributed.ranks import Ranks
 from ..distributed.tensors import full_shape, overwrite, whole_state, without_zero3
@@ -20,6 +21,13 @@ def _untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Keep each tensor under the first of its names."""
     first_names = {id(tensor): name for name, tensor in reversed(list(tensors.items()))}
     return {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
+
+
+def is_finite(model: Model) -> bool:
+    """Tell whether this process's share of the trained weights is free of NaN and infinity."""
+    weights = (getattr(weight, "ds_tensor", weight).detach() for weight in model.parameters() if weight.requires_grad)
+    shares = (weight.to_local() if isinstance(weight, DTensor) else weight for weight in weights)
+    return all(torch.stack(share.aminmax()).isfinite().all() for share in shares if share.numel() and not share.is_meta)
 
 
 def write_tensors(model: Model, folder: Path, ranks: Ranks) -> None:

@@ -15,7 +15,7 @@ import torch
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor
 from torch.utils.data import DataLoader
-from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainerControl, TrainerState, get_scheduler
+from transformers import EarlyStoppingCallback, Trainer, TrainerControl, TrainerState, get_scheduler
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
@@ -24,27 +24,14 @@ from transformers.trainer_utils import TrainOutput
 from ..backends.deepspeed import DeepSpeed
 from ..backends.replicated import Backend
 from ..config import PPOConfig
-from ..distributed.ranks import Ranks
 from ..forward.cpu import keep_freed_memory
 from ..rollout.datasets import Row, count_rows, evaluation_loader, is_stream, training_loader
-from ..saving.checkpoints import read_state
+from ..saving.records import read_state, verified_state
+from .averaging import WeightAveraging
+from .callbacks import CheckpointOnSignal, GuardedCallbacks, protect_tokens
+from .resuming import SettingChanges
 from .step_loop import UNKNOWN_LENGTH, StepLoop
 from .storage import Storage
-
-
-class _CheckpointOnSignal(TrainerCallback):
-    """`enable_jit_checkpoint`, but between updates, and on all processes at once."""
-
-    def __init__(self, stock: JITCheckpointCallback, ranks: Ranks) -> None:
-        self.stock, self.ranks = stock, ranks
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.ranks.max(self.stock.jit_manager.is_checkpoint_requested):
-            self.stock.jit_manager.is_checkpoint_requested = False
-            control.should_save = control.should_training_stop = True
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.stock.on_train_end(args, state, control)
 
 
 class TrainerBridge(Trainer):
@@ -54,6 +41,7 @@ class TrainerBridge(Trainer):
     """
 
     args: PPOConfig
+    callback_handler: Any
     control: TrainerControl
     lr_scheduler: Any
     backend: Backend
@@ -66,9 +54,14 @@ class TrainerBridge(Trainer):
         """Finish the construction, with the parts that need Trainer's accelerator."""
         self.backend, self.storage, self.step_loop = backend, storage, StepLoop(self)
         self.state.episode = 0
+        storage.optimizer_class = None if self.optimizer is None else type(self.optimizer).__name__
+        protect_tokens(self.args)
+        self.callback_handler = GuardedCallbacks(self.callback_handler, storage.is_private)
+        self.averaging = WeightAveraging(lambda: self.optimizer)
+        self.add_callback(self.averaging)
         self.callback_handler.model = self.model.view_for_callbacks()
         if stock := self.pop_callback(JITCheckpointCallback):
-            self.add_callback(_CheckpointOnSignal(stock, backend.ranks))
+            self.add_callback(CheckpointOnSignal(stock, backend.ranks))
         if self.args.gradient_checkpointing:  # here too, since a user's loop never calls train()
             settings = dict(self.args.gradient_checkpointing_kwargs or {})
             options = {name: settings.pop(name) for name in ("every_n_layers", "offload") if name in settings}
@@ -140,6 +133,12 @@ class TrainerBridge(Trainer):
             raise ValueError("Evaluation needs an eval_dataset.")
         return evaluation_loader(dataset, self.args.per_device_eval_batch_size, self.backend.ranks)
 
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
+        """Evaluate as Trainer does, with a schedule-free optimizer's averaged weights."""
+        self.prepare_models()
+        with self.averaging.averaged():
+            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         """Raise, since PPO has no labels."""
         raise NotImplementedError("PPO has no labels to predict. Use generate() or evaluate().")
@@ -169,8 +168,7 @@ class TrainerBridge(Trainer):
 
     def _guarded(self, update: Callable[[], Mapping[str, float]]) -> Mapping[str, float]:
         """Run an update, and leave no gradient behind if it fails."""
-        if callable(getattr(self.optimizer, "train", None)):  # schedule-free optimizers
-            self.optimizer.train()
+        self.averaging.switch(training=True)
         self._resumed_from = None
         try:
             metrics = update()
@@ -191,18 +189,23 @@ class TrainerBridge(Trainer):
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> tuple:
         self._prepare(max_steps)
         self._started = True
-        run_state = None
-        if resume_from_checkpoint is not None:
-            if self.is_deepspeed_enabled or self.is_fsdp_enabled:  # Trainer has loaded the others already
-                self._load_from_checkpoint(resume_from_checkpoint)
-            folder = Path(resume_from_checkpoint)
-            self.backend.load_optimizer(folder, self.optimizer)
-            self.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
-            self._load_scaler(resume_from_checkpoint)
-            run_state = read_state(folder)["run"]
-        self.load_run_state(run_state)
+        self.storage.begin_run(resume_from_checkpoint)
+        self.load_run_state(self._restore(Path(resume_from_checkpoint), max_steps) if resume_from_checkpoint else None)
         self.callback_handler.train_dataloader = train_dataloader
         return self.model_wrapped, train_dataloader
+
+    def _restore(self, folder: Path, max_steps: int) -> dict[str, Any]:
+        """Load the optimizer and the schedule under this run's settings, and return the saved `run_state`."""
+        changes = SettingChanges(folder, self.args)
+        with changes.keeping_settings(self.optimizer, self.lr_scheduler):
+            if self.is_deepspeed_enabled or self.is_fsdp_enabled:  # Trainer has loaded the others already
+                self._load_from_checkpoint(str(folder))
+            self.backend.load_optimizer(folder, self.optimizer)
+            self.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
+        self._load_scaler(str(folder))
+        self.averaging.is_training = False  # the models now hold what was saved
+        self.state.compute_steps(self.args, max_steps)  # Trainer would keep the saved logging, eval and save steps
+        return changes.run_state(read_state(folder)["run"])
 
     def _prepare(self, max_steps: int) -> None:
         """Wrap the model and make the optimizer, if that is still to do, and start the schedule anew."""
@@ -214,6 +217,8 @@ class TrainerBridge(Trainer):
             if isinstance(self.backend, DeepSpeed):
                 self.lr_scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
                 self.backend.start(self.model_wrapped, self.optimizer, self.lr_scheduler)
+        for group in self.optimizer.param_groups:  # most schedulers do this. It shows a changed rate on resuming.
+            group.setdefault("initial_lr", group["lr"])
         self._prepared = True
         self.callback_handler.model = self.model.view_for_callbacks()
         self.callback_handler.lr_scheduler = self.lr_scheduler
@@ -273,7 +278,8 @@ class TrainerBridge(Trainer):
         Args:
             save_directory: The folder. The critic goes to `_value_model/` inside it.
         """
-        self.storage.export(Path(save_directory), self.state)
+        with self.averaging.averaged():
+            self.storage.export(Path(save_directory), self.state)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save as `save_pretrained` does. As in Trainer, also push if `push_to_hub=True`.
@@ -337,16 +343,17 @@ class TrainerBridge(Trainer):
     def _push(
         self, message: str, blocking: bool = True, *, saved: bool = False, raises: bool = True, **access: Any
     ) -> Any:
-        self._announce_push()
         if not saved:
             self.save_pretrained(self.args.output_dir)
         with self.storage.keeping_repos():
             if raises:
                 self.init_hf_repo(**access)  # again: access and privacy may have changed
+            self._announce_push()  # only now is it known whether the run is private
             return self.storage.push(message, self.create_model_card, blocking=blocking, raises=raises)
 
     def _announce_push(self) -> None:
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        self.storage.facts.update({"tags": getattr(self.callback_handler.model, "model_tags", None)})
 
     def _finish_run(self) -> None:
         if self.args.push_to_hub:
@@ -374,5 +381,8 @@ class TrainerBridge(Trainer):
             deepspeed_load_checkpoint(self.model_wrapped, resume_from_checkpoint, load_module_strict=False)
 
     def _load_best_model(self) -> None:
+        with self.backend.ranks.together():
+            if self.backend.ranks.index == 0:
+                verified_state(Path(self.state.best_model_checkpoint))
         self._load_from_checkpoint(self.state.best_model_checkpoint, with_reference=False)
         self.backend.ranks.gather(None)  # Trainer goes on to delete checkpoints

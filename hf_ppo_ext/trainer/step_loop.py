@@ -32,6 +32,7 @@ class StepLoop:
         trainer._init_training_state(updates, updates, 1, checkpoint, None)
         trainer._prepare_for_training(updates, None, checkpoint)
         trainer._load_rng_state(checkpoint)
+        trainer.averaging.switch(training=True)
 
     def step(self, update: Callable[[], Mapping[str, float]]) -> dict[str, float]:
         """Run `update`, take its last optimizer step, and log, evaluate and save if due. Returns its metrics."""
@@ -59,6 +60,8 @@ class StepLoop:
         trainer._maybe_log_save_evaluate(trainer._tr_loss, grad_norm, model, None, 0, None, self.start_time, rate)
         if trainer.control.should_training_stop:
             self._close()
+        else:
+            trainer.averaging.switch(training=True)  # `generate` has to sample from the weights that will be trained
         return {**metrics, "lr": rate, "learning_rate": rate} | (
             {} if grad_norm is None else {"grad_norm": float(grad_norm)}
         )

@@ -1,8 +1,9 @@
 """Where a run's exports, cards, checkpoints and pushes go."""
 
-import json
 import logging
 import os
+import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -15,10 +16,12 @@ from ..backends.replicated import Backend
 from ..config import PPOConfig
 from ..modeling.parts import Model
 from ..saving.cards import CardFacts
-from ..saving.checkpoints import Checkpoints, check_resumable, newest_whole, read_state
+from ..saving.checkpoints import Checkpoints, check_resumable
 from ..saving.exports import Exporter
-from ..saving.hub import HubRepos, Publisher
+from ..saving.hub import HubRepos, Publisher, refuse_shared_pull_request
 from ..saving.provenance import git_state
+from ..saving.records import is_of_run, newest_whole, numbered, read_state, verified_state
+from .resuming import SETTINGS_FILE, SettingChanges, settings_text
 
 logger = logging.getLogger(__name__)
 
@@ -39,11 +42,32 @@ class Storage:
 
     def __init__(self, args: PPOConfig, exporter: Exporter, own_reference: Model | None, backend: Backend) -> None:
         exporter.refuse_own_base(args.output_dir)
+        refuse_shared_pull_request(args.hub_revision, args.save_value_model)
         self.args, self.exporter, self.backend, self.ranks = args, exporter, backend, backend.ranks
         self.checkpoints = Checkpoints(exporter, own_reference, self.ranks)
         self.facts = CardFacts(git=git_state())
         self.repos: HubRepos | None = None
         self.publisher = Publisher(Path(args.output_dir)) if self.ranks.index == 0 else None
+        self.run_id: str | None = None
+        self.optimizer_class: str | None = None  # of an optimizer that the user passed
+        self._repo_is_closed = False
+
+    def is_private(self) -> bool:
+        """Tell whether the run was asked to be private, or has a private or gated repo. One process may call it."""
+        return bool(self.args.hub_private_repo) or self._repo_is_closed
+
+    def begin_run(self, checkpoint: str | None) -> None:
+        """Take up the identity of the run that saved `checkpoint`, or with None make a new one."""
+        if checkpoint is not None:
+            self.run_id = read_state(Path(checkpoint))["run_id"]
+            return
+        self.run_id = self.ranks.gather(uuid.uuid4().hex)[0]
+        if self.ranks.index == 0 and (earlier := numbered(Path(self.args.output_dir))):
+            warnings.warn(
+                f"A new run starts beside an earlier run's checkpoints, such as {earlier[0]}, and may replace them. "
+                "Until it has saved one, resume_from_checkpoint=True continues the earlier run.",
+                stacklevel=1,
+            )
 
     def export(self, folder: Path, state: TrainerState) -> None:
         """Write the models, their cards and the settings to `folder`."""
@@ -53,8 +77,7 @@ class Storage:
                 self._write_settings(folder)
 
     def _write_settings(self, folder: Path) -> None:
-        text = json.dumps(self.args.to_dict(), indent=2, default=str)  # Trainer's pickle would hold `hub_token`
-        (folder / "training_args.json").write_text(text + "\n", encoding="utf-8")
+        (folder / SETTINGS_FILE).write_text(settings_text(self.args), encoding="utf-8")  # where Trainer has a pickle
 
     def card_facts(self, state: TrainerState) -> CardFacts:
         """Return what the cards say, with the current settings and the latest metrics. One process may call it."""
@@ -85,8 +108,9 @@ class Storage:
                     private=args.hub_private_repo if private is None else private,
                     revision=revision or args.hub_revision,
                 )
-        names = self.repos and (self.repos.policy, self.repos.critic, self.repos.revision)
-        self.facts.policy_repo, self.facts.critic_repo, self.facts.revision = self.ranks.gather(names)[0]
+        found = self.repos and (self.repos.policy, self.repos.critic, self.repos.revision, self.repos.is_closed)
+        self.facts.policy_repo, self.facts.critic_repo, self.facts.revision, is_closed = self.ranks.gather(found)[0]
+        self._repo_is_closed |= is_closed
         self.exporter.refuse_own_base(str(self.facts.policy_repo))
         return str(self.facts.policy_repo)
 
@@ -118,9 +142,10 @@ class Storage:
         """Write the models, yield the folder for the optimizer's files, then push it and delete old checkpoints."""
         args, folder = self.args, Path(self.args.output_dir) / f"checkpoint-{state.global_step}"
         best = folder.with_name(f"checkpoint-{state.best_global_step}")
-        if self.ranks.gather(best == folder or best.is_dir())[0]:
+        if self.ranks.gather(best == folder or is_of_run(best, self.run_id))[0]:
             state.best_model_checkpoint = str(best)
         record = {"geometry": self._geometry(), "has_optimizer": not args.save_only_model, "run": run}
+        record |= {"run_id": self.run_id, "optimizer_class": self.optimizer_class}
         with self.checkpoints.writing(folder, self.card_facts(state), record) as staging:
             yield staging
             with self.ranks.together():
@@ -138,8 +163,13 @@ class Storage:
         folder = None
         with self.ranks.together():
             if self.ranks.index == 0:
-                folder = newest_whole(Path(self.args.output_dir)) if checkpoint is True else Path(str(checkpoint))
-                state = read_state(folder)
+                if checkpoint is True:
+                    folder, state = newest_whole(Path(self.args.output_dir))
+                else:
+                    folder, state = Path(str(checkpoint)), verified_state(Path(str(checkpoint)))
                 check_resumable(folder, state, self._geometry())
+                old_class = state.get("optimizer_class", self.optimizer_class)  # format 1 does not say
+                SettingChanges(folder, self.args).refuse_unfit(old_class, self.optimizer_class)
+                self.checkpoints.check_adapters(folder, state)
                 logger.warning("Resuming from %s, after %d episodes.", folder, state["run"]["episode"])
         return str(self.ranks.gather(folder)[0])

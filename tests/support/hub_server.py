@@ -17,6 +17,8 @@ USER, TOKEN = "tester", "hf_dummyTokenForTheLoopbackHub"
 @dataclass
 class Repo:
     private: bool
+    gated: str | bool = False
+    history: dict = field(default_factory=dict)  # the files, by commit
     branches: dict = field(default_factory=lambda: {"main": {}})
     commits: list = field(default_factory=list)  # the messages
     tokens: set = field(default_factory=set)  # of those who committed
@@ -37,6 +39,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}
+        self.requests = []  # each one's path and body
         self.faults = {}  # a pattern of paths -> a status, "drop", or an Event to wait for
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -60,6 +63,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = urlsplit(self.path).path
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.requests.append((path, body))
         for pattern, fault in list(self.server.faults.items()):
             if re.search(pattern, path):
                 if isinstance(fault, threading.Event):
@@ -70,8 +74,12 @@ class Handler(BaseHTTPRequestHandler):
         if path == "/api/repos/create":
             return self.create(json.loads(body))
         if path == "/api/validate-yaml":
-            yaml.safe_load(json.loads(body)["content"].split("---")[1])
+            metadata = yaml.safe_load(json.loads(body)["content"].split("---")[1]) if b"---" in body else {}
+            if metadata.get("license", "mit") not in ("mit", "apache-2.0"):
+                return self.reply({"errors": [{"message": '"license" must be one of [apache-2.0, mit]'}]}, 400)
             return self.reply({})
+        if path == "/api/whoami-v2":
+            return self.reply({"name": USER, "orgs": [], "auth": {"accessToken": {"role": "write"}}})
         match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/([^/]+)(?:/([^/]+)(?:/(.*))?)?)?", path)
         name, action, revision, rest = (unquote(part or "") for part in match.groups()) if match else [""] * 4
         repo = self.server.repos.get(name)
@@ -84,7 +92,7 @@ class Handler(BaseHTTPRequestHandler):
             repo.branches.setdefault(revision, dict(repo.files))
             return self.refuse(409, "Exists") if exists else self.reply({})
         by_commit = {digest(files): files for files in repo.branches.values()}
-        files = (by_commit | repo.branches).get(revision or "main")
+        files = (repo.history | by_commit | repo.branches).get(revision or "main")
         if files is None:
             return self.refuse(404, "RevisionNotFound")
         handler = {"preupload": self.preupload, "commit": self.commit, "tree": self.tree, "resolve": self.resolve}
@@ -100,7 +108,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def info(self, name, repo, files, _):
         siblings = [{"rfilename": path} for path in files]
-        self.reply({"id": name, "private": repo.private, "sha": digest(files), "siblings": siblings})
+        self.reply(
+            {"id": name, "sha": digest(files), "siblings": siblings, "private": repo.private, "gated": repo.gated}
+        )
 
     def preupload(self, name, repo, files, body):
         listed = json.loads(body)["files"]
@@ -117,6 +127,7 @@ class Handler(BaseHTTPRequestHandler):
                 files[value["path"]] = base64.b64decode(value["content"])
             else:
                 del files[value["path"]]
+        repo.history[digest(files)] = dict(files)
         repo.tokens.add(self.token)
         self.reply({"commitUrl": f"{self.server.url}/{name}/commit/{digest(files)}", "commitOid": digest(files)})
 

@@ -1,0 +1,92 @@
+"""What callbacks get to see of the settings, and the stock callback that needs adapting."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from transformers import TrainerCallback
+from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+
+from ..config import PPOConfig
+from ..distributed.ranks import Ranks
+
+
+class _Token(str):
+    """An access token that survives a copy, pickles as None, and does not show in a `repr`."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        return type(None), ()
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return "<TOKEN>"
+
+
+def protect_tokens(args: PPOConfig) -> None:
+    """Keep the tokens in `args` usable, but out of any pickle of it."""
+    if isinstance(args.hub_token, str):
+        args.hub_token = _Token(args.hub_token)
+    keywords = args.model_init_kwargs
+    if isinstance(keywords, dict) and isinstance(keywords.get("token"), str):
+        args.model_init_kwargs = {**keywords, "token": _Token(keywords["token"])}
+
+
+def _without_token(keywords: Any) -> Any:
+    return {name: value for name, value in keywords.items() if name != "token"} if keywords else keywords
+
+
+def _view_for_callbacks(args: PPOConfig, is_private: Callable[[], bool]) -> PPOConfig:
+    """Return a live view of `args` on which nothing can be published in the trainer's name.
+
+    W&B's and DVCLive's callbacks save through a stock Trainer, which would push. ClearML's logs every field.
+    Trackio's syncs its whole project to a Space.
+    """
+    masks: dict[str, Callable[[Any], Any]] = {
+        "push_to_hub": lambda _: False,
+        "hub_token": lambda _: None,
+        "model_init_kwargs": _without_token,
+        "hub_private_repo": lambda asked: True if is_private() else asked,
+        "trackio_static_space_id": lambda space: False if space is None and is_private() else space,
+    }
+
+    def masked(name: str) -> property:
+        return property(lambda view: masks[name](vars(view).get(name)), lambda view, x: vars(view).update({name: x}))
+
+    def as_plain_config(view: PPOConfig, protocol: int) -> tuple:
+        return object.__new__, (type(args),), vars(view) | {name: getattr(view, name) for name in masks}
+
+    members = {name: masked(name) for name in masks} | {"__reduce_ex__": as_plain_config}
+    view: Any = object.__new__(type(type(args).__name__, (type(args),), members))
+    view.__dict__ = vars(args)  # shared, so that a callback can still change a setting
+    return view
+
+
+class GuardedCallbacks(CallbackHandler):
+    """Takes over from Trainer's `stock` handler, and shows callbacks the settings without the means to publish."""
+
+    def __init__(self, stock: CallbackHandler, is_private: Callable[[], bool]) -> None:
+        vars(self).update(vars(stock))
+        self.is_private = is_private
+        self.view: PPOConfig | None = None
+
+    def call_event(self, event: str, args: PPOConfig, state: Any, control: Any, **kwargs: Any) -> Any:
+        if self.view is None or vars(self.view) is not vars(args):
+            self.view = _view_for_callbacks(args, self.is_private)
+        return super().call_event(event, self.view, state, control, **kwargs)
+
+
+class CheckpointOnSignal(TrainerCallback):
+    """`enable_jit_checkpoint`, but between updates, and on all processes at once."""
+
+    def __init__(self, stock: JITCheckpointCallback, ranks: Ranks) -> None:
+        self.stock, self.ranks = stock, ranks
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.ranks.max(self.stock.jit_manager.is_checkpoint_requested):
+            self.stock.jit_manager.is_checkpoint_requested = False
+            control.should_save = control.should_training_stop = True
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.stock.on_train_end(args, state, control)
