@@ -26,7 +26,7 @@ class Incomplete(ValueError):
 
 def _checksum(path: Path) -> str:
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def _sync(path: Path) -> None:

@@ -43,23 +43,24 @@ def _view_for_callbacks(args: PPOConfig, is_private: Callable[[], bool]) -> PPOC
     W&B's and DVCLive's callbacks save through a stock Trainer, which would push. ClearML's logs every field.
     Trackio's syncs its whole project to a Space.
     """
+    settings: dict[str, Any] = vars(args)
     masks: dict[str, Callable[[Any], Any]] = {
         "push_to_hub": lambda _: False,
         "hub_token": lambda _: None,
         "model_init_kwargs": _without_token,
         "hub_private_repo": lambda asked: True if is_private() else asked,
-        "trackio_static_space_id": lambda space: False if space is None and is_private() else space,
+        "trackio_static_space_id": lambda space: False if is_private() else space,  # a static Space is public
     }
 
     def masked(name: str) -> property:
-        return property(lambda view: masks[name](vars(view).get(name)), lambda view, x: vars(view).update({name: x}))
+        return property(lambda _: masks[name](settings.get(name)), lambda _, value: settings.update({name: value}))
 
     def as_plain_config(view: PPOConfig, protocol: int) -> tuple:
-        return object.__new__, (type(args),), vars(view) | {name: getattr(view, name) for name in masks}
+        return object.__new__, (type(args),), settings | {name: getattr(view, name) for name in masks}
 
     members = {name: masked(name) for name in masks} | {"__reduce_ex__": as_plain_config}
     view: Any = object.__new__(type(type(args).__name__, (type(args),), members))
-    view.__dict__ = vars(args)  # shared, so that a callback can still change a setting
+    view.__dict__ = settings  # shared, so that a callback can still change a setting
     return view
 
 

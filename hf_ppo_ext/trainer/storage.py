@@ -51,10 +51,18 @@ class Storage:
         self.run_id: str | None = None
         self.optimizer_class: str | None = None  # of an optimizer that the user passed
         self._repo_is_closed = False
+        self._refuse_public_space()
 
     def is_private(self) -> bool:
         """Tell whether the run was asked to be private, or has a private or gated repo. One process may call it."""
         return bool(self.args.hub_private_repo) or self._repo_is_closed
+
+    def _refuse_public_space(self) -> None:
+        if self.is_private() and getattr(self.args, "trackio_static_space_id", None):
+            raise ValueError(
+                "The run is private, and a static Space is always public. "
+                "Remove trackio_static_space_id, and set trackio_space_id for a private dashboard."
+            )
 
     def begin_run(self, checkpoint: str | None) -> None:
         """Take up the identity of the run that saved `checkpoint`, or with None make a new one."""
@@ -111,6 +119,7 @@ class Storage:
         found = self.repos and (self.repos.policy, self.repos.critic, self.repos.revision, self.repos.is_closed)
         self.facts.policy_repo, self.facts.critic_repo, self.facts.revision, is_closed = self.ranks.gather(found)[0]
         self._repo_is_closed |= is_closed
+        self._refuse_public_space()
         self.exporter.refuse_own_base(str(self.facts.policy_repo))
         return str(self.facts.policy_repo)
 

@@ -7,10 +7,12 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
+from transformers import TrainerCallback
 
 from hf_ppo_ext import Critic, PolicyAndValueWrapper
 from tests.support import killable_job, processes, tiny
@@ -104,9 +106,20 @@ def cut_short(path):
     os.truncate(path, 10)
 
 
+def half_zeros(path):
+    size = path.stat().st_size
+    os.truncate(path, size // 2)
+    os.truncate(path, size)
+
+
 @pytest.mark.parametrize(
     ("name", "damage"),
-    [("optimizer.pt", os.remove), ("_value_model/model.safetensors", cut_short), ("ppo_state.json", cut_short)],
+    [
+        ("optimizer.pt", os.remove),
+        ("_value_model/model.safetensors", cut_short),
+        ("ppo_state.json", cut_short),
+        ("model.safetensors", half_zeros),
+    ],
 )
 def test_a_damaged_checkpoint_is_passed_over_aloud(name, damage, tmp_path):
     whole = tiny.trained(tmp_path, save_steps=1)
@@ -117,6 +130,34 @@ def test_a_damaged_checkpoint_is_passed_over_aloud(name, damage, tmp_path):
     with pytest.warns(UserWarning, match="checkpoint-1, the newest whole"):
         resumed.train(True)
     assert tiny.distance(whole, resumed) == 0
+
+
+def test_a_new_run_in_an_old_folder_says_so_and_resumes_itself(tmp_path):
+    tiny.trained(tmp_path, save_steps=3, max_steps=3, seed=1)
+    with pytest.warns(UserWarning, match="beside an earlier run's checkpoints.*checkpoint-3"):
+        whole = tiny.trained(tmp_path, save_steps=1)
+    shutil.rmtree(tmp_path / "checkpoint-2")
+    assert tiny.distance(whole, tiny.trained(tmp_path, save_steps=1, resume_from_checkpoint=True)) == 0
+    for step in (1, 2):
+        half_zeros(tmp_path / f"checkpoint-{step}" / "optimizer.pt")
+    with pytest.raises(ValueError, match=r"no whole checkpoint.*checkpoint-3 is an earlier run's"):
+        tiny.trainer(tmp_path).train(True)
+
+
+def test_weights_that_are_not_finite_replace_nothing(tmp_path):
+    class Poison(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+            if state.global_step == 1:
+                model.lm_head.weight.grad[3, 5] = torch.nan
+
+    trainer = tiny.trainer(tmp_path, save_steps=1, save_total_limit=1, callbacks=[Poison()])
+    trainer.save_model()
+    exported = (tmp_path / "model.safetensors").read_bytes()
+    for attempt in (trainer.train, trainer.save_model):
+        with pytest.raises(FloatingPointError, match="not finite"):
+            attempt()
+    assert [path.name for path in tmp_path.glob("*checkpoint*")] == ["checkpoint-1"]
+    assert (tmp_path / "model.safetensors").read_bytes() == exported
 
 
 def test_rotation_spares_a_users_copy(tmp_path):
@@ -155,6 +196,8 @@ def test_checkpoints_that_cannot_resume_say_why(tmp_path):
         ("light/checkpoint-1", {}, "save_only_model"),
         ("newer", {}, "Upgrade"),
         ("checkpoint-1", {"gradient_accumulation_steps": 2}, r"batch_size=4 \(now 8\)"),
+        ("checkpoint-1", {"optim": "sgd"}, r"optim='adamw_torch\w*' \(now 'sgd'\)"),
+        ("checkpoint-1", {"value_learning_rate": 0.1}, r"value_learning_rate=None \(now 0.1\)"),
         ("checkpoint-1", {"value_model": tiny.classifier(num_hidden_layers=1)}, "critic .* does not fit"),
         ("checkpoint-1", {"peft_config": tiny.lora()}, "policy .* does not fit"),
     ):
@@ -195,7 +238,8 @@ def test_format_1_still_opens(kind, tmp_path):
     checkpoint = FIXTURES / "format-1" / kind
     expected = json.loads((FIXTURES / "format-1" / "expected.json").read_text())[kind]
     trainer = tiny.format_1_trainer(tmp_path, kind, FIXTURES / "format-1" / "full" / "_reference")
-    trainer.train(checkpoint)
+    with pytest.warns(UserWarning, match="trained on the base 'base'") if kind == "lora" else nullcontext():
+        trainer.train(checkpoint)
     assert trainer.state.episode == 8
     assert {name: tiny.logs(trainer)[-1][name] for name in expected["log"]} == pytest.approx(expected["log"], abs=1e-4)
     assert Critic.from_pretrained(checkpoint).score("w7 w8") == pytest.approx(expected["value"], abs=1e-5)

@@ -1,4 +1,7 @@
-import json
+import os
+import signal
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,7 +10,7 @@ from peft import PeftModel
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, pipeline
 
-from hf_ppo_ext import PolicyAndValueWrapper
+from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PolicyAndValueWrapper
 from tests.support import processes, tiny
 
 IDS = torch.tensor([[7, 8, 9]])
@@ -101,6 +104,42 @@ def test_saving_again_replaces_the_model_and_keeps_the_users_files(tmp_path):
     assert (tmp_path / "README.md").read_text() == (tmp_path / "notes.txt").read_text() == "mine"
 
 
+def test_an_interrupted_save_never_leaves_a_mix_that_loads(tmp_path, monkeypatch):
+    old, new = (tiny.trainer(tmp_path, model=tiny.policy(seed=seed), max_shard_size="30KB") for seed in (0, 1))
+    old.save_model()
+    replace, moves = os.replace, []
+
+    def watched(source, target):
+        replace(source, target)
+        if Path(target).parent != tmp_path:
+            return
+        with suppress(OSError):  # what a kill at this point would leave
+            loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+            assert min(tiny.distance(loaded, trainer.policy_model) for trainer in (old, new)) == 0
+        moves.append(target)
+        if "00002-of" in str(target):
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(os, "replace", watched)
+    with pytest.raises(KeyboardInterrupt):
+        new.save_model()
+    assert len(moves) > 3 and tiny.distance(AutoModelForCausalLM.from_pretrained(tmp_path), new.policy_model) == 0
+
+
+def test_a_shard_size_that_cannot_be_read_is_refused_before_training(tmp_path):
+    with pytest.raises(ValueError, match=r"max_shard_size.*'5G'"):
+        tiny.trainer(tmp_path, max_shard_size="5G")
+
+
+def test_an_adapter_on_a_tied_head_stays_out_of_the_critics_embeddings(tmp_path):
+    model = AutoModelForCausalLMWithValueHead(tiny.policy("qwen2"), v_head_init_strategy="normal")
+    adapter = tiny.lora(target_modules=["lm_head", "v_proj"])
+    trainer = tiny.trained(tmp_path, model=model, peft_config=adapter, save_value_model=True)
+    trainer.save_model()
+    critic = AutoModelForSequenceClassification.from_pretrained(tmp_path / "_value_model")
+    assert_close(critic(IDS).logits, outputs(trainer.model)[1][:, -1])
+
+
 def test_an_adapter_never_replaces_its_base_and_a_stale_critic_is_announced(tmp_path, repo_id):
     base = tmp_path / "base"
     tiny.trainer(base, save_value_model=True).save_model()
@@ -123,17 +162,3 @@ def test_cards_keep_text_as_text_and_paths_out(tmp_path):
     card = ModelCard.load(tmp_path / "README.md")
     assert (card.data.base_model, card.data.datasets, card.data.license) == (None, None, "mit")
     assert not any(markup in card.text for markup in ("<b>", "*x*", "a|b", str(tmp_path)))
-
-
-def test_no_token_reaches_a_file(tmp_path, hub, repo_id):
-    tiny.policy().save_pretrained(tmp_path / "base")
-    tiny.tokenizer().save_pretrained(tmp_path / "base")
-    secrets = {"hub_token": "hf_secretOne", "model_init_kwargs": {"token": "hf_secretTwo"}}
-    pushing = {"push_to_hub": True, "hub_model_id": repo_id, "hub_strategy": "checkpoint", "save_value_model": True}
-    tiny.trained(tmp_path, model=str(tmp_path / "base"), processing_class=None, save_steps=1, **secrets, **pushing)
-    contents = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()] + [
-        *hub.repos[repo_id].files.values()
-    ]
-    assert not any(b"hf_secret" in content for content in contents)
-    assert hub.repos[repo_id].tokens == hub.repos[f"{repo_id}-value-model"].tokens == {"hf_secretOne"}
-    assert json.loads((tmp_path / "training_args.json").read_text())["stop_token"] == "eos"

@@ -9,6 +9,7 @@ from huggingface_hub import HfApi, ModelCard, snapshot_download
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from hf_ppo_ext import PolicyAndValueWrapper
 from tests.support import tiny
 
 IDS = torch.tensor([[7, 8, 9]])
@@ -168,3 +169,78 @@ def test_a_failed_background_push_warns_and_the_final_one_catches_up(fault, tmp_
         trainer.train()
     assert_published(trainer, repo_id)
     assert folders(hub.repos[repo_id]) == {"checkpoint-1", "checkpoint-2"}
+
+
+def test_a_gate_is_not_privacy(tmp_path, hub, repo_id):
+    HfApi().create_repo(repo_id)
+    hub.repos[repo_id].gated = "auto"
+    with pytest.raises(ValueError, match="gate may approve anyone"):
+        pushing(tmp_path, repo_id, push_to_hub=True, hub_private_repo=True)
+    pushing(tmp_path, repo_id, push_to_hub=True)
+    critic = hub.repos[f"{repo_id}-value-model"]
+    assert critic.private
+    hub.repos[repo_id].private, critic.private, critic.gated = True, False, "manual"
+    with pytest.raises(ValueError, match=r"critic's repo.*gate may approve anyone"):
+        pushing(tmp_path, repo_id, push_to_hub=True)
+
+
+def test_a_push_deletes_the_earlier_models_files_and_no_others(tmp_path, hub, repo_id):
+    settings = {"push_to_hub": True, "hub_strategy": "checkpoint", "save_steps": 1, "max_steps": 1}
+    pushing(tmp_path / "whole", repo_id, max_shard_size="30KB", **settings).train()
+    files = hub.repos[repo_id].files
+    others = ("model-v1/model-00001-of-00002.safetensors", "model-best-of-3.safetensors", "last-checkpoint/notes.txt")
+    files.update(dict.fromkeys(others, b"mine"))
+    pushing(tmp_path / "lora", repo_id, peft_config=tiny.lora(), **settings).train()
+    pushing(tmp_path / "fresh", f"{repo_id}-fresh", peft_config=tiny.lora(), **settings).train()
+    assert files.keys() == {*hub.repos[f"{repo_id}-fresh"].files, *others}
+
+
+def test_a_card_edited_on_the_hub_is_kept(tmp_path, hub, repo_id):
+    trainer = pushing(tmp_path, repo_id, hub_value_model_id=f"{repo_id}-judge")
+    trainer.push_to_hub()
+    hub.repos[repo_id].files["README.md"] = b"# Mine"
+    trainer.push_to_hub(tags="again")
+    assert hub.repos[repo_id].files["README.md"] == b"# Mine"
+    assert "again" in ModelCard.load(f"{repo_id}-judge").data.tags
+    assert tiny.distance(PolicyAndValueWrapper.from_pretrained(repo_id), trainer) == 0
+
+
+def test_a_pull_request_takes_the_policy_alone(tmp_path, hub, repo_id):
+    with pytest.raises(ValueError, match="critic has nowhere to go"):
+        pushing(tmp_path, repo_id, hub_revision="refs/pr/1")
+    settings = {"hub_revision": "refs/pr/1", "save_value_model": False, "push_to_hub": True}
+    with pytest.raises(OSError, match="No push can succeed"):
+        pushing(tmp_path, repo_id, **settings)
+    request = hub.repos[repo_id].branches["refs/pr/1"] = {}
+    pushing(tmp_path, repo_id, **settings).save_model()
+    assert "model.safetensors" in request and not hub.repos[repo_id].files
+
+
+def test_trainers_card_keywords_and_the_models_tags_reach_the_card(tmp_path, repo_id):
+    model = tiny.policy()
+    model.add_model_tags("before")
+    trainer = pushing(tmp_path, repo_id, model=model, peft_config=tiny.lora())
+    trainer.model.add_model_tags(["after"])
+    trainer.push_to_hub(tasks="text-generation", dataset_tags="wikitext", dataset_args="raw-v1", dataset="wikitext raw")
+    card = ModelCard.load(repo_id)
+    assert {"before", "after"} < {*card.data.tags} and card.data.datasets == ["wikitext"] and "`raw-v1`" in card.text
+
+
+def test_a_rejected_card_gives_its_cause_and_no_hope(tmp_path, repo_id):
+    trainer = pushing(tmp_path, repo_id, push_to_hub=True, max_steps=1)
+    with pytest.raises(OSError, match='"license" must be one of') as raised:
+        trainer.push_to_hub(license="mti")
+    with pytest.warns(UserWarning, match='"license" must be one of') as warned:
+        trainer.train()
+    assert not re.search("again|catch up", " ".join([str(raised.value), *(str(item.message) for item in warned)]))
+    trainer.push_to_hub(license="mit")
+    assert_published(trainer, repo_id)
+
+
+def test_a_pushs_commit_loads_the_pair_of_that_push(tmp_path, repo_id):
+    trainer = pushing(tmp_path, repo_id, max_steps=1)
+    commit, first = trainer.push_to_hub(), tiny.weights(trainer)
+    trainer.train()
+    trainer.push_to_hub()
+    assert tiny.distance(PolicyAndValueWrapper.from_pretrained(repo_id, revision=commit.oid), first) == 0
+    assert tiny.distance(PolicyAndValueWrapper.from_pretrained(repo_id), trainer) == 0 < tiny.distance(trainer, first)
