@@ -1,5 +1,6 @@
 """Models and tokenizers by id or folder."""
 
+import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -102,7 +103,11 @@ def _policy_class(config: Any) -> Any:
 
 
 def _read(kind: Any, name: str, keywords: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
-    return kind.from_pretrained(name, **keywords | {"output_loading_info": True, "ignore_mismatched_sizes": True})
+    model, report = kind.from_pretrained(
+        name, **keywords | {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    )
+    model.source_revision = keywords.get("revision")  # transformers forgets it, and an adapter has to name it
+    return model, report
 
 
 def _whole(name: str, model: Model, report: dict[str, Any], role: str) -> Model:
@@ -127,7 +132,7 @@ def _adapter_source(name: str, keywords: dict[str, Any]) -> tuple[str, dict[str,
     config = PeftConfig.from_pretrained(name, **source)
     if not config.base_model_name_or_path:
         raise ValueError(f"The adapter in {name} names no base model. Load it with PeftModel.from_pretrained.")
-    base_keywords = {key: value for key, value in keywords.items() if key not in ("revision", "subfolder")}
+    base_keywords = {**keywords, "revision": config.revision, "subfolder": ""}
     shapes = {key: tensor.shape for key, tensor in load_peft_weights(name, device="cpu", **source).items()}
     return config.base_model_name_or_path, base_keywords, shapes
 
@@ -160,6 +165,16 @@ def _with_adapter(
 def source_name(model: Model) -> str:
     """Return the id or folder that a model was loaded from, or ''."""
     return getattr(getattr(base_of(model), "config", None), "name_or_path", "") or ""
+
+
+def source_revision(model: Model) -> str | None:
+    """Return the revision that `load_policy` was asked for, if it loaded the model."""
+    return getattr(base_of(model), "source_revision", None)
+
+
+def is_hub_id(name: str) -> bool:
+    """Tell a Hub id from a local path."""
+    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) is not None and not os.path.exists(name)
 
 
 def find_tokenizer(name: str, **keywords: Any) -> Any:
