@@ -15,7 +15,7 @@ def parse():
     if model.model_name_or_path and args.sft_model_path == PPOConfig.sft_model_path:
         args.sft_model_path = model.model_name_or_path
     tokenizer = AutoTokenizer.from_pretrained(model.model_name_or_path or args.sft_model_path)
-    tokenizer.add_special_tokens({"pad_token": "[PAD]"})  # not EOS, so that only --stop_token ends a response
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})  # not EOS, so that a text's response ends only by --stop_token
     return script, args, model, tokenizer
 
 
@@ -27,6 +27,7 @@ def train(script, args, model, tokenizer, train_dataset, eval_dataset):
     }
     if quantization := get_quantization_config(model):
         loading |= {"quantization_config": quantization, "device_map": {"": args.device}}
+    args.keep_model_dtype |= model.dtype != "float32" and not model.use_peft
     trainer = PPOTrainer(
         args,
         tokenizer,

@@ -46,7 +46,6 @@ def main():
         per_device_train_batch_size=16,
         per_device_eval_batch_size=32,
         response_length=12,
-        stop_token="eos",
         num_ppo_epochs=1,
         learning_rate=5e-4,
         kl_coef=0.0,

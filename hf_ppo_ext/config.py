@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from transformers import TrainingArguments
@@ -12,9 +12,20 @@ from transformers.utils import is_torch_bf16_gpu_available
 
 from . import config_checks as checks
 
+if TYPE_CHECKING:
+    TokenIds = int | list[int]
+else:
+    TokenIds = list[int]  # HfArgumentParser takes no such union
+
 
 def setting(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
+
+
+def _has_native_bf16() -> bool:
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return is_torch_bf16_gpu_available()
 
 
 @dataclass
@@ -27,22 +38,26 @@ class OnPolicyConfig(TrainingArguments):
     learning_rate: float = setting(3e-6, "The initial learning rate.")
     logging_steps: float = setting(1, "Log every this many updates, or this ratio of all updates if below 1.")
     max_grad_norm: float = setting(0.0, "Clip the gradient norm to this at each optimizer step. 0 is no clipping.")
-    bf16: bool | None = setting(None, "bf16 mixed precision. On by default on an accelerator that supports it.")
+    bf16: bool | None = setting(None, "bf16 mixed precision. On by default on an accelerator with native bf16.")
 
     # Models and prompts
     sft_model_path: str = setting("EleutherAI/pythia-160m", "For scripts: where to load the policy from.")
     model_init_kwargs: dict | str | None = setting(None, "`from_pretrained` keywords for a policy given by id.")
+    keep_model_dtype: bool = setting(False, "Train half-precision weights as they are, and do not upcast them.")
     chat_template_kwargs: dict | str | None = setting(None, "Keywords for the policy's chat template.")
     dataset_num_proc: int | None = setting(None, "For scripts: how many processes prepare the dataset.")
-    max_prompt_length: int | None = setting(None, "Keep only the last this many tokens of a longer prompt.")
+    max_prompt_length: int | None = setting(None, "Cut a longer prompt to this many tokens: its BOS and its end.")
 
     # Rollouts
     total_episodes: int | None = setting(None, "Episodes to train on. Default: `num_train_epochs` × the prompts.")
     num_mini_batches: int = setting(1, "Optimizer steps in each pass over a rollout.")
     local_rollout_forward_batch_size: int = setting(64, "Episodes per process in a pass without gradients.")
     response_length: int = setting(53, "The most tokens in a response.")
-    stop_token: Literal["eos"] | None = setting(None, "`eos` ends a response at the tokenizer's EOS token.")
-    stop_token_id: int | None = setting(None, "End a response at this token id.")
+    stop_token: Literal["eos", "none"] | None = setting(
+        None, "`eos` ends every response at an EOS token, and `none` none. Default: chats stop at the end of the turn."
+    )
+    stop_token_id: TokenIds | None = setting(None, "End a response at this token id, or at any of these.")
+    stop_strings: list[str] | None = setting(None, "End a response at these texts. Default: the generation config's.")
     temperature: float = setting(0.7, "The temperature of sampling, and of every log-probability.")
     missing_eos_penalty: float | None = setting(None, "Subtracted from the score of a response that did not stop.")
     ds3_gather_for_generation: bool = setting(True, "Under ZeRO-3, hold the whole policy on each device to sample.")
@@ -73,7 +88,7 @@ class OnPolicyConfig(TrainingArguments):
     def __post_init__(self) -> None:
         if self.bf16 is None:
             wants_fp16 = self.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp16"
-            self.bf16 = not (wants_fp16 or self.use_cpu) and is_torch_bf16_gpu_available()
+            self.bf16 = not (wants_fp16 or self.use_cpu) and _has_native_bf16()
         wants_metric = self.load_best_model_at_end or self.save_strategy == "best"
         follows_metric = self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy")
         if wants_metric or follows_metric:
@@ -89,6 +104,10 @@ class OnPolicyConfig(TrainingArguments):
             import deepspeed
 
             deepspeed.init_distributed()  # on a CPU accelerate leaves this out, and ZeRO-3 then cannot load a model
+        if isinstance(self.stop_token_id, list) and len(self.stop_token_id) == 1:  # a flag's value is a list
+            self.stop_token_id = self.stop_token_id[0]
+        if isinstance(self.stop_strings, str):
+            self.stop_strings = [self.stop_strings]
         self._resolve_completions_schedule()
         self._derived: dict[str, int | None] = {}
         checks.check_rollout_settings(self)

@@ -95,6 +95,10 @@ def is_count(value: Any) -> bool:
     return value >= 0 and value % 1 == 0
 
 
+def are_ids(value: Any) -> bool:
+    return len(value) > 0 and all(map(is_count, value)) if isinstance(value, list | tuple) else is_count(value)
+
+
 # What a value must be, the test of that, and the fields that it holds for unless they are None.
 RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     (
@@ -103,7 +107,9 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps num_mini_batches "
         "local_rollout_forward_batch_size response_length total_episodes max_prompt_length num_ppo_epochs kl_horizon",
     ),
-    ("a whole number", is_count, "num_sample_generations num_completions_to_print stop_token_id value_warmup_steps"),
+    ("a whole number", is_count, "num_sample_generations num_completions_to_print value_warmup_steps"),
+    ("one or more token ids", are_ids, "stop_token_id"),
+    ("a list of texts that are not empty", lambda x: all(isinstance(text, str) and text for text in x), "stop_strings"),
     ("a whole number or a ratio below 1", lambda x: 0 < x < 1 or is_count(x), "generate_completions_steps"),
     ("at least 1, or -1 to leave it unset", lambda x: x != 0, "max_steps"),
     ("above 0", lambda x: 0 < x < math.inf, "temperature"),
@@ -114,7 +120,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     ("between 0 and 1", lambda x: 0 <= x <= 1, "gamma lam lam_value"),
     ("a finite number", math.isfinite, "missing_eos_penalty"),
     ("a list of finite numbers", lambda x: all(map(math.isfinite, x)), "reward_weights"),
-    ("'eos' or None (for another token set stop_token_id)", lambda x: x == "eos", "stop_token"),
+    ("'eos', 'none' or None (for another token set stop_token_id)", lambda x: x in ("eos", "none"), "stop_token"),
     ("random or sequential", lambda x: x in ("random", "sequential"), "train_sampling_strategy"),
     ("k1, k2 or k3", lambda x: x in KL_ESTIMATORS, "kl_estimator"),
     ("token-mean or sequence-mean", lambda x: x in ("token-mean", "sequence-mean"), "loss_aggregation"),
@@ -144,8 +150,8 @@ def check_rollout_settings(config: Any) -> None:
     _check_ranges(config)
     if config.max_steps < 0 and config.total_episodes is None and not config.num_train_epochs > 0:
         raise ValueError(f"num_train_epochs must be above 0, but is {config.num_train_epochs!r}.")
-    if config.stop_token is not None and config.stop_token_id is not None:
-        raise ValueError("Set either stop_token or stop_token_id, not both.")
+    if config.stop_token == "eos" and config.stop_token_id is not None:
+        raise ValueError("Set either stop_token='eos' or stop_token_id, which takes a list, not both.")
     if config.generate_completions_strategy == "epoch" and config.generate_completions_steps is not None:
         raise ValueError("generate_completions_strategy='epoch' takes no generate_completions_steps. Remove one.")
 

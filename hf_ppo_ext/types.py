@@ -30,6 +30,11 @@ class Prompt:
     truncated: bool = False
     is_decoded: bool = False
 
+    @property
+    def is_chat(self) -> bool:
+        """Whether its content is chat messages."""
+        return isinstance(self.content, list)
+
 
 @dataclass(frozen=True)
 class Episode:
@@ -42,6 +47,7 @@ class Episode:
         mask: False at the tokens that the policy did not choose, such as a tool's. None is all True.
         logprobs: The policy's own log-probability of each response token, if sampling gave them.
         sampler_logprobs: The same from an outside sampler, whose distribution may differ from the policy's.
+        misses_eos: Whether `missing_eos_penalty` applies.
     """
 
     prompt: Prompt
@@ -50,6 +56,7 @@ class Episode:
     mask: list[bool] | None = None
     logprobs: Tensor | None = None
     sampler_logprobs: Tensor | None = None
+    misses_eos: bool = False
 
 
 class TokenSequence(NamedTuple):
@@ -135,6 +142,7 @@ class Scores:
         given: `[episodes]`, False where every source abstained.
         logged: Samples of further metrics, by name.
         extra_columns: Columns that reward functions added to the table of completions.
+        by_source: `[episodes]` for each source's name, its weighted total.
     """
 
     final: Tensor
@@ -142,6 +150,7 @@ class Scores:
     given: Tensor
     logged: Mapping[str, list[float]] = field(default_factory=dict)
     extra_columns: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    by_source: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
     def totals(self) -> Tensor:

@@ -4,6 +4,7 @@ from torch import Tensor
 
 KL_ESTIMATORS = ("k1", "k2", "k3")
 MAX_CONTROL_ERROR = 0.2  # from Ziegler et al. 2019
+MAX_LOG_RATIO = 20.0  # so that a ratio, and the square of its gradient, stay within fp32
 
 
 def estimate_kl(logprobs: Tensor, ref_logprobs: Tensor, estimator: str) -> Tensor:
@@ -12,7 +13,10 @@ def estimate_kl(logprobs: Tensor, ref_logprobs: Tensor, estimator: str) -> Tenso
     gap = ref_logprobs - logprobs
     if estimator == "k1":
         return -gap
-    return gap.square() / 2 if estimator == "k2" else gap.expm1() - gap
+    if estimator == "k2":
+        return gap.square() / 2
+    gap = gap.clamp(max=MAX_LOG_RATIO)
+    return gap.expm1() - gap
 
 
 def adapt_kl_coef(coef: float, kl: float, target: float, episodes: int, horizon: float) -> float:

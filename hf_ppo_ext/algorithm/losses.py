@@ -3,7 +3,13 @@
 import torch
 from torch import Tensor
 
+from .kl import MAX_LOG_RATIO
 from .statistics import Total, local
+
+
+def probability_ratio(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
+    """Return `exp(new − old)`, capped far above any clip range. An infinite one has a NaN gradient, even if clipped."""
+    return (logprobs - old_logprobs).clamp(max=MAX_LOG_RATIO).exp()
 
 
 def policy_loss(
@@ -38,7 +44,7 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
 
 def importance_weights(logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
     """Return `min(policy / sampler, cap)`, which corrects for a sampler that differs from the policy."""
-    return (logprobs - sampler_logprobs).exp().clamp(max=cap)
+    return probability_ratio(logprobs, sampler_logprobs).clamp(max=cap)
 
 
 def loss_weights(mask: Tensor, aggregation: str, total: Total = local) -> Tensor:

@@ -1,9 +1,11 @@
 """Local files of prompts, as people and spreadsheets save them."""
 
 import csv
+import glob
 import itertools
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,15 +44,29 @@ def read_prompt_file(path: Path) -> Dataset:
         raise ValueError(f"Cannot read {path}: {' '.join(str(cause or error).split()).rstrip('.')}.{advice}") from error
 
 
+class RowStream:
+    """A file's rows as a stream. `Dataset.to_iterable_dataset` would not decode its JSON."""
+
+    def __init__(self, rows: Dataset) -> None:
+        self.rows = rows
+
+    def __iter__(self) -> Iterator[dict]:
+        return iter(self.rows)
+
+
+def _names_prompts(column: str) -> bool:
+    return column.strip().lower() == "prompt"
+
+
 def _read_parquet(path: Path) -> Dataset:
-    return Dataset.from_parquet(str(path))
+    return Dataset.from_parquet(glob.escape(str(path.absolute())))  # it takes a pattern
 
 
 def _from_rows(path: Path, rows: Callable[[], Iterator[dict]], features: Features) -> Dataset:
     if next(rows(), None) is None:
         raise ValueError("it has no prompts")
     status = path.stat()
-    version = Hasher.hash([__version__, str(path.resolve()), status.st_mtime_ns, status.st_size])
+    version = Hasher.hash([__version__, str(path.resolve()), status.st_mtime_ns, status.st_size, repr(features)])
     return Dataset.from_generator(rows, features, fingerprint=version)
 
 
@@ -73,31 +89,34 @@ def _json_records(path: Path) -> Iterator[dict]:
             yield record
 
 
-def _json_features(path: Path) -> Features:
-    """One type for each key, over the whole file. Left to itself, `datasets` would parse "007" beside a 1."""
-    schema, records = pa.schema([]), _json_records(path)
-    while batch := list(itertools.islice(records, 10_000)):
-        for name in dict.fromkeys(name for record in batch for name in record):
-            try:
-                column = pa.schema({name: pa.array([record.get(name) for record in batch]).type})
-                schema = pa.unify_schemas([schema, column], promote_options="permissive")
-            except pa.ArrowException as error:
-                raise ValueError(
-                    f"`{name}` mixes types ({error}). Write all its values alike, such as in quotes"
-                ) from error
-    return Features.from_arrow_schema(schema)
-
-
 def _read_json(path: Path) -> Dataset:
-    features = _json_features(path)
-    return _from_rows(
-        path, lambda: ({name: row.get(name) for name in features} for row in _json_records(path)), features
-    )
+    """Keep all but plain text as JSON until a row is read. Arrow would give a whole column one type and shape."""
+    is_text: dict[str, bool] = {}
+    for record in _json_records(path):
+        for name, value in record.items():
+            is_text[name] = is_text.get(name, True) and (value is None or isinstance(value, str))
+
+    def rows() -> Iterator[dict]:
+        for record in _json_records(path):
+            cells = ((name, record.get(name)) for name in is_text)
+            yield {name: cell if cell is None or is_text[name] else json.dumps(cell) for name, cell in cells}
+
+    encoded = {"prompt" if _names_prompts(name) else name for name in is_text if not is_text[name]}
+    dataset = _from_rows(path, rows, Features({name: Value("string") for name in is_text}))
+    return dataset.with_transform(partial(_decode_json, encoded)) if encoded else dataset
+
+
+def _decode_json(encoded: set[str], batch: dict[str, list]) -> dict[str, list]:
+    decoded = {name: [cell and json.loads(cell) for cell in batch[name]] for name in encoded & batch.keys()}
+    return batch | decoded
 
 
 def _read_lines(path: Path) -> Dataset:
-    lines = Dataset.from_text(str(path), encoding=ENCODING)
-    return lines.map(lambda batch: {"prompt": [*map(str.strip, batch["text"])]}, batched=True, remove_columns="text")
+    def rows() -> Iterator[dict[str, str]]:
+        with path.open(encoding=ENCODING) as file:
+            yield from ({"prompt": line.strip()} for line in file)
+
+    return _from_rows(path, rows, Features({"prompt": Value("string")}))
 
 
 def _records(path: Path, separator: str, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
@@ -155,7 +174,7 @@ def _is_blank(column: pa.ChunkedArray) -> Any:
 
 
 def _tidy(dataset: Dataset) -> Dataset:
-    matches = [name for name in dataset.column_names if name.strip().lower() == "prompt"]
+    matches = [name for name in dataset.column_names if _names_prompts(name)]
     if len(matches) > 1:
         raise ValueError(f"it has the columns {matches}. Keep one spelling")
     if matches and matches != ["prompt"]:

@@ -18,8 +18,9 @@ from trl import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_qu
 from ..config import PPOConfig, setting
 from ..config_checks import refuse_old_keywords
 from ..modeling.loading import find_tokenizer, load_policy
+from ..modeling.precision import trains_in_half_precision
 from ..trainer.ppo import PPOTrainer
-from .prompt_files import SUFFIXES, read_prompt_file
+from .prompt_files import SUFFIXES, RowStream, read_prompt_file
 
 SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods")
 
@@ -41,7 +42,7 @@ class JobConfig(PPOConfig):
 
     def __post_init__(self) -> None:
         default = "eos" if self.stop_token_id is None else None
-        self.stop_token = {"auto": default, "none": None}.get(str(self.stop_token).lower(), self.stop_token)
+        self.stop_token = {"auto": default, "none": "none"}.get(str(self.stop_token).lower(), self.stop_token)
         super().__post_init__()
 
 
@@ -115,7 +116,7 @@ def load_prompts(name: str, split: str, job: JobArguments, processes: int | None
         if job.dataset_config or job.dataset_train_split != "train":
             raise ValueError(f"{name} is one file. Remove --dataset_config and --dataset_train_split.")
         dataset = read_prompt_file(Path(name))
-        return dataset.to_iterable_dataset() if job.dataset_streaming else dataset
+        return RowStream(dataset) if job.dataset_streaming else dataset
     dataset = load_dataset(name, job.dataset_config, split=split, streaming=job.dataset_streaming, num_proc=processes)
     if dataset.column_names and not {"prompt", "input_ids"} & {*dataset.column_names}:
         raise ValueError(f"{name} has no `prompt` column, only {dataset.column_names}.")
@@ -158,15 +159,19 @@ def run(arguments: list[str]) -> None:
     value_adapter = None
     if job.value_use_peft:
         value_adapter = get_peft_config(ModelConfig(**{**vars(model), "use_peft": True, "lora_task_type": "SEQ_CLS"}))
+    policy = load_policy(policy_name, **{**source, **loading_policy, **(extra if isinstance(extra, dict) else {})})
+    adapter = get_peft_config(model)
+    if adapter is None and trains_in_half_precision(policy):  # which only an explicit dtype brings about
+        args.keep_model_dtype = True
     trainer = PPOTrainer(
         args,
         find_tokenizer(policy_name, **source),
-        load_policy(policy_name, **{**source, **loading_policy, **(extra if isinstance(extra, dict) else {})}),
+        policy,
         reward_model=args.reward_model_path,
         train_dataset=train_dataset,
         value_model=critic,
         eval_dataset=eval_dataset,
-        peft_config=get_peft_config(model),
+        peft_config=adapter,
         reward_funcs=rewards,
         value_peft_config=value_adapter,
     )

@@ -14,11 +14,14 @@ from ..forward.runner import Runner
 from ..modeling.adapter import adapter_for
 from ..modeling.loading import find_tokenizer, hub_keywords
 from ..modeling.parts import Model, has_score_head
+from ..modeling.precision import compute_in_fp32
 from ..modeling.vocabulary import vocabulary_mismatch
+from ..rewards.loading import refuse_dropped_head_weights
 from ..rollout.builtin import BuiltinEngine
 from ..rollout.engine import SamplingParams
 from ..rollout.prompts import encode_text, token_ids
 from ..rollout.randomness import EpisodeSeeds
+from ..rollout.stopping import end_of_turn_ids
 from ..saving.exports import CRITIC_FOLDER
 from ..types import TokenSequence
 
@@ -65,9 +68,12 @@ class Critic:
         model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **kwargs)
         if report["missing_keys"]:
             raise ValueError(f"{name} is not a critic: it has no trained `score` head. Name the critic's repo.")
+        refuse_dropped_head_weights(name, model, report)
         if (tokenizer := find_tokenizer(name, **hub_keywords(kwargs))) is None:
             raise ValueError(f"{name} has no tokenizer. Use Critic(model, tokenizer).")
-        return cls(model, tokenizer, batch_size)
+        critic = cls(model, tokenizer, batch_size)
+        compute_in_fp32(model.score)
+        return critic
 
     def score(self, texts: Text | Sequence[Text]) -> list[float]:
         """Estimate the return after each text.
@@ -126,7 +132,7 @@ class Critic:
         starts = self._encode(prompts, new_tokens=max_new_tokens)
         responses: list[list[int]] = [[] for _ in starts]
         seeds = EpisodeSeeds((int(torch.randint(2**31, ())) if seed is None else seed,), Ranks())
-        engine, stop_ids = BuiltinEngine(policy, self._runner), frozenset({self.tokenizer.eos_token_id} - {None})
+        engine, stop_ids = BuiltinEngine(policy, self._runner), end_of_turn_ids(self.tokenizer, policy)
         for written in range(0, max_new_tokens, chunk_tokens):
             rows = [row for row, response in enumerate(responses) if not stop_ids & {*response[-1:]}]
             stems = [starts[row] + responses[row] for row in rows for _ in range(num_candidates)]

@@ -46,12 +46,19 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Run a block that may fail on one process alone, and raise on all if it did. It must not communicate."""
+        """Run a block that may fail on one process alone, and raise on all if it did.
+
+        Within the block, any talk between processes has to begin with another such block.
+        """
         try:
             yield
         except Exception as error:
-            self.gather(f"{type(error).__name__}: {error}")
+            if not any(hasattr(link, "is_on_all_ranks") for link in (error, error.__cause__)):
+                self.gather(f"{type(error).__name__}: {error}")
+                vars(error)["is_on_all_ranks"] = True  # so that an outer block does not wait to tell them again
             raise
         for index, failure in enumerate(self.gather(None)):
             if failure is not None:
-                raise RuntimeError(f"Process {index} failed with {failure}")
+                relayed = RuntimeError(f"Process {index} failed with {failure}")
+                vars(relayed)["is_on_all_ranks"] = True
+                raise relayed

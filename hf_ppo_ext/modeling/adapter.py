@@ -44,6 +44,10 @@ class ModelAdapter:
         rope = getattr(self.config, "rope_parameters", None) or {}
         if window and rope.get("rope_type") in ("linear", "dynamic", "yarn") and rope.get("factor"):
             window = max(window, int((rope.get("original_max_position_embeddings") or window) * rope["factor"]))
+        embeddings = getattr(getattr(self.base, "base_model", None), "embeddings", None)
+        padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+        if window and padding is not None:  # RoBERTa and its kin number their positions from after this one
+            window -= padding + 1
         return window if window and window > 0 else None
 
     @property

@@ -17,6 +17,7 @@ from ..distributed.tensors import whole_state
 from ..modeling.adapter import adapter_for, refuse_unsupported_policy
 from ..modeling.loading import hub_keywords, load_policy
 from ..modeling.parts import Model
+from ..modeling.precision import compute_in_fp32
 from ..saving.exports import CRITIC_FOLDER, HEAD_FILE, write_policy
 from ..saving.hub import HubRepos
 from ..saving.weights import TENSORS_FILE
@@ -29,9 +30,10 @@ class ValueHead(nn.Module):
         super().__init__()
         self.dropout = nn.Dropout(dropout)
         self.summary = nn.Linear(hidden_size, 1)
+        compute_in_fp32(self.summary)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return self.summary(self.dropout(hidden_states).to(self.summary.weight))
+        return self.summary(self.dropout(hidden_states))
 
 
 class AutoModelForCausalLMWithValueHead(nn.Module):

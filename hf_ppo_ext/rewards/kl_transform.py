@@ -1,6 +1,7 @@
 """The KL penalty that keeps a policy near where it started."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from ..forward.runner import Runner
 from ..modeling.adapter import adapter_for, refuse_unsupported_policy
 from ..modeling.copies import frozen_snapshot
 from ..modeling.parts import Model
+from ..modeling.precision import should_widen, widened
 from ..rollout.prompts import one_mask_each, read_mask, token_ids
 from ..types import Episode, Prompt, Rollout
 from .scores import check_scores
@@ -98,7 +100,9 @@ class KLRewardTransform:
 
     def _measure(self, logprobs: Tensor, rollout: Rollout, runner: Runner) -> tuple[Tensor, Tensor]:
         """Return the reference's log-probabilities and the KL. The trainer calls this with its own back end."""
-        rows = runner.logprobs(self.reference, rollout.sequences, self.temperature)
+        widens = not runner.sharded and should_widen(self.reference, self.actor)
+        with widened(self.reference) if widens else nullcontext():
+            rows = runner.logprobs(self.reference, rollout.sequences, self.temperature)
         ref_logprobs = rollout.scatter(rows, rollout.policy_mask)
         return ref_logprobs, estimate_kl(logprobs, ref_logprobs, self.estimator)
 

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +15,22 @@ from ..modeling.adapter import adapter_for
 from ..modeling.copies import duplicate, shares_weights
 from ..modeling.parts import Model, base_of, has_score_head
 from ..modeling.vocabulary import vocabulary_mismatch
-from ..types import TokenSequence
+from ..rollout.chats import encode_chat, has_prefill, message_text, template_keywords
+from ..rollout.tokenization import added_tokens, extend_text, tokenize, truncate
+from ..types import Episode, TokenSequence
+
+
+def _has_custom_forward(model: Model) -> bool:
+    """Tell whether a transformers model's `forward` comes from a subclass or from remote code."""
+    base = base_of(model)
+    return isinstance(base, PreTrainedModel) and not type(base).forward.__module__.startswith(
+        ("transformers.", "torch.")
+    )
 
 
 class RewardModel:
+    """Scores episodes as the model's own `forward` would, or with `prefers_ids` as TRL did: by `score` at the end."""
+
     def __init__(
         self,
         name: str,
@@ -34,7 +46,8 @@ class RewardModel:
         self.label: int | None = None
         if not has_score_head(model) and not isinstance(base_of(model), PreTrainedModel):
             raise ValueError(f"The reward model {name} needs a `base_model_prefix` and a `score` head.")
-        if not has_score_head(model) and not type(base_of(model)).__name__.endswith("Classification"):
+        is_classifier = any(kind.__name__.endswith("Classification") for kind in type(base_of(model)).__mro__)
+        if not has_score_head(model) and not is_classifier:
             raise ValueError(f"Load the reward model {name} with AutoModelForSequenceClassification.")
         mismatch = vocabulary_mismatch(model, own_tokenizer, policy, tokenizer)
         self.shares_tokenizer = mismatch is None and has_score_head(model)
@@ -44,9 +57,15 @@ class RewardModel:
                 f"The reward model {name} cannot read the policy's token ids: {mismatch or 'it is an encoder'}. "
                 "Pass its tokenizer in reward_processing_classes."
             )
-        self.tokenizer: PreTrainedTokenizerBase = (
-            None if self.reads_ids else copy.deepcopy(own_tokenizer)
-        )  # truncating changes a tokenizer's state
+        self.tokenizer, self.policy_tokenizer = own_tokenizer, tokenizer
+        self.follows_trl = prefers_ids and self.reads_ids
+        self.is_custom = _has_custom_forward(model) and not self.follows_trl
+        if self.follows_trl and is_classifier and _has_custom_forward(model):
+            warnings.warn(
+                f"As in TRL, reward_model is scored by its backbone and `score`, so the `forward` of {name} is not "
+                "called. Pass it in reward_funcs if it should be.",
+                stacklevel=1,
+            )
         self._warned_of_truncation = False
 
     @property
@@ -55,6 +74,11 @@ class RewardModel:
         count = getattr(base.score, "out_features", 1) if has_score_head(base) else base.config.num_labels
         names = getattr(getattr(base, "config", None), "id2label", None) or {}
         return [names.get(index, str(index)) for index in range(count)]
+
+    @property
+    def can_start_critic(self) -> bool:
+        """Whether a copy would serve as a critic. A rule in the form of a module has nothing to train."""
+        return self.shares_tokenizer and len(self.labels) == 1 and next(self.model.parameters(), None) is not None
 
     def choose_label(self, wanted: Sequence[str]) -> str | None:
         """Settle which of several labels is the reward, and return it."""
@@ -66,52 +90,81 @@ class RewardModel:
         self.label = [label.lower() for label in self.labels].index(matches[0].lower())
         return matches[0]
 
-    def score(self, runner: Runner, sequences: Sequence[list[int]], prompts: list, completions: list) -> list[float]:
-        if not self.reads_ids:
-            sequences = [
-                self._encode(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)
-            ]
+    @property
+    def _uses_head(self) -> bool:
+        return has_score_head(self.model) and not self.is_custom
+
+    def encode(self, episode: Episode, eos_ids: Collection[int]) -> list[int]:
+        """Return the ids that the model reads for an episode. `eos_ids` are those of the policy."""
+        if self.reads_ids:
+            ids = episode.prompt.ids + episode.response
+        else:
+            ids = self._fit(self._tokenize(episode, episode.response[-1] in eos_ids))
+        if self._uses_head and not self.follows_trl:  # a decoder's `forward` pools at the last token that is no padding
+            pad = getattr(adapter_for(self.model).config, "pad_token_id", None)
+            while len(ids) > 1 and ids[-1] == pad:
+                ids.pop()
+        return ids
+
+    def score(self, runner: Runner, sequences: Sequence[list[int]]) -> list[float]:
+        """Return the reward of each sequence that `encode` gave."""
+        if self.is_custom:  # there is no telling what an unknown `forward` makes of padding
+            runner = copy.copy(runner)
+            runner.batch_size = 1
         inputs = [TokenSequence(ids, values_at=[len(ids) - 1]) for ids in sequences]
         return [reward.item() for reward in runner.values(self.model, self._forward, inputs)]
 
     def _forward(self, sequences: list[TokenSequence]) -> Tensor:
-        logits = forward_scores(self.model, sequences) if has_score_head(self.model) else self._classify(sequences)
+        logits = forward_scores(self.model, sequences) if self._uses_head else self._classify(sequences)
         if self.label is None:
             if logits.shape[1] != 1:
-                raise ValueError(f"The reward model {self.name} gives {logits.shape[1]} scores per token, not one.")
+                raise ValueError(f"The reward model {self.name} gives {logits.shape[1]} scores for a text, not one.")
             return logits[:, 0]
         config = getattr(base_of(self.model), "config", None)
         independent = getattr(config, "problem_type", None) == "multi_label_classification"
         return (logits.sigmoid() if independent else logits.softmax(dim=1))[:, self.label]
 
     def _classify(self, sequences: list[TokenSequence]) -> Tensor:
-        batch = self.tokenizer.pad(
-            {"input_ids": [sequence.tokens for sequence in sequences]},
-            padding_side="right",
-            return_tensors="pt",
-            verbose=False,
-        )
-        return self.model(**batch.to(next(self.model.parameters(), torch.empty(0)).device)).logits.float()
+        rows, device = [sequence.tokens for sequence in sequences], next(self.model.parameters()).device
+        if self.is_custom:
+            batch = {"input_ids": torch.tensor(rows), "attention_mask": torch.ones(1, len(rows[0]), dtype=torch.long)}
+        else:
+            batch = self.tokenizer.pad({"input_ids": rows}, padding_side="right", return_tensors="pt", verbose=False)
+        output = base_of(self.model)(**{name: tensor.to(device) for name, tensor in batch.items()})
+        if not isinstance(output, Tensor):
+            output = output[0] if isinstance(output, tuple) else getattr(output, "logits", None)
+        if output is None:
+            raise ValueError(f"The `forward` of the reward model {self.name} must return a tensor or have `logits`.")
+        return output.float().reshape(len(rows), -1)
 
-    def _encode(self, content: Any) -> list[int]:
-        templated = isinstance(content, list) and self.tokenizer.chat_template is not None
-        if templated:
-            content = self.tokenizer.apply_chat_template(content, tokenize=False)
-        elif isinstance(content, list):
-            content = "\n\n".join(message["content"] for message in content)
-        ids = self.tokenizer(content, add_special_tokens=not templated, verbose=False)["input_ids"]
-        limit = min(
-            self.tokenizer.model_max_length, adapter_for(self.model).context_window or self.tokenizer.model_max_length
-        )
-        if len(ids) > limit:
-            if not self._warned_of_truncation:
-                warnings.warn(
-                    f"The reward model {self.name} reads only the last {limit} tokens of a text.", stacklevel=1
-                )
-                self._warned_of_truncation = True
-            self.tokenizer.truncation_side = "left"
-            ids = self.tokenizer(content, add_special_tokens=not templated, truncation=True, max_length=limit).input_ids
-        pad = getattr(getattr(base_of(self.model), "config", None), "pad_token_id", None)
-        while len(ids) > 1 and ids[-1] == pad:  # a classifier pools at the last token that is not its padding
-            ids.pop()
-        return ids or [self.tokenizer.eos_token_id or 0]
+    def _tokenize(self, episode: Episode, ended_in_eos: bool) -> list[int]:
+        tokenizer, content = self.tokenizer, self._finished_content(episode)
+        if not isinstance(content, str):
+            if tokenizer.chat_template is not None:
+                keywords = template_keywords(episode.prompt.columns, "A prompt")
+                return encode_chat(tokenizer, content, finished=True, **keywords)
+            content = "\n\n".join(map(message_text, content))
+        ids, closing = tokenize(tokenizer, content), added_tokens(tokenizer)[1]
+        if not closing and ended_in_eos and tokenizer.eos_token_id is not None:
+            closing = [tokenizer.eos_token_id]
+        return ids if ids[-len(closing) :] == closing else ids + closing
+
+    def _finished_content(self, episode: Episode) -> str | list[dict[str, Any]]:
+        """Join the prompt's text or chat and the response."""
+        content = episode.prompt.content
+
+        def extended(text: str) -> str:
+            return extend_text(self.policy_tokenizer, text, episode.prompt.ids, episode.response)
+
+        if isinstance(content, str):
+            return extended(content)
+        if has_prefill(content):
+            return [*content[:-1], {**content[-1], "content": extended(message_text(content[-1]))}]
+        return [*content, {"role": "assistant", "content": extended("")}]
+
+    def _fit(self, ids: list[int]) -> list[int]:
+        limit = min(filter(None, (self.tokenizer.model_max_length, adapter_for(self.model).context_window)))
+        if len(ids) > limit and not self._warned_of_truncation:
+            self._warned_of_truncation = True
+            warnings.warn(f"The reward model {self.name} reads only the last {limit} tokens of a text.", stacklevel=1)
+        return truncate(self.tokenizer, ids, limit) or [self.tokenizer.eos_token_id or 0]

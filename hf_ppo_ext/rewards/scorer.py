@@ -1,27 +1,25 @@
 """All reward sources of a run, summed into one score per episode. The conventions are GRPOTrainer's."""
 
-import asyncio
-import inspect
 import os
-import threading
 import warnings
-import weakref
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerBase, TrainerState
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, TrainerState
 
 from ..backends.replicated import Backend
 from ..config import PPOConfig
 from ..modeling.loading import find_tokenizer, source_name
 from ..modeling.parts import Model
+from ..rollout.stopping import end_of_turn_ids
 from ..saving.text import quote
-from ..types import Rollout, Scores
+from ..types import Episode, Rollout, Scores
+from .functions import FunctionCaller
+from .loading import load_reward_model
 from .models import RewardModel
 from .scores import check_scores
 
@@ -59,7 +57,7 @@ class Scorer:
         self.sources: dict[str, RewardModel | Callable] = {}
         for position, (source, own_tokenizer) in enumerate(zip(given, own_tokenizers, strict=True)):
             if isinstance(source, str | os.PathLike):
-                source = _load_reward_model(os.fspath(source))
+                source = load_reward_model(os.fspath(source))
             if not callable(source):
                 raise TypeError(f"A reward source must be a function, a model or a model id, but is {quote(source)}.")
             name = _name_of(source)
@@ -80,7 +78,8 @@ class Scorer:
         used_labels = {model.choose_label(args.reward_label or []) for model in self.models}
         if unused := set(args.reward_label or []) - used_labels:
             raise ValueError(f"reward_label names {sorted(unused)}, but no reward model with several labels has that.")
-        self._warned_of_abstention = False
+        self._caller, self._eos_ids = FunctionCaller(), end_of_turn_ids(tokenizer, policy)
+        self._warned_of_abstention = self._warned_of_run_on = False
 
     @property
     def models(self) -> list[RewardModel]:
@@ -97,28 +96,33 @@ class Scorer:
             text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
             for prompt, text in zip(prompts, texts, strict=True)
         ]
-        sequences = [sequence.tokens for sequence in rollout.sequences]
-        outputs = {model.name: model.score(backend, sequences, prompts, completions) for model in self.models}
+        self._warn_of_text_beyond_eos(episodes)
+        with backend.ranks.together():
+            inputs = {model: [model.encode(episode, self._eos_ids) for episode in episodes] for model in self.models}
+        outputs = {model.name: model.score(backend, sequences) for model, sequences in inputs.items()}
+        functions = {name: source for name, source in self.sources.items() if name not in outputs}
 
         with backend.ranks.together():
             columns = dict.fromkeys(name for episode in episodes for name in episode.prompt.columns)
             keywords = {name: [episode.prompt.columns.get(name) for episode in episodes] for name in columns}
             keywords |= {"prompts": prompts, "completions": completions}
-            keywords["completion_ids"] = [list(episode.response) for episode in episodes]
+            keywords["completion_ids"] = [episode.response for episode in episodes]
             extras = {
                 "trainer_state": trainer_state,
                 "log_metric": lambda name, value: logged[name].append(float(value)),
                 "log_extra": lambda column, values: extra_columns.update({column: list(values)}),
             }
-            outputs |= self._call_functions(keywords, extras)
+            outputs |= self._caller.call(functions, keywords, extras)
             final, per_token, given = torch.zeros(len(rollout)), rollout.zeros(), torch.zeros(len(rollout)).bool()
+            by_source = {}
             for name, weight in zip(self.sources, self.weights, strict=True):
                 part = check_scores(outputs[name], rollout, f"The reward source {name}")
                 final += weight * part.final
                 per_token += weight * part.per_token
                 given |= part.given
+                by_source[name] = weight * part.totals
                 logged[f"rewards/{name}/mean"] = part.totals[part.given].tolist()
-        return self.finish(Scores(final, per_token, given, dict(logged), extra_columns), rollout)
+        return self.finish(Scores(final, per_token, given, dict(logged), extra_columns, by_source), rollout)
 
     def finish(self, scores: Scores, rollout: Rollout) -> Scores:
         """Apply the penalty for not stopping."""
@@ -126,74 +130,18 @@ class Scorer:
             self._warned_of_abstention = True
             prompt = quote(rollout.episodes[int(scores.given.int().argmin())].prompt.content)
             warnings.warn(f"Every reward source gave None for {prompt}. Such episodes score 0.", stacklevel=1)
-        unstopped = torch.tensor([not episode.stopped for episode in rollout.episodes])
+        unstopped = torch.tensor([episode.misses_eos for episode in rollout.episodes])
         return replace(scores, final=scores.final - (self.args.missing_eos_penalty or 0.0) * unstopped)
 
-    def _call_functions(self, per_episode: dict[str, list], extras: dict[str, Any]) -> dict[str, Any]:
-        functions = {name: source for name, source in self.sources.items() if not isinstance(source, RewardModel)}
-        prompts = per_episode["prompts"]
-        if not prompts:
-            return {name: [] for name in functions}
-
-        def failure(name: str, error: Exception) -> RuntimeError:
-            culprit = self._find_culprit(functions[name], per_episode, extras, error)
-            where = "the prompt" if culprit is not None else "a batch whose first prompt is"
-            return RuntimeError(
-                f"The reward function {name} raised {error!r} on {where} {quote(prompts[culprit or 0])}."
+    def _warn_of_text_beyond_eos(self, episodes: Sequence[Episode]) -> None:
+        reads_text = len(self.sources) > sum(model.reads_ids for model in self.models)
+        if self._warned_of_run_on or self.args.stop_token == "none" or not reads_text:
+            return
+        sampled = (episode.response for episode in episodes if episode.logprobs is not None)  # not several turns
+        if any(self._eos_ids.intersection(response[:-1]) for response in sampled):
+            self._warned_of_run_on = True
+            warnings.warn(
+                "Responses run on past an EOS token, and reward_funcs get the text from beyond it. "
+                "Set stop_token='eos' to end them there, or stop_token='none' to keep this.",
+                stacklevel=1,
             )
-
-        outputs, running = {}, {}
-        try:
-            for name, function in functions.items():
-                outputs[name] = _call(function, per_episode, extras)
-                if inspect.isawaitable(outputs[name]):
-                    running[name] = self._start(outputs[name])
-            for name, future in running.items():
-                outputs[name] = future.result()
-        except Exception as error:
-            raise failure(name, error) from error
-        return outputs
-
-    def _find_culprit(self, function: Callable, per_episode: dict, extras: dict, error: Exception) -> int | None:
-        """Find the first episode on which the function alone fails in the same way."""
-        for row in range(len(per_episode["prompts"])):
-            try:
-                output = _call(function, {key: values[row : row + 1] for key, values in per_episode.items()}, extras)
-                if inspect.isawaitable(output):
-                    self._start(output).result()
-            except Exception as again:
-                if repr(again) == repr(error):
-                    return row
-        return None
-
-    def _start(self, awaitable: Awaitable) -> Any:
-        async def wait() -> Any:
-            return await awaitable
-
-        return asyncio.run_coroutine_threadsafe(wait(), self._loop)
-
-    @cached_property
-    def _loop(self) -> asyncio.AbstractEventLoop:
-        """One loop for the whole run, since clients bind to it, on its own thread, since notebooks run one."""
-        loop = asyncio.new_event_loop()
-        threading.Thread(target=loop.run_forever, daemon=True).start()
-        weakref.finalize(self, loop.call_soon_threadsafe, loop.stop)
-        return loop
-
-
-def _call(function: Callable, per_episode: dict[str, list], extras: dict[str, Any]) -> Any:
-    """Call with fresh lists, and with only the keywords that a function without `**kwargs` names."""
-    keywords = {key: list(values) for key, values in per_episode.items()} | extras
-    parameters = inspect.signature(function).parameters
-    # A spreadsheet's `Answer` is the function's `answer`.
-    keywords = {key.lower(): value for key, value in keywords.items() if key.lower() in parameters} | keywords
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        keywords = {key: value for key, value in keywords.items() if key in parameters}
-    return function(**keywords)
-
-
-def _load_reward_model(name: str) -> Model:
-    model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True)
-    if report["missing_keys"]:
-        raise ValueError(f"{name} is no trained reward model: it lacks the weights {sorted(report['missing_keys'])}.")
-    return model

@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 
 from ..algorithm.statistics import WHITENING_EPSILON, Moments, Total
+from ..distributed.ranks import Ranks
 from ..saving.text import quote
 from ..types import Rollout, Scores
+
+MAX_RETURN = 1e15  # the value loss and Adam square it, in fp32
 
 
 def _to_python(value: Any) -> Any:
@@ -51,6 +54,20 @@ def check_scores(output: Any, rollout: Rollout, source: str) -> Scores:
         else:
             scores.final[row] = float(reward)
     return scores
+
+
+def refuse_huge_scores(scores: Scores, returns: Tensor, rollout: Rollout, ranks: Ranks) -> None:
+    """Raise on all processes if a score is still too large to train on once it has become `returns`."""
+    with ranks.together():
+        sizes = scores.final.abs() + scores.per_token.abs().sum(dim=1)
+        if (returns.abs() > MAX_RETURN).any() and sizes.max() > MAX_RETURN:
+            row = int(sizes.argmax())
+            largest = max(scores.by_source, key=lambda name: abs(scores.by_source[name][row]), default=None)
+            raise ValueError(
+                f"{f'The reward source {largest}' if largest else '`scores`'} gave a reward of size {sizes[row]:.3g} "
+                f"for the prompt {quote(rollout.episodes[row].prompt.content)}, which would overflow the critic's "
+                "loss. Scale it down, or set score_clip or normalize_scores."
+            )
 
 
 class ScoreScaler:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from ..config import PPOConfig
 from ..distributed.ranks import Ranks
@@ -18,18 +17,10 @@ from .datasets import Row
 from .engine import Completion, RolloutEngine, SamplingParams
 from .prompts import PromptEncoder, one_mask_each, read_mask, token_ids
 from .randomness import EpisodeSeeds, Purpose, global_random_state_kept
+from .stopping import StopRules
+from .user_code import private_copy
 
 ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "logprobs")
-
-
-def stop_ids_for(
-    tokenizer: PreTrainedTokenizerBase, stop_token: str | None, stop_token_id: int | None
-) -> frozenset[int]:
-    eos = tokenizer.eos_token_id
-    if stop_token == "eos" and eos is None:
-        raise ValueError("stop_token='eos', but the tokenizer has no EOS token. Set stop_token_id instead.")
-    stops_at_eos = stop_token == "eos" or tokenizer.pad_token_id == eos  # TRL took EOS for the start of padding
-    return frozenset({stop_token_id, eos if stops_at_eos else None} - {None})  # type: ignore[arg-type]
 
 
 class Collector:
@@ -39,17 +30,21 @@ class Collector:
         self,
         engine: RolloutEngine,
         encoder: PromptEncoder,
+        stops: StopRules,
         ranks: Ranks,
         args: PPOConfig,
         rollout_func: Callable[[list[Any]], Any] | None,
     ) -> None:
         self.engine, self.encoder, self.ranks, self.args = engine, encoder, ranks, args
-        self.rollout_func = rollout_func
-        self.stop_ids = stop_ids_for(encoder.tokenizer, args.stop_token, args.stop_token_id)
-        if self.stop_ids:
-            token_ids(sorted(self.stop_ids), encoder.vocabulary_size, "The stop token")
+        self.stops, self.rollout_func = stops, rollout_func
+        self._serves_chats = False  # whether a `rollout_func` is at work on chats
         self._eval_temperature: float | None = None
         self.begin_update(0)
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens at which `generate` stops."""
+        return self.stops.ids(self._serves_chats)
 
     def begin_update(self, step: int) -> None:
         """Take up the seeds of the update after `step` earlier ones, with the weights that those left."""
@@ -77,7 +72,7 @@ class Collector:
             return self._from_rollout_func(self.rollout_func, prompts)
         samples = self._sample(prompts, self.args.response_length)
         episodes = [
-            Episode(prompt, tokens, self._has_stopped(tokens), logprobs=logprobs)
+            self._episode(prompt, tokens, logprobs=logprobs)
             for prompt, (tokens, logprobs) in zip(prompts, samples, strict=True)
         ]
         return Rollout.of(episodes, self.args.response_length)
@@ -97,7 +92,7 @@ class Collector:
         tokens = [token_ids(ids, self.encoder.vocabulary_size, f"responses[{i}]") for i, ids in enumerate(responses)]
         prompts = self._read_queries(queries, [len(ids) for ids in tokens])
         episodes = [
-            self._episode(prompt, response, mask, f"response_masks[{index}]")
+            self._given_episode(prompt, response, mask, f"response_masks[{index}]")
             for index, (prompt, response, mask) in enumerate(zip(prompts, tokens, masks, strict=True))
         ]
         pad, eos = self.encoder.tokenizer.pad_token_id, self.encoder.tokenizer.eos_token_id
@@ -116,22 +111,37 @@ class Collector:
         return prompts
 
     def _sample(self, prompts: Sequence[Prompt], length: int) -> list[Completion]:
-        params = SamplingParams(length, self._eval_temperature or self.args.temperature, self.stop_ids)
-        return self.engine.generate([prompt.ids for prompt in prompts], params, self.seeds.take(len(prompts)))
+        """Call the engine once for each set of stop tokens that a prompt on any process has."""
+        seeds, temperature = self.seeds.take(len(prompts)), self._eval_temperature or self.args.temperature
+        stop_ids = [self.stops.ids(prompt.is_chat or self._serves_chats) for prompt in prompts]
+        samples: dict[int, Completion] = {}
+        for ids in sorted(set().union(*self.ranks.gather({*stop_ids})), key=sorted):
+            rows = [row for row, own in enumerate(stop_ids) if own == ids]
+            params = SamplingParams(length, temperature, ids, self.stops.strings)
+            completions = self.engine.generate([prompts[row].ids for row in rows], params, [seeds[row] for row in rows])
+            samples.update(zip(rows, completions, strict=True))
+        return [samples[row] for row in range(len(prompts))]
 
-    def _has_stopped(self, response: list[int]) -> bool:
-        return response[-1] in self.stop_ids if self.stop_ids else self.encoder.tokenizer.eos_token_id in response
+    def _episode(self, prompt: Prompt, response: list[int], **fields: Any) -> Episode:
+        stopped = self.stops.has_stopped(response, prompt.is_chat)
+        return Episode(prompt, response, stopped, misses_eos=self.stops.misses_eos(response, prompt.is_chat), **fields)
 
-    def _episode(self, prompt: Prompt, response: list[int], mask: Any, what: str) -> Episode:
+    def _given_episode(self, prompt: Prompt, response: list[int], mask: Any, what: str) -> Episode:
         logprobs = self._sampled.get((tuple(prompt.ids), tuple(response)))
-        return Episode(prompt, response, self._has_stopped(response), read_mask(mask, len(response), what), logprobs)
+        return self._episode(prompt, response, mask=read_mask(mask, len(response), what), logprobs=logprobs)
 
     def _from_rollout_func(self, rollout_func: Callable[[list[Any]], Any], prompts: list[Prompt]) -> Rollout:
         # The function may call `generate`, which needs every process. One without prompts borrows another's.
         contents = [prompt.ids if prompt.is_decoded else prompt.content for prompt in prompts]
         borrowed = next(first for first in self.ranks.gather(contents[:1]) if first)
-        output = rollout_func(contents or borrowed)
+        self._serves_chats = all(self.ranks.gather(all(prompt.is_chat for prompt in prompts)))
         with self.ranks.together():
+            try:
+                output = rollout_func(private_copy(contents or borrowed))
+            except SystemExit as error:
+                raise RuntimeError(f"rollout_func raised {error!r}.") from error
+            finally:
+                self._serves_chats = False
             if not isinstance(output, Mapping) or any(key not in output for key in ROLLOUT_KEYS):
                 raise ValueError(f"rollout_func must return a dict with {ROLLOUT_KEYS}, but gave {quote(output)}.")
             for key, values in output.items():
@@ -148,7 +158,7 @@ class Collector:
         response = token_ids(fields.pop("completion_ids"), self.encoder.vocabulary_size, what("completion_ids"))
         seen = self.encoder.from_ids(fields.pop("prompt_ids"), what("prompt_ids"), response_length=len(response))
         mask, logprobs = fields.pop("env_mask", None), fields.pop("logprobs")
-        episode = self._episode(
+        episode = self._given_episode(
             replace(seen, content=prompt.content, columns={**prompt.columns, **fields}),
             response,
             mask,

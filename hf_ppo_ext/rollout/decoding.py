@@ -1,7 +1,7 @@
 """Token-by-token decoding of a batch of prompts: a lean loop for fast families, `generate` for the rest."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from ..forward.passes import logits_at
 from ..modeling.parts import Model, base_of
 from ..types import TokenSequence
 from .engine import Completion, SamplingParams
+from .stopping import StopStrings
 
 DRAW_BLOCK = 256
 # Dropping rows copies the cache, so it waits until this share of the batch has finished.
@@ -44,12 +45,16 @@ def _invert(weights: Tensor, uniform: Tensor) -> Tensor:
     return (cumulative < threshold).sum(dim=1)
 
 
-def _cut_at_stop(tokens: Tensor, logprobs: Tensor, stop_ids: Collection[int]) -> list[Completion]:
+def _cut_at_stop(tokens: Tensor, logprobs: Tensor, params: SamplingParams) -> list[Completion]:
     samples = []
     for row, row_logprobs in zip(tokens.tolist(), logprobs.cpu(), strict=True):
-        length = next((position + 1 for position, token in enumerate(row) if token in stop_ids), len(row))
+        length = params.kept_length(row)
         samples.append(Completion(row[:length], row_logprobs[:length]))
     return samples
+
+
+def _at_stop_string(tokens: Tensor, strings: StopStrings) -> Tensor:
+    return torch.tensor([strings.end(row) for row in tokens[:, -strings.reach :].tolist()], device=tokens.device)
 
 
 class _ReservedLayer(DynamicLayer):
@@ -142,8 +147,10 @@ def decode_fast(
         tokens[batch.rows, step], logprobs[batch.rows, step] = drawn, drawn_logprobs
         if step == length - 1:
             break
-        if stop_ids:
+        if stop_ids or params.stop_strings:
             running &= ~torch.isin(drawn, stops)
+            if params.stop_strings:
+                running &= ~_at_stop_string(tokens[batch.rows, : step + 1], params.stop_strings)
             count = int(running.sum())
             if most(count) == 0:
                 break
@@ -153,7 +160,7 @@ def decode_fast(
                 batch.keep(kept)
                 drawn, running = drawn[kept], running[kept]
         batch.advance(drawn)
-    return _cut_at_stop(tokens, logprobs, stop_ids)
+    return _cut_at_stop(tokens, logprobs, params)
 
 
 def decode_with_generate(
@@ -174,6 +181,8 @@ def decode_with_generate(
         drawn.append(draw(logits, params.temperature, noise[:, len(drawn)].to(logits.device)))
         return torch.full_like(logits, -torch.inf).scatter_(1, drawn[-1][0][:, None], 0)
 
+    strings = params.stop_strings
+    criteria = [lambda ids, _scores, **_: _at_stop_string(ids[:, width:], strings)] if strings else None
     # `generate` fills unset fields from the checkpoint's settings, such as its repetition penalty.
     model = base_of(policy)
     checkpoint_settings, model.generation_config = model.generation_config, GenerationConfig()
@@ -182,6 +191,7 @@ def decode_with_generate(
             input_ids=input_ids,
             attention_mask=mask,
             logits_processor=[force_drawn_token],
+            stopping_criteria=criteria,
             max_new_tokens=params.max_tokens,
             eos_token_id=list(params.stop_ids) or None,
             pad_token_id=0,
@@ -192,4 +202,4 @@ def decode_with_generate(
     finally:
         model.generation_config = checkpoint_settings
     tokens, logprobs = (torch.stack(column, dim=1) for column in zip(*drawn, strict=True))
-    return _cut_at_stop(tokens, logprobs, params.stop_ids)
+    return _cut_at_stop(tokens, logprobs, params)

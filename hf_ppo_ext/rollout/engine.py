@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from .stopping import StopStrings
+
 Seed = tuple[int, ...]  # of one episode's random numbers
 
 
@@ -17,11 +19,21 @@ class SamplingParams:
         max_tokens: The most tokens in a response.
         temperature: Logits are divided by this.
         stop_ids: A response ends with the first of these tokens.
+        stop_strings: It also ends with the token that completes one of these.
     """
 
     max_tokens: int
     temperature: float
     stop_ids: frozenset[int] = frozenset()
+    stop_strings: StopStrings | None = None
+
+    def kept_length(self, tokens: list[int]) -> int:
+        """Return how many of the sampled `tokens` belong to the response."""
+        strings = self.stop_strings
+        for length, token in enumerate(tokens, start=1):
+            if token in self.stop_ids or (strings and strings.end(tokens[max(0, length - strings.reach) : length])):
+                return length
+        return len(tokens)
 
 
 class Completion(NamedTuple):

@@ -10,6 +10,11 @@ from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase
 
 from ..saving.text import quote
 from ..types import Prompt
+from .chats import encode_chat, refuse_media, template_keywords
+from .tokenization import tokenize, truncate
+from .user_code import private_copy
+
+MEDIA_INPUTS = ("pixel_values", "input_features", "input_values")
 
 
 def token_ids(tokens: Any, vocabulary_size: int | None, what: str) -> list[int]:
@@ -44,21 +49,26 @@ def read_mask(mask: Any, length: int, what: str) -> list[bool] | None:
     return flags.bool().tolist()
 
 
-def encode_text(tokenizer: PreTrainedTokenizerBase, content: Any, what: str, **template_keywords: Any) -> list[int]:
+def encode_text(tokenizer: PreTrainedTokenizerBase, content: Any, what: str, **keywords: Any) -> list[int]:
     """Tokenize a text, or a chat so that it is ready for the assistant to answer or to go on."""
     if content is None or (isinstance(content, str | list) and not content) or str(content).isspace():
         raise ValueError(f"{what} is empty. Remove it, or give it some text.")
     if isinstance(content, str):
-        return tokenizer(content, verbose=False)["input_ids"]
+        return tokenize(tokenizer, content)
     if not isinstance(content, list) or not all(isinstance(m, Mapping) and "role" in m for m in content):
         raise ValueError(f"{what} must be text or a list of chat messages, but is {quote(content)}.")
+    refuse_media(content, what)
     if tokenizer.chat_template is None:
         raise ValueError(f"{what} is a chat, but the tokenizer has no chat template. Set one, or use plain text.")
-    goes_on = content[-1]["role"] == "assistant"
-    text = tokenizer.apply_chat_template(
-        content, tokenize=False, add_generation_prompt=not goes_on, continue_final_message=goes_on, **template_keywords
-    )
-    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    return encode_chat(tokenizer, content, finished=False, **keywords)
+
+
+def _refuse_media_inputs(batch: Mapping[str, Any]) -> None:
+    if name := next((name for name in batch if name.startswith(MEDIA_INPUTS)), None):
+        raise ValueError(
+            f"data_collator gives `{name}`, and the policy reads only text. Leave it out of the batch. "
+            "Reward functions get the dataset's columns without it."
+        )
 
 
 @dataclass
@@ -103,20 +113,27 @@ class PromptEncoder:
 
     def _collate(self, rows: list[Mapping]) -> list[Mapping]:
         """Apply the user's collator, and split its batch into rows. One that only pads has nothing to add."""
-        if not rows or self.collator is None or type(self.collator) is DataCollatorWithPadding:
+        if not rows or self.collator is None:
             return rows
-        batch = self.collator(rows)
+        if type(self.collator) is DataCollatorWithPadding:
+            _refuse_media_inputs(rows[0])
+            return rows
+        batch = self.collator(private_copy(rows))
         if not isinstance(batch, Mapping) or len(batch.get("input_ids", ())) != len(rows):
             raise ValueError("data_collator must return a dict whose `input_ids` has one entry for each row.")
+        _refuse_media_inputs(batch)
         kept = [key for key in ("input_ids", "attention_mask") if key in batch]
         return [{key: batch[key][index] for key in kept} for index in range(len(rows))]
 
     def _encode_row(self, row: Mapping, inputs: Mapping, what: str) -> Prompt:
+        is_chat = isinstance(row.get("prompt"), list)
         if "input_ids" in inputs:
+            refuse_media(row["prompt"] if is_chat else [], what)
             prompt = self.from_ids(inputs["input_ids"], what, inputs.get("attention_mask"))
             prompt = replace(prompt, content=row.get("prompt") or prompt.content, is_decoded=not row.get("prompt"))
         elif "prompt" in row:
-            ids = encode_text(self.tokenizer, row["prompt"], what, **self.template_keywords)
+            keywords = self.template_keywords | template_keywords(row, what) if is_chat else {}
+            ids = encode_text(self.tokenizer, row["prompt"], what, **keywords)
             prompt = self._fit(token_ids(ids, self.vocabulary_size, what), row["prompt"], what)
         else:
             raise ValueError(f"{what} is missing: it needs a `prompt` or `input_ids` column, but has {list(row)}.")
@@ -134,7 +151,7 @@ class PromptEncoder:
         return ids[real[0] : real[-1] + 1] if real else []
 
     def _fit(self, ids: list[int], content: Any, what: str, response_length: int | None = None) -> Prompt:
-        kept = ids[-self.max_length :] if self.max_length else ids
+        kept = truncate(self.tokenizer, ids, self.max_length)
         response_length = response_length or self.response_length
         if self.context_window is not None and len(kept) + response_length > self.context_window:
             raise ValueError(

@@ -2,23 +2,24 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from peft import PeftConfig, PeftModel, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config import PPOConfig
-from ..modeling.adapter import refuse_unsupported_peft, refuse_unsupported_policy
+from ..modeling.adapter import adapter_for, refuse_unsupported_peft, refuse_unsupported_policy
 from ..modeling.copies import critic_on, duplicate, frozen_snapshot, merged_copy, shares_weights
 from ..modeling.loading import find_tokenizer, hub_keywords, load_policy, source_name
 from ..modeling.parts import Model, base_of, has_score_head, is_quantized
+from ..modeling.precision import should_widen, widen
 from ..modeling.vocabulary import vocabulary_mismatch
 from ..models.value_head import AutoModelForCausalLMWithValueHead, ValueHead
 from ..rewards.models import RewardModel
+from ..rollout.prompts import PromptEncoder
 
 
 def open_policy(model: Any, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> tuple[Model, ValueHead | None, Any]:
@@ -42,6 +43,26 @@ def open_policy(model: Any, tokenizer: PreTrainedTokenizerBase, args: PPOConfig)
     if not hasattr(tokenizer, "get_vocab"):
         raise ValueError("Pass the policy's text tokenizer as `processing_class`.")
     return model, head, tokenizer
+
+
+def prompt_encoder(
+    tokenizer: PreTrainedTokenizerBase,
+    policy: Model,
+    readers: Sequence[Model],
+    collator: Callable | None,
+    args: PPOConfig,
+) -> PromptEncoder:
+    """Build the encoder of prompts that fit the policy, and the other `readers` of its ids that are not None."""
+    windows = [adapter_for(model).context_window for model in (policy, *readers) if model is not None]
+    return PromptEncoder(
+        tokenizer,
+        adapter_for(policy).vocabulary_size,
+        min(filter(None, windows), default=None),
+        args.response_length,
+        args.max_prompt_length,
+        collator,
+        args.chat_template_kwargs if isinstance(args.chat_template_kwargs, dict) else {},
+    )
 
 
 def check_adapters(policy: Model, peft_config: Any, value_peft_config: Any, args: PPOConfig) -> None:
@@ -99,15 +120,13 @@ def choose_critic(
             raise ValueError("The model's value head is the critic. Remove value_model and value_peft_config.")
         shared_head.summary.bias.requires_grad_(False)  # the exported classifier has no place for one
         return shared_head
-    starts = [reward.model for reward in rewards if reward.shares_tokenizer and len(reward.labels) == 1]
+    starts = [reward.model for reward in rewards if reward.can_start_critic]
     if value_model is None and not starts:
         critic = critic_on(merged_copy(policy))
     elif value_model is None and not isinstance(base_of(starts[0]), PreTrainedModel):
         critic = duplicate(starts[0]).requires_grad_(True)
     elif value_model is None:
         critic = merged_copy(starts[0])
-        for weight in critic.parameters():  # a reward model is often loaded in a dtype too coarse to train
-            weight.data = weight.data.to(torch.promote_types(weight.dtype, policy.get_input_embeddings().weight.dtype))
     else:
         if not isinstance(value_model, nn.Module) or not has_score_head(value_model):
             raise ValueError(
@@ -150,6 +169,8 @@ def choose_reference(ref_model: Model, policy: Model, args: PPOConfig, *, sharde
     if args.kl_coef == 0 and args.kl_loss_coef == 0:
         return None
     if ref_model is not None:
+        if sharded and not (args.bf16 or args.fp16) and should_widen(ref_model, policy):
+            widen(ref_model)  # for good, since shards cannot change their dtype for one pass
         return ref_model
     # A sharded weight belongs to one model.
     return frozen_snapshot(policy, adapter=args.ref_adapter_name, share_base=not sharded)

@@ -87,9 +87,12 @@ def check_generation_keywords(
         raise ValueError(f"max_new_tokens must be at least 1, but is {max_new_tokens}.")
     ours: dict[str, list[Any]] = {"do_sample": [True], "top_k": [0, None], "top_p": [1, None], "min_length": [-1, 0]}
     ours |= {"temperature": [args.temperature], "eos_token_id": [*stop_ids] if stop_ids else [None, -1]}
+    if isinstance(given := keywords.get("eos_token_id"), list) and {*given} == {*stop_ids}:
+        ours["eos_token_id"].append(given)
     instead = {
         "temperature": "Set `temperature` in PPOConfig",
         "eos_token_id": "Set `stop_token_id` in PPOConfig",
+        "stop_strings": "Set `stop_strings` in PPOConfig",
         "batch_size": "Set `local_rollout_forward_batch_size` in PPOConfig",
         "length_sampler": "Pass `max_new_tokens`",
     }

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..algorithm.kl import estimate_kl
-from ..algorithm.losses import importance_weights, loss_weights
+from ..algorithm.losses import importance_weights, loss_weights, probability_ratio
 from ..algorithm.statistics import Total
 from ..config import PPOConfig
 from ..reporting.metrics import DEVIATION
@@ -67,15 +67,16 @@ class Objective:
         if (cap := args.importance_weight_cap) is not None:
             loss = loss * importance_weights(old.logprobs[rows], old.sampler_logprobs[rows], cap).to(device)
         log_ratio = (batch.logprobs - batch.old_logprobs).detach()
+        ratio = probability_ratio(batch.logprobs.detach(), batch.old_logprobs)
         per_token = {"loss/policy_avg": loss, "policy/entropy_avg": batch.entropy, **metrics}
-        per_token |= {"policy/approxkl_avg": log_ratio.square() / 2, "val/ratio": log_ratio.exp()}
+        per_token |= {"policy/approxkl_avg": log_ratio.square() / 2, "val/ratio": ratio}
         if args.entropy_coef:
             loss = loss - args.entropy_coef * batch.entropy
         if args.kl_loss_coef and batch.ref_logprobs is not None:
             per_token["loss/kl_avg"] = estimate_kl(batch.logprobs, batch.ref_logprobs, "k3")
             loss = loss + args.kl_loss_coef * per_token["loss/kl_avg"]
         terms = _weighted_sums({"loss": loss, **per_token}, weights.to(device))
-        return terms | {DEVIATION: log_ratio.expm1().abs().max()}
+        return terms | {DEVIATION: (ratio - 1).abs().max()}
 
 
 def _unflatten(flat: Tensor, mask: Tensor) -> Tensor:

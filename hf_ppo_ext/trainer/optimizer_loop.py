@@ -21,6 +21,7 @@ from ..models.wrapper import PolicyAndValueWrapper
 from ..reporting.metrics import DEVIATION
 from ..rollout.randomness import Purpose
 from ..types import TokenOutputs, TokenSequence
+from .gradients import GradientNorms
 from .objective import Objective, Terms
 
 Forward = Callable[[list[TokenSequence]], TokenOutputs]
@@ -45,11 +46,12 @@ class OptimizerLoop:
     def run(self, objective: Objective) -> dict[str, float]:
         """Minimise `objective`, and return its metrics, averaged over the optimizer steps."""
         steps: list[dict[str, float]] = []
-        with torch.enable_grad(), ppo_mode(self.networks):
+        norms = GradientNorms(self.networks, self.backend.accelerator)
+        with torch.enable_grad(), ppo_mode(self.networks), norms.watching():
             for minibatch in self._minibatches(len(objective.experience.rollout)):
                 if steps:
                     self.optimizer_step()
-                steps.append(self._reduce(self._accumulate_gradient(objective, minibatch)))
+                steps.append(self._reduce(self._accumulate_gradient(objective, minibatch), norms.take()))
                 if steps[-1].get("policy/approxkl_avg", 0) > (self.args.max_approx_kl or math.inf):
                     break
         metrics = {name: fmean(step[name] for step in steps) for name in steps[0]}
@@ -97,13 +99,25 @@ class OptimizerLoop:
         device = self.backend.accelerator.device  # and a copy, since FSDP warns of an output that is a view
         return TokenOutputs(*(None if part is None else part.to(device, copy=True) for part in forward(sequences)))
 
-    def _reduce(self, passes: list[Terms]) -> dict[str, float]:
-        """Sum the terms of one optimizer step over its passes on all processes."""
+    def _reduce(self, passes: list[Terms], norms: dict[str, Tensor]) -> dict[str, float]:
+        """Sum the terms of one optimizer step over its passes on all processes, and refuse a non-finite one."""
         names = dict.fromkeys(name for terms in passes for name in terms)
         stacked = {name: torch.stack([terms[name] for terms in passes if name in terms]) for name in names}
         ranks, deviations = self.backend.ranks, stacked.pop(DEVIATION, None)
-        totals = ranks.sum(torch.stack([parts.sum() for parts in stacked.values()]))
-        metrics = dict(zip(stacked, totals.tolist(), strict=True))
-        if not math.isfinite(metrics["loss"]):
-            raise FloatingPointError("The loss is not finite. Lower the learning rate, or set max_grad_norm.")
+        totals = ranks.sum(torch.stack([*(parts.sum() for parts in stacked.values()), *norms.values()])).tolist()
+        metrics = dict(zip(stacked, totals, strict=False))
+        _refuse_non_finite(metrics, dict(zip(norms, totals[len(stacked) :], strict=True)))
         return metrics if deviations is None else metrics | {DEVIATION: ranks.max(deviations.max().item())}
+
+
+def _refuse_non_finite(metrics: dict[str, float], norms: dict[str, float]) -> None:
+    if not math.isfinite(metrics["loss"]):
+        role = "policy" if math.isfinite(metrics.get("loss/value_avg", 0)) else "critic"
+        raise FloatingPointError(
+            f"The loss of the {role} is not finite. Lower the learning rate, or set max_grad_norm."
+        )
+    if roles := [role for role, norm in norms.items() if not math.isfinite(norm)]:
+        raise FloatingPointError(
+            f"The gradient of the {' and of the '.join(roles)} is not finite, so the step was not taken. "
+            "Lower the learning rate, or look for an overflow in the model or in a loss hook."
+        )

@@ -14,11 +14,10 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback, set_seed
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from ..algorithm.advantages import at_last_token, generalized_advantages, length_adaptive_lambda, move_to_unmasked
-from ..algorithm.losses import policy_loss, value_loss
+from ..algorithm.losses import policy_loss, probability_ratio, value_loss
 from ..algorithm.statistics import Moments, whiten
 from ..backends import choose_backend
 from ..config import PPOConfig
-from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model, ScoreModule
 from ..models.value_head import AutoModelForCausalLMWithValueHead
 from ..models.wrapper import PolicyAndValueWrapper
@@ -26,11 +25,11 @@ from ..reporting import completions
 from ..reporting.metrics import DEVIATION, EvalMetrics, MetricWindow, PhaseTimer, RatioCheck, rollout_metrics
 from ..reporting.trackers import Trackers
 from ..rewards.scorer import Scorer
-from ..rewards.scores import ScoreScaler, check_scores
+from ..rewards.scores import ScoreScaler, check_scores, refuse_huge_scores
 from ..rollout.builtin import BuiltinEngine
 from ..rollout.collector import Collector
 from ..rollout.datasets import Row, count_rows, evaluation_loader
-from ..rollout.prompts import PromptEncoder
+from ..rollout.stopping import StopRules
 from ..saving.exports import Exporter
 from ..types import Experience, PolicyBatch, Rollout, RolloutEvaluation, Scores, TokenLoss, ValueBatch
 from . import assembly
@@ -46,6 +45,7 @@ from .checks import (
 from .evaluator import RolloutEvaluator, check_per_token
 from .objective import Objective
 from .optimizer_loop import OptimizerLoop
+from .precision import settle_precision
 from .storage import Storage
 
 FIXED_MODELS = ("policy_model", "value_model", "ref_model", "reward_model")
@@ -107,24 +107,15 @@ class PPOTrainer(TrainerBridge):
         self.scorer = Scorer(reward_model, reward_funcs, reward_processing_classes, policy, tokenizer, args)
         check_wiring(args, bool(self.scorer.sources), rollout_func, train_dataset, eval_dataset)
         id_readers = [source.model for source in self.scorer.models if source.reads_ids]
-        windows = [
-            adapter_for(m).context_window for m in (policy, value_model, ref_model, *id_readers) if m is not None
-        ]
-        encoder = PromptEncoder(
-            tokenizer,
-            adapter_for(policy).vocabulary_size,
-            min(filter(None, windows), default=None),
-            args.response_length,
-            args.max_prompt_length,
-            data_collator,
-            args.chat_template_kwargs if isinstance(args.chat_template_kwargs, dict) else {},
-        )
+        encoder = assembly.prompt_encoder(tokenizer, policy, [value_model, ref_model, *id_readers], data_collator, args)
+        stops = StopRules(tokenizer, policy, args)
         check_datasets(encoder, train_dataset, eval_dataset, args)
         args._derive(None if train_dataset is None else count_rows(train_dataset))
         critic = assembly.choose_critic(
             value_model, shared_head, value_peft_config, policy, tokenizer, self.scorer.models
         )
         policy = assembly.adapt_policy(policy, peft_config, args)
+        settle_precision(policy, critic, args)
 
         networks = PolicyAndValueWrapper(policy, critic, tokenizer)
         check_optimizer(optimizers[0], networks, args)
@@ -142,7 +133,7 @@ class PPOTrainer(TrainerBridge):
             backend.place_frozen(frozen_model)
 
         outside = None if rollout_func is None else lambda prompts: rollout_func(prompts, self)
-        self.collector = Collector(BuiltinEngine(policy, backend), encoder, backend.ranks, args, outside)
+        self.collector = Collector(BuiltinEngine(policy, backend), encoder, stops, backend.ranks, args, outside)
         self.evaluator = RolloutEvaluator(networks, reference, backend, args)
         self.scaler = ScoreScaler(args.normalize_scores, args.score_clip)
         self._window, self._timer, self._ratio_check = MetricWindow(), PhaseTimer(), RatioCheck()
@@ -192,6 +183,7 @@ class PPOTrainer(TrainerBridge):
                 rewards = self.whiten(rewards, rollout.value_mask, keep_mean=True)
             advantages, returns = self.compute_advantages(rollout, rewards, old)
             check_per_token({"compute_advantages": advantages, "compute_advantages (returns)": returns}, rollout, ranks)
+            refuse_huge_scores(scores, returns, rollout, ranks)
         with self._timer("optimise"):
             experience = Experience(rollout, old, advantages, returns)
             loop = OptimizerLoop(self.model, self.model_wrapped, self.backend, args, self.optimizer_step, update)
@@ -260,7 +252,7 @@ class PPOTrainer(TrainerBridge):
         Returns:
             The `[episodes, tokens]` loss, alone or in a `TokenLoss` with metrics.
         """
-        args, ratio = self.args, (batch.logprobs - batch.old_logprobs).exp()
+        args, ratio = self.args, probability_ratio(batch.logprobs, batch.old_logprobs)
         clip_high = args.cliprange if args.cliprange_high is None else args.cliprange_high
         loss, clipped = policy_loss(ratio, batch.advantages, args.cliprange, clip_high, args.dual_clip)
         return TokenLoss(loss, {"policy/clipfrac_avg": clipped})

@@ -130,6 +130,15 @@ def test_a_reward_error_on_one_process_reaches_all(ranks):
     assert all("unlucky raised KeyError('only on the second process')" in rank["failure"] for rank in ranks)
 
 
+def test_a_rollout_func_that_fails_on_one_process_fails_on_all(ranks):
+    assert [["no sampler" in error for error in rank["rollout_failure"]] for rank in ranks] == [[True, True]] * 2
+
+
+def test_a_non_finite_gradient_on_one_process_stops_all_before_the_step(ranks):
+    for message, moved in (rank["poisoned"] for rank in ranks):
+        assert "gradient of the critic is not finite" in message and moved == 0
+
+
 @pytest.mark.parametrize("name", extensions.SETTINGS)
 def test_the_documented_hooks_on_uneven_shares(name, folder):
     for rank in launched("ddp", folder):

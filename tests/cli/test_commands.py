@@ -43,6 +43,12 @@ def test_the_command_equals_the_script(project):
     assert tiny.distance(script, PolicyAndValueWrapper.from_pretrained("out")) == 0
 
 
+def test_an_explicit_dtype_is_what_trains(project):
+    with pytest.warns(UserWarning, match="trained in bfloat16"):
+        main(f"train --config run.yaml {FLAGS} --dtype bfloat16".split())
+    assert json.loads((project / "out/config.json").read_text())["dtype"] == "bfloat16"
+
+
 def test_adapters_a_reward_model_streaming_and_evaluation(project):
     extra = "--use_peft --value_use_peft --value_model_path judge --reward_model_path judge --dataset_streaming"
     main(f"train --config=run.yaml {FLAGS} {extra} --eval_dataset_name prompts.csv --eval_strategy steps".split())
@@ -70,7 +76,9 @@ def test_under_accelerate_launch(project):
     assert tiny.distance(PolicyAndValueWrapper.from_pretrained("out").policy, tiny.policy()) > 0
 
 
-@pytest.mark.parametrize(("flags", "expected"), [("", "eos"), ("--stop_token none", None), ("--stop_token_id 7", None)])
+@pytest.mark.parametrize(
+    ("flags", "expected"), [("", "eos"), ("--stop_token none", "none"), ("--stop_token_id 7", None)]
+)
 def test_it_stops_at_eos_by_default(flags, expected):
     assert parse(flags.split())[1].stop_token == expected
 

@@ -3,7 +3,7 @@ import json
 import pytest
 from datasets import Dataset
 
-from hf_ppo_ext.cli.prompt_files import read_prompt_file
+from hf_ppo_ext.cli.prompt_files import RowStream, read_prompt_file
 
 ROWS = [
     {"prompt": "NA", "answer": "007"},
@@ -17,7 +17,7 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 def read(tmp_path, name, content):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_prompt_file(tmp_path / name).to_list()
+    return list(read_prompt_file(tmp_path / name))
 
 
 @pytest.mark.parametrize(
@@ -56,6 +56,27 @@ def test_late_keys_and_rows_that_mention_prompts(tmp_path):
     assert read(tmp_path, "a.tsv", "prompt\nmodel, prompt, seed\n") == [{"prompt": "model, prompt, seed"}]
 
 
+def test_json_values_arrive_as_written(tmp_path):
+    answers = [4, 0.5, {"a": 1}, {"b": 2}, "007", "[1]", "", 2**70, 0.1 + 0.2, False, None, [1, "x"]]
+    chat = [{"role": "user", "content": "x"}, {"role": "tool", "content": "y", "name": "z"}]
+    rows = [{"prompt": chat if row % 2 else "x", "answer": answer} for row, answer in enumerate(answers)]
+    lines = [json.dumps(row) for row in rows]
+    assert list(map(json.dumps, read(tmp_path, "a.jsonl", "\n".join(lines).replace("prompt", "Prompt")))) == lines
+    assert list(RowStream(read_prompt_file(tmp_path / "a.jsonl"))) == rows
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".parquet"])
+def test_a_files_name_is_no_pattern(suffix, tmp_path):
+    names = ["p1", "p[1]", "prompts [v2]", "p*"]
+    for name in names:
+        if suffix == ".txt":
+            (tmp_path / f"{name}.txt").write_text(name)
+        else:
+            with (tmp_path / f"{name}.parquet").open("wb") as file:
+                Dataset.from_dict({"prompt": [name]}).to_parquet(file)
+    assert [list(read_prompt_file(tmp_path / (name + suffix))) for name in names] == [[{"prompt": n}] for n in names]
+
+
 def test_a_changed_file_is_read_again(tmp_path):
     assert [read(tmp_path, "a.csv", f"prompt\n{text}\n")[0]["prompt"] for text in "ab"] == ["a", "b"]
 
@@ -67,7 +88,6 @@ def test_a_changed_file_is_read_again(tmp_path):
         ("a.csv", "prompt\nHello, world\n", "line 2 has 2 cells.*double quotes"),
         ("a.csv", 'prompt,answer\n"open,1\nnext,2\n', "quote"),
         ("a.csv", "prompt,\nHello, world\n", "line 2 has 2 cells"),
-        ("a.jsonl", '{"prompt": "x", "answer": 1}\n{"prompt": "y", "answer": "007"}\n', "`answer` mixes types"),
         ("a.csv", "prompt,Prompt\nx,y\n", "twice"),
         ("a.csv", "prompt,answer\n,3\n", "no prompt"),
         ("a.csv", "prompt\n", "no prompts"),

@@ -13,7 +13,7 @@ from tests.support import tiny
 
 RESPONSES = [[8, 9, tiny.EOS], [20, 21], [10], [22, 23, 24, 25]]
 ROWS = [{"prompt": prompt, "answer": index} for index, prompt in enumerate(["w6 ", "w7 w8 ", "w9 ", "w10 w11 w12 "])]
-TEXTS = ["w6 w8 w9", "w7 w8 w20 w21", "w9 w10", "w10 w11 w12 w22 w23 w24 w25"]
+TEXTS = ["w6 w8 w9 <eos>", "w7 w8 w20 w21", "w9 w10", "w10 w11 w12 w22 w23 w24 w25"]
 
 
 def replaying(tmp_path, **overrides):

@@ -224,12 +224,54 @@ def fail_on_one_process(backend, folder):
         return str(error)
 
 
+def fail_in_rollout_func(backend, folder):
+    """The second process fails while the first waits for it in `generate`, and then after both have left it."""
+    errors = []
+    for fails_first in (True, False):
+
+        def rollout(prompts, trainer, fails_first=fails_first):
+            ids = trainer.processing_class(prompts)["input_ids"]
+            fails = os.environ["RANK"] == "1"
+            responses = None if fails and fails_first else trainer.generate(ids)
+            if fails:
+                raise KeyError("no sampler")
+            return {"prompt_ids": ids, "completion_ids": responses, "logprobs": None}
+
+        try:
+            tiny.trained(folder / backend, rollout_func=rollout, **BACKENDS[backend](False))
+        except (KeyError, RuntimeError) as error:
+            errors.append(str(error))
+    return errors
+
+
+def poison_one_gradient(backend, folder):
+    """Train a bf16 policy, with chats on one process alone, and a critic whose gradient is NaN on the other."""
+    rows = [{"prompt": [{"role": "user", "content": "w7"}]}, {"prompt": "w7"}]
+    settings = {"stop_token": None, "train_sampling_strategy": "sequential", **BACKENDS[backend](False)}
+    args = tiny.settings(folder / backend, **settings)
+    policy = AutoModelForCausalLM.from_pretrained(folder / "start" / "full", dtype=torch.bfloat16)
+
+    class Poisoned(PPOTrainer):
+        def compute_value_loss(self, batch):
+            loss = super().compute_value_loss(batch).loss
+            return loss + (batch.values * 0).sqrt() if os.environ["RANK"] == "1" else loss
+
+    trainer = Poisoned(args, tiny.tokenizer(), policy, train_dataset=rows, reward_funcs=tiny.high_tokens)
+    before = weights(trainer.model)
+    try:
+        trainer.train()
+    except FloatingPointError as error:
+        return str(error), tiny.distance(before, weights(trainer.model))
+
+
 if __name__ == "__main__":
     backend, folder = sys.argv[1], Path(sys.argv[2])
     faulthandler.dump_traceback_later(600, exit=True)  # a hang shows where it is
     shard_on_cpu()
     results = {scenario: observe(backend, scenario, folder) for scenario in PLANS[backend]}
     results["failure"] = fail_on_one_process(backend, folder)
+    results["rollout_failure"] = fail_in_rollout_func(backend, folder)
+    results["poisoned"] = poison_one_gradient(backend, folder)
     if backend == "ddp":
         rank = int(os.environ["RANK"])
         share = (slice(0, 1), slice(1, None))[rank]

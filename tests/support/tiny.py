@@ -5,7 +5,7 @@ import copy
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -66,6 +66,22 @@ def tokenizer(words=WORDS, **settings):
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     defaults = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>", "padding_side": "left"}
     return PreTrainedTokenizerFast(tokenizer_object=backend, **{**defaults, "chat_template": CHAT_TEMPLATE, **settings})
+
+
+SPECIALS = ["<pad>", "<eos>", "<unk>", "<bos>", "<end>"]
+PIECES = [*SPECIALS, "▁", "▁user", "▁assistant", "▁it", "▁was", "▁good", *(f"▁w{index}" for index in range(11, 32))]
+BOS, END = 3, 4
+
+
+def piece_tokenizer(frame="<bos> $A", shuffled=False, **settings):
+    """As in SentencePiece, a token carries the space before it. `frame` is what the tokenizer adds to a text."""
+    pieces = SPECIALS + PIECES[: len(SPECIALS) - 1 : -1] if shuffled else PIECES
+    backend = Tokenizer(models.WordLevel({piece: index for index, piece in enumerate(pieces)}, unk_token="<unk>"))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    backend.post_processor = processors.TemplateProcessing(frame, special_tokens=[("<bos>", BOS), ("<eos>", EOS)])
+    backend.add_special_tokens(SPECIALS)
+    names = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>", "bos_token": "<bos>"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **names | settings)
 
 
 def config(family, **settings):

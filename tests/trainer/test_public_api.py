@@ -38,7 +38,8 @@ FIELDS_BEYOND_TRL = (
     "model_init_kwargs chat_template_kwargs max_prompt_length generate_completions_strategy generate_completions_steps "
     "num_completions_to_print reward_weights reward_label normalize_scores score_clip kl_target kl_horizon "
     "kl_loss_coef lam_value lam_length_alpha cliprange_high dual_clip entropy_coef loss_aggregation max_approx_kl "
-    "importance_weight_cap value_learning_rate value_warmup_steps save_value_model hub_value_model_id max_shard_size"
+    "importance_weight_cap value_learning_rate value_warmup_steps save_value_model hub_value_model_id max_shard_size "
+    "keep_model_dtype stop_strings"
 )
 
 

@@ -1,0 +1,86 @@
+"""Calls of reward functions, sync and async, that cannot end the process or change what another sees."""
+
+import asyncio
+import inspect
+import threading
+import weakref
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from ..rollout.user_code import private_copy
+from ..saving.text import quote
+
+FAILURES = (Exception, SystemExit, asyncio.CancelledError)  # generated code that a function runs may call `exit`
+
+
+class FunctionCaller:
+    """Calls reward functions, the async ones at the same time, and names the function and prompt of a failure."""
+
+    def call(
+        self, functions: Mapping[str, Callable], per_episode: dict[str, list], extras: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Return each function's output, given keywords with a list each, and `extras` that are passed as they are."""
+        prompts = per_episode["prompts"]
+        if not prompts:
+            return {name: [] for name in functions}
+        outputs, running = {}, {}
+        try:
+            for name, function in functions.items():
+                outputs[name] = _call(function, per_episode, extras)
+                if inspect.isawaitable(outputs[name]):
+                    running[name] = self._start(outputs[name])
+            for name, future in running.items():
+                outputs[name] = future.result()
+        except FAILURES as error:
+            culprit = self._find_culprit(functions[name], per_episode, extras, error)
+            where = "the prompt" if culprit is not None else "a batch whose first prompt is"
+            raise RuntimeError(
+                f"The reward function {name} raised {error!r} on {where} {quote(prompts[culprit or 0])}."
+            ) from error
+        return outputs
+
+    def _find_culprit(self, function: Callable, per_episode: dict, extras: dict, error: BaseException) -> int | None:
+        """Find the first episode on which the function alone fails in the same way."""
+        for row in range(len(per_episode["prompts"])):
+            try:
+                output = _call(function, {key: values[row : row + 1] for key, values in per_episode.items()}, extras)
+                if inspect.isawaitable(output):
+                    self._start(output).result()
+            except FAILURES as again:
+                if repr(again) == repr(error):
+                    return row
+        return None
+
+    def _start(self, awaitable: Awaitable) -> Future:
+        async def wait() -> Any:
+            return await awaitable
+
+        return asyncio.run_coroutine_threadsafe(wait(), self._loop)
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """One loop for the whole run, since clients bind to it, on its own thread, since notebooks run one."""
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=_serve, args=[loop], daemon=True).start()
+        weakref.finalize(self, loop.call_soon_threadsafe, loop.stop)
+        return loop
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        with suppress(SystemExit, KeyboardInterrupt):  # these stop the loop before their task's result is handed on
+            return loop.run_forever()
+
+
+def _call(function: Callable, per_episode: dict[str, list], extras: dict[str, Any]) -> Any:
+    """Call with private copies, and with only the keywords that a function without `**kwargs` names."""
+    keywords = private_copy(per_episode) | extras
+    parameters = inspect.signature(function).parameters
+    # A spreadsheet's `Answer` is the function's `answer`.
+    keywords = {key.lower(): value for key, value in keywords.items() if key.lower() in parameters} | keywords
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        keywords = {key: value for key, value in keywords.items() if key in parameters}
+    return function(**keywords)

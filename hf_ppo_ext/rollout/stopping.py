@@ -1,0 +1,106 @@
+"""Where a response ends."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from ..config import OnPolicyConfig
+from ..modeling.adapter import adapter_for
+from ..modeling.parts import Model
+from .prompts import token_ids
+from .tokenization import any_token
+
+MAX_CHARACTER_BYTES = 4
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else [value] if isinstance(value, int | str) else list(value)
+
+
+def _generation_setting(policy: Model, name: str) -> list[Any]:
+    return _listed(getattr(getattr(policy, "generation_config", None), name, None))
+
+
+def eos_ids(tokenizer: PreTrainedTokenizerBase, policy: Model) -> frozenset[int]:
+    """Return the tokenizer's EOS and those of the policy's generation config."""
+    return frozenset(_listed(tokenizer.eos_token_id) + _generation_setting(policy, "eos_token_id"))
+
+
+def end_of_turn_ids(tokenizer: PreTrainedTokenizerBase, policy: Model) -> frozenset[int]:
+    """Return every EOS, and the special token with which the chat template closes the assistant's turn."""
+    chat = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Last words"}]
+    try:
+        _, found, closing = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(chat[-1]["content"])
+    except Exception:  # there is no template, or it demands another kind of chat
+        return eos_ids(tokenizer, policy)
+    added = tokenizer.added_tokens_decoder.items() if found else ()
+    closers = {index for index, token in added if token.special and closing.lstrip().startswith(token.content)}
+    return eos_ids(tokenizer, policy) | closers
+
+
+@dataclass(frozen=True)
+class StopStrings:
+    """Texts that end a response, at the token that completes one of them."""
+
+    strings: tuple[str, ...]
+    tokenizer: PreTrainedTokenizerBase
+
+    @cached_property
+    def reach(self) -> int:
+        """How many of the last tokens `end` reads."""
+        return max(len(string.encode()) for string in self.strings) + MAX_CHARACTER_BYTES
+
+    @cached_property
+    def _lead(self) -> tuple[list[int], int]:
+        """Some ids and the length of their text. After them, a first token keeps its leading space."""
+        ids = self.tokenizer.encode(any_token(self.tokenizer), add_special_tokens=False)
+        return ids, len(self.tokenizer.decode(ids))
+
+    def end(self, tokens: Sequence[int]) -> bool:
+        """Tell whether the last tokens of a response hold one of the strings."""
+        (lead, length), tail = self._lead, list(tokens[-self.reach :])
+        for start in range(MAX_CHARACTER_BYTES):  # a tail that starts inside a character can spoil the bytes after it
+            text = self.tokenizer.decode(lead + tail[start:], clean_up_tokenization_spaces=False)[length:]
+            if not text.startswith("\N{REPLACEMENT CHARACTER}") or any(string in text for string in self.strings):
+                break
+        return any(string in text for string in self.strings)
+
+
+class StopRules:
+    """The stop tokens and stop strings of a run, from its settings, its tokenizer and its policy."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, policy: Model, args: OnPolicyConfig) -> None:
+        self.args, self.eos = args, tokenizer.eos_token_id
+        chosen = _listed(args.stop_token_id)
+        if chosen:
+            chosen = token_ids(chosen, adapter_for(policy).vocabulary_size, "The stop token")
+        self._text_ids = self._chat_ids = frozenset(chosen)
+        strings = args.stop_strings
+        if args.stop_token == "eos":
+            self._text_ids = eos_ids(tokenizer, policy)
+            if not self._text_ids:
+                raise ValueError("stop_token='eos', but the tokenizer has no EOS token. Set stop_token_id instead.")
+        elif args.stop_token is None and tokenizer.pad_token_id == self.eos:  # TRL took EOS for the start of padding
+            self._text_ids |= {*_listed(self.eos)}
+        if args.stop_token != "none":
+            self._chat_ids |= end_of_turn_ids(tokenizer, policy)
+            strings = _generation_setting(policy, "stop_strings") if strings is None else strings
+        self.strings = StopStrings(tuple(strings), tokenizer) if strings else None
+
+    def ids(self, is_chat: bool) -> frozenset[int]:
+        """Return the tokens that end the response to a chat, or to any other prompt."""
+        return self._chat_ids if is_chat else self._text_ids
+
+    def has_stopped(self, response: list[int], is_chat: bool) -> bool:
+        """Tell whether a response ended by itself, and not at the length limit."""
+        ids = self.ids(is_chat)
+        if not ids and response[-1] == self.eos and len(response) < self.args.response_length:  # sampled elsewhere
+            return True
+        return response[-1] in ids or (self.strings is not None and self.strings.end(response))
+
+    def misses_eos(self, response: list[int], is_chat: bool) -> bool:
+        """Tell whether `missing_eos_penalty` applies. As in TRL, without stop tokens an EOS anywhere will do."""
+        return not self.has_stopped(response, is_chat) and bool(self.ids(is_chat) or self.eos not in response)

@@ -1,0 +1,45 @@
+"""Between text and token ids, for the policy's tokenizer and for a reward model's."""
+
+from collections.abc import Sequence
+
+from transformers import PreTrainedTokenizerBase
+
+
+def any_token(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return a text that the tokenizer can read, even if it knows only a few words."""
+    return [*tokenizer.all_special_tokens, "a"][0]
+
+
+def added_tokens(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
+    """Return the ids that the tokenizer puts before a text, and those that it puts after it."""
+    probe = tokenizer(any_token(tokenizer), return_special_tokens_mask=True)
+    ids, own = probe["input_ids"], [at for at, added in enumerate(probe["special_tokens_mask"]) if not added]
+    return (ids[: own[0]], ids[own[-1] + 1 :]) if own else ([], [])
+
+
+def tokenize(tokenizer: PreTrainedTokenizerBase, text: str, *, is_rendered: bool = False) -> list[int]:
+    """Tokenize a text. One that a chat template rendered, or that starts with BOS, has its special tokens already."""
+    is_rendered = is_rendered or bool(tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+    return tokenizer(text, add_special_tokens=not is_rendered, verbose=False)["input_ids"]
+
+
+def truncate(tokenizer: PreTrainedTokenizerBase, ids: list[int], limit: int | None) -> list[int]:
+    """Cut `ids` down to their last tokens, but keep the BOS or whatever else the tokenizer opens a text with."""
+    if limit is None or len(ids) <= limit:
+        return ids
+    opening = added_tokens(tokenizer)[0] or [tokenizer.bos_token_id]
+    kept = len(opening) if ids[: len(opening)] == opening and len(opening) < limit else 0
+    return ids[:kept] + ids[kept - limit :]
+
+
+def extend_text(tokenizer: PreTrainedTokenizerBase, text: str, ids: Sequence[int], response: Sequence[int]) -> str:
+    """Append a response to the `text` that `ids` end in. Decoded alone, it could lose the space between them."""
+    before, whole, alone = (
+        tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        for tokens in (list(ids), [*ids, *response], list(response))
+    )
+    if not text or not whole.startswith(before):
+        return text + alone
+    added = whole[len(before) :]
+    was_trimmed = added[:1].isspace() and not before[-1:].isspace()  # as templates do to a prefill
+    return (text.rstrip() if was_trimmed else text) + added
