@@ -14,11 +14,13 @@ from ..forward.runner import Runner
 from ..modeling.adapter import adapter_for
 from ..modeling.loading import find_tokenizer, hub_keywords, load_classifier
 from ..modeling.parts import Model, has_score_head
+from ..modeling.precision import compute_in_fp32
 from ..modeling.vocabulary import vocabulary_mismatch
 from ..rollout.builtin import BuiltinEngine
 from ..rollout.engine import SamplingParams
 from ..rollout.prompts import encode_text, token_ids
 from ..rollout.randomness import EpisodeSeeds
+from ..rollout.stopping import end_of_turn_ids
 from ..saving.exports import CRITIC_FOLDER
 from ..types import Stem, TokenSequence
 
@@ -65,7 +67,9 @@ class Critic:
         model = load_classifier(name, "critic", **kwargs)
         if (tokenizer := find_tokenizer(name, **hub_keywords(kwargs))) is None:
             raise ValueError(f"{name} has no tokenizer. Use Critic(model, tokenizer).")
-        return cls(model, tokenizer, batch_size)
+        critic = cls(model, tokenizer, batch_size)
+        compute_in_fp32(model.score)
+        return critic
 
     def score(self, texts: Text | Sequence[Text], responses: str | Sequence[str] | None = None) -> list[float]:
         """Estimate the return after each text.
@@ -134,7 +138,7 @@ class Critic:
         starts = self._encode(prompts, new_tokens=max_new_tokens)
         responses: list[list[int]] = [[] for _ in starts]
         seeds = EpisodeSeeds((int(torch.randint(2**31, ())) if seed is None else seed,), Ranks())
-        engine, stop_ids = BuiltinEngine(policy, self._runner), frozenset({self.tokenizer.eos_token_id} - {None})
+        engine, stop_ids = BuiltinEngine(policy, self._runner), end_of_turn_ids(self.tokenizer, policy)
         for written in range(0, max_new_tokens, chunk_tokens):
             rows = [row for row, response in enumerate(responses) if not stop_ids & {*response[-1:]}]
             stems = [(starts[row], responses[row]) for row in rows for _ in range(num_candidates)]

@@ -26,7 +26,7 @@ class PackedBatch:
         self.sequences = [
             piece
             for sequence in sequences
-            for piece in split_at_switch(_embeddable(sequence, adapter.vocabulary_size), adapter.rope_switch)
+            for piece in split_at_switch(embeddable(sequence, adapter.vocabulary_size), adapter.rope_switch)
         ]
         if not adapter.is_fast:
             inputs, self.starts = adapter.pad(self.sequences)
@@ -63,7 +63,7 @@ class PackedBatch:
         return self._tensor([sequence.tokens[at + 1] for sequence in self.sequences for at in sequence.logprobs_at])
 
 
-def _embeddable(sequence: TokenSequence, size: int | None) -> TokenSequence:
+def embeddable(sequence: TokenSequence, size: int | None) -> TokenSequence:
     """Let the model's last id stand in for the spare ids that a policy with more embedding rows can sample."""
     if size is None or max(sequence.tokens) < size:
         return sequence

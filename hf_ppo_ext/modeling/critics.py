@@ -95,6 +95,8 @@ def critic_on(owner: Model, weight: Tensor | None = None) -> Model:
     backbone = adapter_for(owner).standalone_backbone()
     if weight is None:
         weight = torch.zeros(1, adapter_for(owner).lm_head.in_features)
+    if empty_classifier(backbone) is None:
+        return BackboneCritic(backbone, weight.to(backbone.dtype)).eval()
     return critic_from(backbone, backbone.state_dict(keep_vars=True), weight)
 
 

@@ -21,7 +21,7 @@ from transformers import (
 from transformers.utils import cached_file, find_adapter_config_file
 
 from ..distributed.tensors import full_shape
-from .adapter import MultimodalAdapter, adapter_class
+from .adapter import ModelAdapter, MultimodalAdapter, adapter_class
 from .critics import HEAD_FILE, BackboneCritic, critic_on, stock_class, without_pooler
 from .parts import Model, base_of
 
@@ -75,13 +75,22 @@ def load_classifier(name: str, role: str, *, new_head: bool = False, **keywords:
         return BackboneCritic(backbone, head["score.weight"].to(backbone.device)).eval()
     is_classifier = any(kind.endswith("SequenceClassification") for kind in config.architectures or ())
     if new_head and not is_classifier and "num_labels" not in keywords:
-        return critic_on(load_policy(name, **keywords))
+        has_classifier = type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        if not has_classifier or adapter_class(config) is not ModelAdapter:
+            return critic_on(load_policy(name, **keywords))
+        keywords["num_labels"] = 1
     if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not keywords.get("trust_remote_code"):
         raise ValueError(f"{name} is no trained {role}: it has no `score` head.")
     model, report = _read(AutoModelForSequenceClassification, name, keywords)
     labels = _labels({key: saved for key, saved, _ in report["mismatched_keys"]})
     if labels is not None and "num_labels" not in keywords:  # a config that names no labels is taken to have two
         model, report = _read(AutoModelForSequenceClassification, name, keywords | {"num_labels": labels})
+    heads = {child for child, _ in model.named_children()} - {model.base_model_prefix}
+    if dropped := sorted(key for key in report["unexpected_keys"] if key.split(".")[0] in heads):
+        raise ValueError(
+            f"{name} has the weights {dropped}, for which {type(model).__name__} has no place. "
+            "Load it with the class that trained it, and pass that object."
+        )
     if new_head:
         inside = f"{model.base_model_prefix}."
         report["missing_keys"] = [key for key in report["missing_keys"] if key.startswith(inside)]

@@ -1,6 +1,6 @@
 """Token-by-token decoding of a batch of prompts: a lean loop of our own, or the model's `generate`."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -44,10 +44,10 @@ def _invert(weights: Tensor, uniform: Tensor) -> Tensor:
     return (cumulative < threshold).sum(dim=1)
 
 
-def _cut_at_stop(tokens: Tensor, logprobs: Tensor, stop_ids: Collection[int]) -> list[Completion]:
+def _cut_at_stop(tokens: Tensor, logprobs: Tensor, params: SamplingParams) -> list[Completion]:
     samples = []
     for row, row_logprobs in zip(tokens.tolist(), logprobs.cpu(), strict=True):
-        length = next((position + 1 for position, token in enumerate(row) if token in stop_ids), len(row))
+        length = params.kept_length(row)
         samples.append(Completion(row[:length], row_logprobs[:length]))
     return samples
 
@@ -76,15 +76,19 @@ def decode_stepwise(
     device, switch = batch.logits.device, adapter_for(policy).rope_switch
     rows, index, noise = list(range(len(stems))), torch.arange(len(stems), device=device), noise.to(device)
     tokens, logprobs = index.new_zeros(len(stems), length), noise.new_zeros(len(stems), length)
-    interval, finished = 1 if device.type == "cpu" else SYNC_INTERVAL, set()
+    interval = 1 if device.type == "cpu" else SYNC_INTERVAL
+    finished: set[int] = set()
+    reach = params.stop_strings.reach if params.stop_strings else 0
     for step in range(1, length + 1):
         drawn, drawn_logprobs = draw(batch.logits, params.temperature, noise[index, step - 1])
         tokens[index, step - 1], logprobs[index, step - 1] = drawn, drawn_logprobs
         if step == length:
             break
-        if params.stop_ids and step % interval == 0:
-            latest = tokens[index, step - interval : step].tolist()
-            finished |= {row for row, ids in zip(rows, latest, strict=True) if not params.stop_ids.isdisjoint(ids)}
+        if (params.stop_ids or params.stop_strings) and step % interval == 0:
+            latest = tokens[index, max(0, step - interval - reach) : step].tolist()
+            for row, ids in zip(rows, latest, strict=True):
+                if any(params.stops(ids, len(ids) - back) for back in range(interval)):
+                    finished.add(row)
             running = [place for place, row in enumerate(rows) if row not in finished]
             if most(len(running)) == 0:
                 break
@@ -99,7 +103,7 @@ def decode_stepwise(
         else:  # at LongRoPE's switch, a row's cached keys no longer hold
             written = zip(rows, tokens[index, :step].tolist(), strict=True)
             batch = start(policy, [(stems[row][0], stems[row][1] + ids) for row, ids in written], length - step - 1)
-    return _cut_at_stop(tokens, logprobs, params.stop_ids)
+    return _cut_at_stop(tokens, logprobs, params)
 
 
 def decode_with_generate(
@@ -119,6 +123,9 @@ def decode_with_generate(
         drawn.append(draw(logits, params.temperature, noise[:, len(drawn)].to(logits.device)))
         return torch.full_like(logits, -torch.inf).scatter_(1, drawn[-1][0][:, None], 0)
 
+    def at_stop_string(ids: Tensor, _scores: Any, **_: Any) -> Tensor:
+        return ids.new_tensor([params.stops(row, len(row)) for row in ids[:, -len(drawn) :].tolist()]).bool()
+
     # `generate` fills unset fields from the checkpoint's settings, such as its repetition penalty.
     model = base_of(policy)
     checkpoint_settings, model.generation_config = model.generation_config, GenerationConfig()
@@ -126,6 +133,7 @@ def decode_with_generate(
         model.generate(
             **inputs,
             logits_processor=[force_drawn_token],
+            stopping_criteria=[at_stop_string] if params.stop_strings else None,
             max_new_tokens=params.max_tokens,
             eos_token_id=list(params.stop_ids) or None,
             pad_token_id=0,
@@ -136,4 +144,4 @@ def decode_with_generate(
     finally:
         model.generation_config = checkpoint_settings
     tokens, logprobs = (torch.stack(column, dim=1) for column in zip(*drawn, strict=True))
-    return _cut_at_stop(tokens, logprobs, params.stop_ids)
+    return _cut_at_stop(tokens, logprobs, params)

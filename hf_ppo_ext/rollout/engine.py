@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from .stopping import StopStrings
+
 Seed = tuple[int, ...]  # of one episode's random numbers
 
 
@@ -17,11 +19,24 @@ class SamplingParams:
         max_tokens: The most tokens in a response.
         temperature: Logits are divided by this.
         stop_ids: A response ends with the first of these tokens.
+        stop_strings: It also ends with the token that completes one of these.
     """
 
     max_tokens: int
     temperature: float
     stop_ids: frozenset[int] = frozenset()
+    stop_strings: StopStrings | None = None
+
+    def stops(self, tokens: list[int], length: int) -> bool:
+        """Tell whether a response ends after the first `length` of `tokens`."""
+        strings = self.stop_strings
+        return tokens[length - 1] in self.stop_ids or bool(
+            strings and strings.end(tokens[max(0, length - strings.reach) : length])
+        )
+
+    def kept_length(self, tokens: list[int]) -> int:
+        """Return how many of the sampled `tokens` belong to the response."""
+        return next((length for length in range(1, len(tokens)) if self.stops(tokens, length)), len(tokens))
 
 
 class Completion(NamedTuple):

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 
+import transformers
 from huggingface_hub import ModelCard, ModelCardData
 
+from ..modeling.critics import HEAD_FILE
 from ..modeling.loading import is_hub_id
 from .provenance import GitState
 from .text import as_code, for_markdown, markdown_table
@@ -95,9 +97,9 @@ class AdapterBase:
     bitsandbytes: dict[str, Any] | None
 
 
-def _adapter_usage(source: str, base: AdapterBase) -> str:
+def _adapter_usage(source: str, base: AdapterBase, auto_class: str) -> str:
     """Load through PEFT. transformers' own loader looks for the base on the adapter's branch, and knows fewer kinds."""
-    names, keywords = "AutoModelForCausalLM, AutoTokenizer", f"revision=config.revision, dtype={base.dtype!r}"
+    names, keywords = f"{auto_class}, AutoTokenizer", f"revision=config.revision, dtype={base.dtype!r}"
     if base.bitsandbytes:
         settings = ", ".join(f"{name}={value!r}" for name, value in base.bitsandbytes.items())
         names += ", BitsAndBytesConfig"
@@ -106,13 +108,50 @@ def _adapter_usage(source: str, base: AdapterBase) -> str:
         "from peft import PeftConfig, PeftModel\n"
         f"from transformers import {names}, pipeline\n\n"
         f"config = PeftConfig.from_pretrained({source})\n"
-        f"base = AutoModelForCausalLM.from_pretrained(\n    config.base_model_name_or_path, {keywords}\n)\n"
+        f"base = {auto_class}.from_pretrained(\n    config.base_model_name_or_path, {keywords}\n)\n"
         f"base.resize_token_embeddings({base.vocabulary_size})  # as in training\n"
         f"model = PeftModel.from_pretrained(base, {source})\n"
     )
 
 
-def policy_card(facts: CardFacts, base: str, adapter_base: AdapterBase | None, tags: list[str]) -> str:
+def _policy_usage(source: str, adapter_base: AdapterBase | None, auto_class: str) -> str:
+    tokenizer = f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
+    loading = adapter_base and _adapter_usage(source, adapter_base, auto_class)
+    if auto_class != "AutoModelForCausalLM":  # which has no pipeline from text to text
+        whole = (
+            f"from transformers import {auto_class}, AutoTokenizer\n\nmodel = {auto_class}.from_pretrained({source})\n"
+        )
+        return (
+            f"{(loading or whole).replace(', pipeline', '')}{tokenizer}"
+            'inputs = tokenizer("The movie was", return_tensors="pt", return_token_type_ids=False)\n'
+            "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))"
+        )
+    return (
+        (loading or "from transformers import AutoTokenizer, pipeline\n\n")
+        + f'{tokenizer}generator = pipeline("text-generation", model={"model" if loading else source}, tokenizer=tokenizer)\n'
+        'print(generator("The movie was", max_new_tokens=20)[0]["generated_text"])'
+    )
+
+
+def _backbone_critic_usage(facts: CardFacts, backbone: Any) -> str:
+    kind, source = backbone.__name__, _source(facts.critic_repo, facts.revision)
+    module = "transformers" if hasattr(transformers, kind) else backbone.__module__
+    name, *revision = source.split(", ")
+    return (
+        "import torch\nfrom safetensors.torch import load_file\nfrom transformers import AutoTokenizer\n"
+        f"from {module} import {kind}\nfrom transformers.utils import cached_file\n\n"
+        f"backbone = {kind}.from_pretrained({source})\n"
+        f'head = load_file(cached_file({", ".join([name, repr(HEAD_FILE), *revision])}))["score.weight"]\n'
+        f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
+        'inputs = tokenizer("The movie was", return_tensors="pt", return_token_type_ids=False)\n'
+        "if backbone.config.is_encoder_decoder:  # add the ids of a response after this start token\n"
+        '    inputs["decoder_input_ids"] = torch.tensor([[backbone.config.decoder_start_token_id]])\n'
+        "value = backbone(**inputs).last_hidden_state[0, -1].to(head.dtype) @ head[0]\n"
+        "print(value.item())"
+    )
+
+
+def policy_card(facts: CardFacts, base: str, adapter_base: AdapterBase | None, tags: list[str], auto_class: str) -> str:
     base, is_adapter = facts.finetuned_from or base, adapter_base is not None
     start = _link(base) if is_hub_id(base) else "a local model"  # a path should stay private
     introduction = f"{'An adapter for' if is_adapter else 'A version of'} {start}, trained with PPO"
@@ -122,15 +161,7 @@ def policy_card(facts: CardFacts, base: str, adapter_base: AdapterBase | None, t
         introduction += f" Dataset configuration: {', '.join(map(as_code, facts.dataset_args))}."
     if facts.critic_repo:
         introduction += f" Its critic is {_link(facts.critic_repo, facts.revision)}."
-    source = _source(facts.policy_repo, facts.revision)
-    usage = (
-        _adapter_usage(source, adapter_base) if adapter_base else "from transformers import AutoTokenizer, pipeline\n\n"
-    )
-    usage += (
-        f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
-        f'generator = pipeline("text-generation", model={"model" if is_adapter else source}, tokenizer=tokenizer)\n'
-        'print(generator("The movie was", max_new_tokens=20)[0]["generated_text"])'
-    )
+    usage = _policy_usage(_source(facts.policy_repo, facts.revision), adapter_base, auto_class)
     return _card(
         facts,
         base,
@@ -144,7 +175,9 @@ def policy_card(facts: CardFacts, base: str, adapter_base: AdapterBase | None, t
     )
 
 
-def critic_card(facts: CardFacts, base: str, *, offset: float, pads_with_eos: bool, tags: list[str]) -> str:
+def critic_card(
+    facts: CardFacts, base: str, *, offset: float, pads_with_eos: bool, tags: list[str], backbone: type | None
+) -> str:
     policy = _link(facts.policy_repo, facts.revision) if facts.policy_repo else "the policy that it was saved with"
     introduction = (
         f"The critic (value model) of {policy}, trained with PPO.\n\n"
@@ -161,7 +194,12 @@ def critic_card(facts: CardFacts, base: str, *, offset: float, pads_with_eos: bo
         )
     if offset:
         introduction += f"\n\nThe classifier has no bias: add {offset:.6g}, the config's `value_offset`, to its output."
-    if pads_with_eos:
+    if backbone is not None:
+        introduction += (
+            f"\n\ntransformers has no classifier of this shape, so the repo holds a backbone, and its head in `{HEAD_FILE}`. "
+            "`hf_ppo_ext.Critic.from_pretrained` loads both, and so does the code below."
+        )
+    elif pads_with_eos:
         introduction += "\n\nIts tokenizer pads with EOS, so the pipeline gives the value before a final EOS token."
     usage = (
         "from transformers import pipeline\n\n"
@@ -173,8 +211,8 @@ def critic_card(facts: CardFacts, base: str, *, offset: float, pads_with_eos: bo
         base,
         f"{_title(facts)} critic",
         introduction,
-        usage,
+        usage if backbone is None else _backbone_critic_usage(facts, backbone),
         library_name="transformers",
-        pipeline_tag="text-classification",
+        pipeline_tag="text-classification" if backbone is None else None,
         tags=["value-model", *tags],
     )

@@ -17,7 +17,7 @@ from ..distributed.ranks import Ranks
 from ..distributed.tensors import whole, whole_state
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import changing_tensors, merged_copy
-from ..modeling.critics import BackboneCritic, critic_from, critic_on
+from ..modeling.critics import BackboneCritic, critic_from, critic_on, empty_classifier
 from ..modeling.loading import source_name, source_revision
 from ..modeling.parts import Model, base_of, has_score_head, is_quantized
 from .bases import find_revision, needs_merging, sample_base
@@ -69,7 +69,9 @@ def _adapter_base(model: Model) -> AdapterBase | None:
     if isinstance(quantization := getattr(base.config, "quantization_config", None), BitsAndBytesConfig):
         bitsandbytes = {name: value for name, value in quantization.to_diff_dict().items() if name[0] != "_"}
     frozen = (weight.dtype for weight in base.parameters() if weight.is_floating_point() and not weight.requires_grad)
-    return AdapterBase(str(next(frozen, base.dtype)).removeprefix("torch."), base.config.vocab_size, bitsandbytes)
+    return AdapterBase(
+        str(next(frozen, base.dtype)).removeprefix("torch."), adapter_for(base).config.vocab_size, bitsandbytes
+    )
 
 
 def _tags(model: Model) -> list[str]:
@@ -140,6 +142,9 @@ class Exporter:
                 f"The critic cannot be exported for transformers: {fault}. "
                 "Use another critic, or turn save_value_model off. Checkpoints keep it either way."
             )
+        backbone = adapter_for(self.policy if self.shares_backbone else self.value_model).standalone_backbone()
+        # The class that the critic's repo holds beside its head, where there is no classifier
+        self.bare_backbone = type(backbone) if empty_classifier(backbone) is None else None
 
     def refuse_own_base(self, place: str | Path) -> None:
         base = source_name(self.policy)
@@ -191,12 +196,18 @@ class Exporter:
             critic.save_pretrained(folder, max_shard_size=self.max_shard_size)
 
     def write_cards(self, folder: Path, facts: CardFacts) -> None:
-        cards = {folder: policy_card(facts, source_name(self.policy), _adapter_base(self.policy), _tags(self.policy))}
+        policy, auto_class = self.policy, adapter_for(self.policy).auto_class
+        cards = {folder: policy_card(facts, source_name(policy), _adapter_base(policy), _tags(policy), auto_class)}
         if self.with_critic:
             tokenizer = self.tokenizer
             pads_with_eos = tokenizer is not None and self._critic_pad_token() == tokenizer.eos_token
             card = critic_card(
-                facts, self.critic_source, offset=self.offset, pads_with_eos=pads_with_eos, tags=_tags(self.value_model)
+                facts,
+                self.critic_source,
+                offset=self.offset,
+                pads_with_eos=pads_with_eos,
+                tags=_tags(self.value_model),
+                backbone=self.bare_backbone,
             )
             cards[folder / CRITIC_FOLDER] = card
         for place, card in cards.items():
