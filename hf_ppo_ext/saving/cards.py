@@ -128,7 +128,8 @@ def _policy_usage(source: str, adapter_base: AdapterBase | None, auto_class: str
         )
     return (
         (loading or "from transformers import AutoTokenizer, pipeline\n\n")
-        + f'{tokenizer}generator = pipeline("text-generation", model={"model" if loading else source}, tokenizer=tokenizer)\n'
+        + tokenizer
+        + f'generator = pipeline("text-generation", model={"model" if loading else source}, tokenizer=tokenizer)\n'
         'print(generator("The movie was", max_new_tokens=20)[0]["generated_text"])'
     )
 
@@ -196,8 +197,8 @@ def critic_card(
         introduction += f"\n\nThe classifier has no bias: add {offset:.6g}, the config's `value_offset`, to its output."
     if backbone is not None:
         introduction += (
-            f"\n\ntransformers has no classifier of this shape, so the repo holds a backbone, and its head in `{HEAD_FILE}`. "
-            "`hf_ppo_ext.Critic.from_pretrained` loads both, and so does the code below."
+            f"\n\ntransformers has no classifier of this shape, so the repo holds a backbone, and its head in "
+            f"`{HEAD_FILE}`. `hf_ppo_ext.Critic.from_pretrained` loads both, and so does the code below."
         )
     elif pads_with_eos:
         introduction += "\n\nIts tokenizer pads with EOS, so the pipeline gives the value before a final EOS token."
