@@ -43,7 +43,7 @@ def source_name(model: Model) -> str:
 
 
 def source_revision(model: Model) -> str | None:
-    """Return the revision that `load_policy` was asked for, if it loaded the model."""
+    """Return the revision that a model was loaded at, if that is known and not the default."""
     return getattr(base_of(model), "source_revision", None)
 
 

@@ -54,9 +54,12 @@ def write_policy(model: Model, folder: Path, max_shard_size: str, ranks: Ranks |
 
 
 def _write_adapter(model: PeftModel, folder: Path, state: dict[str, Tensor] | None) -> None:
-    adapter = model.active_adapter
-    model.active_peft_config.revision = source_revision(model) or model.active_peft_config.revision
-    model.save_pretrained(str(folder), state_dict=state, selected_adapters=[adapter])
+    adapter, config = model.active_adapter, model.active_peft_config
+    given, config.revision = config.revision, source_revision(model) or config.revision
+    try:
+        model.save_pretrained(str(folder), state_dict=state, selected_adapters=[adapter])
+    finally:
+        config.revision = given  # the user may put the same config on another base
     if adapter != "default":  # PEFT puts other names in a subfolder, where no loader looks
         move_in(folder / adapter, folder)
         shutil.rmtree(folder / adapter)
@@ -124,7 +127,7 @@ class Exporter:
         elif isinstance(self.policy, PeftModel):
             with self.ranks.together():
                 if self.ranks.writes:
-                    self.policy.active_peft_config.revision = find_revision(self.policy, self.base_samples)
+                    base_of(self.policy).source_revision = find_revision(self.policy, self.base_samples)
         if not self.with_critic:
             return
         backbone = adapter_for(self.policy if self.shares_backbone else self.value_model).backbone

@@ -100,18 +100,22 @@ class HubRepos:
             self.api.auth_check(repo, write=True)  # creating succeeds on any repo that can be read
             return repo, self.api.repo_info(repo)
 
-    def upload_export(self, folder: Path, message: str) -> Any:
-        """Publish the export in `folder`, which is a scratch copy. Returns the policy's commit."""
+    def upload_export(self, folder: Path, message: str, *, generated: bool = True) -> Any:
+        """Publish the export in `folder`, which is a scratch copy. Returns the policy's commit.
+
+        Args:
+            generated: Whether all of it is. If not, a card there may be the user's, which replaces any other.
+        """
         if self.critic is not None:  # first, so that the policy's commit can name the critic's
-            commit = self._upload_model(self.critic, folder / CRITIC_FOLDER, message)
+            commit = self._upload_model(self.critic, folder / CRITIC_FOLDER, message, generated)
             (folder / PAIR_FILE).unlink(missing_ok=True)  # it may be a link to the user's file
             (folder / PAIR_FILE).write_text(json.dumps({"repo": self.critic, "commit": commit.oid}) + "\n")
-        return self._upload_model(self.policy, folder, message)
+        return self._upload_model(self.policy, folder, message, generated)
 
-    def _upload_model(self, repo: str, folder: Path, message: str) -> Any:
+    def _upload_model(self, repo: str, folder: Path, message: str, generated: bool) -> Any:
         with _naming(repo, "push to"):
             old, kept = self.api.list_repo_files(repo, revision=self.revision), []
-            if CARD in old and (folder / CARD).exists() and not is_users_card(folder / CARD):
+            if CARD in old and (folder / CARD).exists() and (generated or not is_users_card(folder / CARD)):
                 kept = [CARD] if is_users_card(self._download(repo, CARD)) else []
             if kept:
                 logger.warning("The card of %s is kept, since it is yours. Delete it there for a generated one.", repo)
@@ -199,7 +203,7 @@ class Publisher:
 
         def push() -> Any:
             try:
-                commit = repos.upload_export(export, message)
+                commit = repos.upload_export(export, message, generated=False)
                 for place, (folder, snapshot) in checkpoints.items():
                     if self._owed.get(place) is not None:
                         repos.upload_checkpoint(snapshot, place, f"{message}, {folder.name}")

@@ -9,7 +9,7 @@ from huggingface_hub import HfApi, ModelCard, snapshot_download
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from hf_ppo_ext import PolicyAndValueWrapper
+from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PolicyAndValueWrapper
 from tests.support import tiny
 
 IDS = torch.tensor([[7, 8, 9]])
@@ -203,6 +203,11 @@ def test_a_card_edited_on_the_hub_is_kept(tmp_path, hub, repo_id):
     assert hub.repos[repo_id].files["README.md"] == b"# Mine"
     assert "again" in ModelCard.load(f"{repo_id}-judge").data.tags
     assert tiny.distance(PolicyAndValueWrapper.from_pretrained(repo_id), trainer) == 0
+    AutoModelForCausalLMWithValueHead.from_pretrained(tiny.policy(), tiny.lora()).push_to_hub(repo_id)  # PEFT's card
+    assert hub.repos[repo_id].files["README.md"] == b"# Mine"
+    (tmp_path / "README.md").write_text("# Mine, from here")
+    trainer.push_to_hub()
+    assert hub.repos[repo_id].files["README.md"] == b"# Mine, from here"
 
 
 def test_a_pull_request_takes_the_policy_alone(tmp_path, hub, repo_id):

@@ -73,5 +73,6 @@ def test_an_adapter_remembers_its_bases_revision(loader, tmp_path, hub, repo_id)
         parts = {"model": AutoModelForCausalLM.from_pretrained(base, revision="step1000")}
     trainer = tiny.trained(tmp_path, peft_config=tiny.lora(), hub_model_id=repo_id, save_value_model=True, **parts)
     trainer.push_to_hub()
+    assert trainer.policy_model.active_peft_config.revision is None  # the user's object
     for model in (run_snippet(hub, repo_id).model, PolicyAndValueWrapper.from_pretrained(repo_id).policy):
         assert_close(model(IDS).logits, trainer.policy_model(IDS).logits)
