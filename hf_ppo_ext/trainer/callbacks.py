@@ -43,7 +43,7 @@ def _view_for_callbacks(args: PPOConfig, is_private: Callable[[], bool]) -> PPOC
     W&B's and DVCLive's callbacks save through a stock Trainer, which would push. ClearML's logs every field.
     Trackio's syncs its whole project to a Space.
     """
-    settings: dict[str, Any] = vars(args)
+    settings = args.__dict__
     masks: dict[str, Callable[[Any], Any]] = {
         "push_to_hub": lambda _: False,
         "hub_token": lambda _: None,
@@ -68,7 +68,7 @@ class GuardedCallbacks(CallbackHandler):
     """Takes over from Trainer's `stock` handler, and shows callbacks the settings without the means to publish."""
 
     def __init__(self, stock: CallbackHandler, is_private: Callable[[], bool]) -> None:
-        vars(self).update(vars(stock))
+        self.__dict__.update(vars(stock))
         self.is_private = is_private
         self.view: PPOConfig | None = None
 
