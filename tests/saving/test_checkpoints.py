@@ -232,13 +232,18 @@ def test_killed_and_resumed_ends_with_the_whole_runs_weights(tmp_path):
     assert tiny.distance(whole, PolicyAndValueWrapper.from_pretrained(tmp_path / "killed")) == 0
 
 
-@pytest.mark.parametrize("kind", ["full", "lora"])
-def test_format_1_still_opens(kind, tmp_path):
+@pytest.mark.parametrize(
+    ("version", "kind"),
+    [(1, "full"), (1, "lora"), (2, "lora")],
+    ids=["format_1-full", "format_1-lora", "format_2-lora"],
+)
+def test_stored_checkpoints_still_open(version, kind, tmp_path):
     """Never regenerate these fixtures: they stand for what users have stored."""
-    checkpoint = FIXTURES / "format-1" / kind
-    expected = json.loads((FIXTURES / "format-1" / "expected.json").read_text())[kind]
+    checkpoint = FIXTURES / f"format-{version}" / kind
+    expected = json.loads((FIXTURES / f"format-{version}" / "expected.json").read_text())[kind]
     trainer = tiny.format_1_trainer(tmp_path, kind, FIXTURES / "format-1" / "full" / "_reference")
-    with pytest.warns(UserWarning, match="trained on the base 'base'") if kind == "lora" else nullcontext():
+    only_a_name = (version, kind) == (1, "lora")
+    with pytest.warns(UserWarning, match="trained on the base 'base'") if only_a_name else nullcontext():
         trainer.train(checkpoint)
     assert trainer.state.episode == 8
     assert {name: tiny.logs(trainer)[-1][name] for name in expected["log"]} == pytest.approx(expected["log"], abs=1e-4)
