@@ -100,7 +100,7 @@ class Scorer:
         with backend.ranks.together():
             inputs = {model: [model.encode(episode, self._eos_ids) for episode in episodes] for model in self.models}
         outputs = {model.name: model.score(backend, sequences) for model, sequences in inputs.items()}
-        functions = {name: source for name, source in self.sources.items() if name not in outputs}
+        functions = {name: source for name, source in self.sources.items() if not isinstance(source, RewardModel)}
 
         with backend.ranks.together():
             columns = dict.fromkeys(name for episode in episodes for name in episode.prompt.columns)
