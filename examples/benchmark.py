@@ -2,14 +2,17 @@
 
     python examples/benchmark.py                    # all workloads
     python examples/benchmark.py ragged lora
+    python examples/benchmark.py --gpu              # bf16, a random model of Qwen2.5-0.5B's shape, no download
     python examples/benchmark.py --no_trl --baseline ../other-checkout
 
-Each trainer has a process of its own, on CUDA if there is one. They take turns update by update, so that a machine's
+Each trainer has a process of its own, on the CPU unless --gpu. They take turns update by update, so that a machine's
 drift hits all alike, and all get the same allocator. TRL 1.12 is installed into a temporary folder, unless --trl_path
 names one that holds it.
 """
 
 import argparse
+import functools
+import importlib.util
 import json
 import os
 import resource
@@ -23,45 +26,54 @@ from typing import NamedTuple
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from tokenizers import Tokenizer, models
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    PreTrainedTokenizerFast,
     Qwen2Config,
     TrainerCallback,
 )
 
 DISTILGPT2 = "distilbert/distilgpt2"
 RAGGED = [8, 11, 13, 13, 15, 17, 20, 23, 27, 31, 37, 43, 58, 73, 102, 152]
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SMALL = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 4, "num_hidden_layers": 2}
+HALF_BILLION = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "num_hidden_layers": 24}
 # This package makes glibc keep freed memory while it trains on a CPU. These do the same for any trainer.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 REPORT = "report "
 
 
 class Workload(NamedTuple):
-    model: str | None  # None is a small random model with a large vocabulary
+    model: str | dict  # an id, or the sizes of a random Qwen2
     prompt_lengths: list[int]
     micro_batch: int
     response: int
     epochs: int
     lora: bool = False
+    gpu: bool = False
 
 
 WORKLOADS = {
     "short": Workload(DISTILGPT2, [8] * 16, 16, 24, 4),
     "ragged": Workload(DISTILGPT2, RAGGED, 8, 24, 2),
     "lora": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", [9, 13, 16, 21, 29, 41, 65, 117], 4, 24, 2, lora=True),
-    "vocab": Workload(None, RAGGED * 2, 8, 64, 1),
+    "vocab": Workload(SMALL, RAGGED * 2, 8, 64, 1),
 }
+GPU_WORKLOADS = {
+    "chat": Workload(HALF_BILLION | {"tie_word_embeddings": True}, RAGGED * 4, 8, 128, 2, gpu=True),
+    "tiny": Workload(SMALL | {"vocab_size": 20_000}, RAGGED[:4], 2, 4, 1, gpu=True),  # only to try the script
+}
+ENGINES = {"builtin": {}, "batching": {"use_transformers_continuous_batching": True}, "vllm": {"use_vllm": True}}
 
 
 def load(workload, auto_class, **settings):
     torch.manual_seed(0)
-    if workload.model is not None:
+    if isinstance(workload.model, str):
         return auto_class.from_pretrained(workload.model, dtype=torch.float32, **settings)
-    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
-    return auto_class.from_config(Qwen2Config(vocab_size=151_936, num_hidden_layers=2, **sizes, **settings))
+    sizes = {"vocab_size": 151_936, "num_key_value_heads": 2, "max_position_embeddings": 1024, **workload.model}
+    return auto_class.from_config(Qwen2Config(**sizes, **settings))
 
 
 def random_prompts(lengths):
@@ -70,7 +82,11 @@ def random_prompts(lengths):
 
 
 def load_tokenizer(workload):
-    tokenizer = AutoTokenizer.from_pretrained(workload.model or DISTILGPT2, padding_side="left")
+    if workload.gpu:
+        words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(20_000)}, unk_token="w0"))
+        return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w1", eos_token="w2", padding_side="left")
+    name = workload.model if isinstance(workload.model, str) else DISTILGPT2
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.add_special_tokens({"pad_token": "[PAD]"})  # not EOS, so that no response stops early
     return tokenizer
 
@@ -87,8 +103,8 @@ def trainer_inputs(workload, config_class, folder, updates, **settings):
         num_sample_generations=0,
         save_strategy="no",
         disable_tqdm=True,
-        use_cpu=DEVICE == "cpu",
-        bf16=DEVICE == "cuda",
+        use_cpu=not workload.gpu,
+        bf16=workload.gpu,
         **settings,
     )
     return {
@@ -104,13 +120,13 @@ def trainer_inputs(workload, config_class, folder, updates, **settings):
 
 
 def now():
-    if DEVICE == "cuda":
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
 def peak_gib():
-    if DEVICE == "cuda":
+    if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated() / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
@@ -118,17 +134,24 @@ def peak_gib():
 class TakingTurns(TrainerCallback):
     """Before each update, waits for a line on standard input. After it, prints a report."""
 
+    def __init__(self, inputs):
+        self.dtypes = set()
+        for role in ("model", "reward_model", "value_model"):
+            layer = next(module for name, module in inputs[role].named_modules() if name.endswith(("up_proj", "c_fc")))
+            layer.register_forward_hook(lambda _layer, _inputs, output, seen=self.dtypes: seen.add(str(output.dtype)))
+
     def on_train_begin(self, *args, **kwargs):
         self.report({})
 
     def report(self, figures):
+        figures["dtypes"] = sorted(self.dtypes)
         print(f"\n{REPORT}{json.dumps(figures)}", flush=True)
         if not sys.stdin.readline():
             sys.exit()
         self.start = now()
 
 
-def run_ours(workload, folder, updates):
+def run_ours(workload, folder, updates, engine):
     from hf_ppo_ext import PPOConfig, PPOTrainer
 
     class Turns(TakingTurns):
@@ -139,7 +162,8 @@ def run_ours(workload, folder, updates):
             phases = {"sample": logs["time/sample"], "score": logs["time/score"] + logs["time/appraise"]}
             self.report({"update": self.end - self.start, "peak": peak_gib()} | phases)
 
-    PPOTrainer(**trainer_inputs(workload, PPOConfig, folder, updates), callbacks=[Turns()]).train()
+    inputs = trainer_inputs(workload, PPOConfig, folder, updates, **ENGINES[engine])
+    PPOTrainer(**inputs, callbacks=[Turns(inputs)]).train()
 
 
 def run_trl(workload, folder, updates):
@@ -163,17 +187,23 @@ def run_trl(workload, folder, updates):
             phases = {"sample": sampled - self.start, "score": scored - sampled}
             self.report({"update": now() - self.start, "peak": peak_gib()} | phases)
 
+    inputs = trainer_inputs(workload, PPOConfig, folder, updates)
+    if workload.gpu:  # TRL 1.12 ignores bf16=True
+        for name in ("batch_generation", "forward", "get_reward"):
+            autocast = torch.autocast(inputs["args"].device.type, torch.bfloat16)
+            setattr(ppo_trainer, name, autocast(getattr(ppo_trainer, name)))
     note_the_end_of("batch_generation")
     note_the_end_of("masked_whiten")
-    PPOTrainer(**trainer_inputs(workload, PPOConfig, folder, updates), callbacks=[Turns()]).train()
+    PPOTrainer(**inputs, callbacks=[Turns(inputs)]).train()
 
 
 class Worker:
     """A trainer in a process of its own, with the folder `path` first on its import path."""
 
-    def __init__(self, workload, trainer, updates, path):
-        command = [sys.executable, __file__, workload, "--updates", str(updates), "--worker", trainer]
-        environment = os.environ | ALLOCATOR | ({"PYTHONPATH": path} if path else {})
+    def __init__(self, arguments, trainer, path):
+        command = [sys.executable, __file__, *arguments, "--worker", trainer]
+        paths = os.pathsep.join(filter(None, (path, os.environ.get("PYTHONPATH"))))
+        environment = os.environ | ALLOCATOR | {"PYTHONPATH": paths}
         self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.process = subprocess.Popen(command, env=environment, stdin=-1, stdout=-1, stderr=self.errors, text=True)
 
@@ -189,9 +219,9 @@ class Worker:
         return self.read_report()
 
 
-def measure(workload, rivals, updates):
+def measure(arguments, trainers, updates):
     """Each trainer's reports, without the first update's, which also allocates the optimizer's state."""
-    workers = {label: Worker(workload, kind, updates, path) for label, (kind, path) in rivals.items()}
+    workers = {label: Worker(arguments, kind, path) for label, (kind, path) in trainers.items()}
     for worker in workers.values():
         worker.read_report()
     rounds = [{label: worker.update() for label, worker in workers.items()} for _ in range(updates)]
@@ -204,46 +234,64 @@ def spread(numbers):
     return f"{statistics.median(numbers):.2f} ({min(numbers):.2f} to {max(numbers):.2f})"
 
 
-def compare(names, updates, rivals):
-    hardware = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    print(f"{hardware}. Seconds: the median and range of {updates - 1} updates after the first.\n")
-    print(f"workload  trainer   {'update':24} sample  score  peak GiB")
-    for name in names:
-        results = measure(name, {**rivals, "ours": ("ours", None)}, updates)
-        for label, reports in results.items():
-            sample, score = (statistics.median(report[phase] for report in reports) for phase in ("sample", "score"))
-            seconds = spread([report["update"] for report in reports])
-            print(f"{name:9} {label:9} {seconds:24} {sample:6.2f} {score:6.2f} {reports[-1]['peak']:9.2f}")
-        for label in rivals:
-            pairs = list(zip(results[label], results["ours"], strict=True))
-            speed_up = spread([theirs["update"] / ours["update"] for theirs, ours in pairs])
-            memory = pairs[-1][1]["peak"] / pairs[-1][0]["peak"]
-            print(f"{'':9} {speed_up} times as fast as {label}, in {memory:.2f} times the memory", flush=True)
+def compare(name, engine, rivals, options):
+    arguments = [name, f"--updates={options.updates}", *([f"--preload={options.preload}"] if options.preload else [])]
+    results = measure(arguments, {**rivals, engine: (engine, None)}, options.updates)
+    dtypes = {label: reports[-1]["dtypes"] for label, reports in results.items()}
+    if len({*map(tuple, dtypes.values())}) > 1:
+        sys.exit(f"The trainers compute in different precisions: {dtypes}")
+    for label, reports in results.items():
+        sample, score = (statistics.median(report[phase] for report in reports) for phase in ("sample", "score"))
+        seconds, peak = spread([report["update"] for report in reports]), reports[-1]["peak"]
+        print(f"{name:9} {label:9} {seconds:24} {sample:6.2f} {score:6.2f} {peak:9.2f}  {', '.join(dtypes[label])}")
+    for label in rivals:
+        pairs = list(zip(results[label], results[engine], strict=True))
+        speed_up = spread([theirs["update"] / ours["update"] for theirs, ours in pairs])
+        memory = pairs[-1][1]["peak"] / pairs[-1][0]["peak"]
+        print(f"{'':9} {speed_up} times as fast as {label}, in {memory:.2f} times the memory", flush=True)
 
 
 def main():
+    known = WORKLOADS | GPU_WORKLOADS
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; with --gpu, chat or tiny")
+    parser.add_argument("--gpu", action="store_true")
+    parser.add_argument(
+        "--engines", nargs="+", choices=ENGINES, help="default: builtin, and on CUDA all that are there"
+    )
     parser.add_argument("--updates", type=int, default=4)
     parser.add_argument("--trl_path", help="a folder made by: pip install --no-deps --target FOLDER trl==1.12.0")
     parser.add_argument("--no_trl", action="store_true", help="leave TRL out")
     parser.add_argument("--baseline", help="another checkout of this package to compare with")
-    parser.add_argument("--worker", choices=["ours", "trl"], help=argparse.SUPPRESS)
+    parser.add_argument("--preload", help="a module for each process to import first, such as a device's plug-in")
+    parser.add_argument("--worker", choices=[*ENGINES, "trl"], help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if set(options.workloads) - set(WORKLOADS) or options.updates < 2:
-        parser.error(f"Choose from {', '.join(WORKLOADS)}, and at least 2 updates.")
+    allowed = known if options.worker else GPU_WORKLOADS if options.gpu else WORKLOADS
+    if set(options.workloads) - set(allowed) or options.updates < 2:
+        parser.error(f"Choose from {', '.join(allowed)}, and at least 2 updates.")
+    on_cuda = options.gpu and torch.cuda.is_available()
+    if options.gpu and not (on_cuda or options.preload):
+        parser.error("--gpu needs CUDA.")
     with tempfile.TemporaryDirectory() as folder:
         if options.worker:
-            run = run_ours if options.worker == "ours" else run_trl
-            run(WORKLOADS[options.workloads[0]], folder, options.updates)
+            if options.preload:
+                importlib.import_module(options.preload)
+            run = run_trl if options.worker == "trl" else functools.partial(run_ours, engine=options.worker)
+            run(known[options.workloads[0]], folder, options.updates)
             return
-        rivals = {"baseline": ("ours", options.baseline)} if options.baseline else {}
+        rivals = {"baseline": ("builtin", options.baseline)} if options.baseline else {}
         if not options.no_trl:
             rivals["TRL 1.12"] = "trl", options.trl_path or folder
             if options.trl_path is None:
                 install = ["install", "-q", "--no-deps", "--target", folder, "trl==1.12.0"]
                 subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-        compare(options.workloads or list(WORKLOADS), options.updates, rivals)
+        installed = [engine for engine in ENGINES if engine != "vllm" or importlib.util.find_spec("vllm")]
+        hardware = torch.cuda.get_device_name() if on_cuda else f"{torch.get_num_threads()} CPU threads"
+        print(f"{hardware}. Seconds: the median and range of {options.updates - 1} updates after the first.\n")
+        print(f"workload  trainer   {'update':24} sample  score  peak GiB")
+        for name in options.workloads or (["chat"] if options.gpu else WORKLOADS):
+            for engine in options.engines or (installed if on_cuda else ["builtin"]):
+                compare(name, engine, rivals, options)
 
 
 if __name__ == "__main__":

@@ -19,9 +19,9 @@ import benchmark
 import psutil
 import pyarrow
 import torch
-from benchmark import DEVICE, DISTILGPT2, RAGGED, Workload, now
+from benchmark import DISTILGPT2, RAGGED, Workload, now
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, GenerationConfig, TrainerCallback
+from transformers import TrainerCallback
 
 from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PPOConfig, PPOTrainer
 
@@ -109,44 +109,13 @@ def shared(folder, is_shared):
 
 def engines(folder, engine):
     """Sampling alone, for the prompts of the `ragged` workload."""
-    workload = benchmark.WORKLOADS["ragged"]
-    model = benchmark.load(workload, AutoModelForCausalLM).to(DEVICE)
-    prompts = list(benchmark.random_prompts(RAGGED)["input_ids"])
-    tokenizer = benchmark.load_tokenizer(workload)
-    settings = {
-        "max_new_tokens": workload.response,
-        "do_sample": True,
-        "temperature": 0.7,
-        "top_k": 0,
-        "pad_token_id": 0,
-    }
-    model.generation_config = GenerationConfig()
-    if engine == "ours":
-        args = PPOConfig(folder, response_length=workload.response, kl_coef=0.0, bf16=False)
-        trainer = PPOTrainer(args, tokenizer, model)
-    tokenizer.pad_token = tokenizer.pad_token if engine == "ours" else tokenizer.eos_token
-    padded = tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(DEVICE)
-    run = {
-        "ours": lambda: trainer.generate(prompts),
-        "generate": lambda: model.generate(**padded, **settings),
-        "static cache": lambda: model.generate(**padded, **settings, cache_implementation="static"),
-        "continuous batching": lambda: continuous(model, prompts, settings),
-    }[engine]
-    times = []
+    inputs = benchmark.trainer_inputs(benchmark.WORKLOADS["ragged"], PPOConfig, folder, 1, **benchmark.ENGINES[engine])
+    trainer, times = PPOTrainer(**inputs), []
     for _ in range(2):
         start = now()
-        run()
+        trainer.generate(list(inputs["train_dataset"]["input_ids"]))
         times.append(now() - start)
     return {"seconds": min(times)}
-
-
-def continuous(model, prompts, settings):
-    from transformers import ContinuousBatchingConfig
-
-    memory = ContinuousBatchingConfig(num_blocks=32, max_batch_tokens=256)
-    results = model.generate_batch(prompts, GenerationConfig(**settings, eos_token_id=-1), memory, progress_bar=False)
-    if sum(len(result.generated_tokens) for result in results.values()) != len(prompts) * settings["max_new_tokens"]:
-        raise RuntimeError("generate_batch did not produce every token.")
 
 
 MEASUREMENTS = {
@@ -155,7 +124,7 @@ MEASUREMENTS = {
     long_run: [200],
     large_dataset: [1_000_000],
     shared: [False, True],
-    engines: ["ours", "generate", "static cache", "continuous batching"],
+    engines: ["builtin", "batching"],
 }
 
 

@@ -1,4 +1,4 @@
-"""Teach FLAN-T5, an encoder-decoder, to answer in about twelve different words, by LoRA and a rule.
+"""Teach FLAN-T5, an encoder-decoder, to answer in six words or so, by LoRA and a rule.
 
 python examples/seq2seq.py
 python examples/seq2seq.py --prompts my_prompts.jsonl
@@ -11,13 +11,13 @@ from peft import LoraConfig
 
 from hf_ppo_ext import Critic, PPOConfig, PPOTrainer
 
-WORDS = 12
+WORDS = 6
 TOPICS = ("bread", "a bicycle", "the moon", "a library", "rain", "a piano", "a volcano", "tea", "a map", "winter")
 QUESTIONS = ("What is {}?", "Describe {}.", "Tell me about {}.", "Why do people like {}?", "Explain {} to a child.")
 
 
 def full_answer(completions, **kwargs):
-    """1 for twelve different words, falling to 0 for none."""
+    """1 for six different words, falling to 0 for none and for twelve."""
     return [max(0.0, 1 - abs(len(set(text.lower().split())) - WORDS) / WORDS) for text in completions]
 
 
@@ -25,7 +25,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output_dir", default="outputs/seq2seq")
     parser.add_argument("--prompts", help="a JSON Lines file with a `prompt` in each line")
-    parser.add_argument("--updates", type=int, default=20)
+    parser.add_argument("--updates", type=int, default=24)
     options = parser.parse_args()
 
     built_in = [{"prompt": question.format(topic)} for topic in TOPICS for question in QUESTIONS]
@@ -37,10 +37,10 @@ def main():
         per_device_train_batch_size=8,
         gradient_accumulation_steps=2,
         per_device_eval_batch_size=48,
-        max_prompt_length=96,
-        response_length=24,
+        max_prompt_length=64,
+        response_length=16,
         num_ppo_epochs=1,
-        learning_rate=2e-3,
+        learning_rate=4e-3,
         kl_coef=0.005,
         num_sample_generations=0,
         save_strategy="no",

@@ -32,7 +32,12 @@ def _has_native_bf16() -> bool:
 class OnPolicyConfig(TrainingArguments):
     """`TrainingArguments` plus rollouts and their schedule. Every `*_steps` counts updates, one per rollout."""
 
-    _VALID_DICT_FIELDS = (*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs", "chat_template_kwargs")
+    _VALID_DICT_FIELDS = (
+        *TrainingArguments._VALID_DICT_FIELDS,
+        "model_init_kwargs",
+        "chat_template_kwargs",
+        "transformers_continuous_batching_config",
+    )
 
     # TrainingArguments fields with other defaults
     learning_rate: float = setting(3e-6, "The initial learning rate.")
@@ -61,6 +66,31 @@ class OnPolicyConfig(TrainingArguments):
     temperature: float = setting(0.7, "The temperature of sampling, and of every log-probability.")
     missing_eos_penalty: float | None = setting(None, "Subtracted from the score of a response that did not stop.")
     ds3_gather_for_generation: bool = setting(True, "Under ZeRO-3, hold the whole policy on each device to sample.")
+
+    # Memory
+    local_rollout_sampling_batch_size: int | None = setting(
+        None,
+        "Episodes that a process samples at a time. Default: `local_rollout_forward_batch_size`, or an engine's own.",
+    )
+    max_tokens_per_micro_batch: int | None = setting(None, "The most tokens in a training or scoring pass.")
+    fsdp_gather_for_generation: bool = setting(False, "Under FSDP2, hold the whole policy on each device to sample.")
+
+    # Engines
+    use_transformers_continuous_batching: bool = setting(False, "Sample with transformers' `generate_batch`.")
+    transformers_continuous_batching_config: dict | str | None = setting(None, "Its `ContinuousBatchingConfig`.")
+    use_vllm: bool = setting(False, "Sample with vLLM.")
+    vllm_mode: Literal["colocate", "server"] = setting("colocate", "Whether vLLM runs in each process or on a server.")
+    vllm_importance_sampling_correction: bool = setting(True, "Weigh the loss of either engine's samples by its gap.")
+    vllm_model_impl: str = setting("vllm", "Colocated: whose model code vLLM runs, `vllm` or `transformers`.")
+    vllm_gpu_memory_utilization: float = setting(0.3, "Colocated: vLLM's share of the device's memory.")
+    vllm_max_model_length: int | None = setting(None, "Colocated: the most tokens in a prompt and its response.")
+    vllm_enable_sleep_mode: bool = setting(False, "Colocated: free vLLM's memory between rollouts.")
+    vllm_tensor_parallel_size: int = setting(1, "Colocated: how many processes share one copy of the model.")
+    vllm_server_base_url: str | None = setting(None, "The server's address. Wins over its host and port.")
+    vllm_server_host: str = setting("0.0.0.0", "The server's host.")
+    vllm_server_port: int = setting(8000, "The server's port.")
+    vllm_server_timeout: float = setting(240.0, "Seconds to wait for the server to come up.")
+    vllm_group_port: int = setting(51216, "The port on which weights are sent to the server.")
 
     # Sampled completions
     num_sample_generations: int = setting(10, "Show completions about this many times in a run. 0 is never.")
@@ -111,6 +141,7 @@ class OnPolicyConfig(TrainingArguments):
         self._resolve_completions_schedule()
         self._derived: dict[str, int | None] = {}
         checks.check_rollout_settings(self)
+        checks.check_engine_settings(self)
         checks.warn_of_hand_set_sizes(self, self._batch_sizes())
 
     def _resolve_completions_schedule(self) -> None:
@@ -219,7 +250,7 @@ class PPOConfig(OnPolicyConfig):
     )
     max_approx_kl: float | None = setting(None, "End an update after the first step whose approximate KL is above.")
     importance_weight_cap: float | None = setting(
-        None, "With `rollout_func`, weigh the policy loss by policy / sampler probability, capped at this."
+        None, "Weigh the policy loss by policy / sampler probability, capped at this. Default with an engine: 2."
     )
 
     # Critic
@@ -234,3 +265,8 @@ class PPOConfig(OnPolicyConfig):
         if isinstance(self.reward_label, str):
             self.reward_label = [self.reward_label]
         checks.check_ppo_settings(self)
+
+    @property
+    def _importance_weight_cap(self) -> float | None:
+        has_engine = self.use_vllm or self.use_transformers_continuous_batching
+        return self.importance_weight_cap or (2.0 if has_engine and self.vllm_importance_sampling_correction else None)

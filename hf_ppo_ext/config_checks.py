@@ -65,7 +65,6 @@ UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "label_smoothing_factor": (0, "PPO has no labels"),
     "neftune_noise_alpha": (None, "noise would make training disagree with sampling"),
     "prediction_loss_only": (False, NO_PREDICTIONS),
-    "use_liger_kernel": (False, "the vocabulary head is already computed in tiles"),
 }
 
 
@@ -107,6 +106,13 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps num_mini_batches "
         "local_rollout_forward_batch_size response_length total_episodes max_prompt_length num_ppo_epochs kl_horizon",
     ),
+    (
+        "a whole number of at least 1",
+        lambda x: is_count(x) and x > 0,
+        "local_rollout_sampling_batch_size max_tokens_per_micro_batch vllm_max_model_length vllm_tensor_parallel_size",
+    ),
+    ("above 0 and at most 1", lambda x: 0 < x <= 1, "vllm_gpu_memory_utilization"),
+    ("colocate or server", lambda x: x in ("colocate", "server"), "vllm_mode"),
     ("a whole number", is_count, "num_sample_generations num_completions_to_print value_warmup_steps"),
     ("one or more token ids", are_ids, "stop_token_id"),
     ("a list of texts that are not empty", lambda x: all(isinstance(text, str) and text for text in x), "stop_strings"),
@@ -157,7 +163,34 @@ def check_rollout_settings(config: Any) -> None:
         raise ValueError("generate_completions_strategy='epoch' takes no generate_completions_steps. Remove one.")
 
 
+def check_engine_settings(config: Any) -> None:
+    vllm, batching = config.use_vllm, config.use_transformers_continuous_batching
+    if vllm and batching:
+        raise ValueError("use_vllm and use_transformers_continuous_batching are both set. Keep one engine.")
+    colocated = (
+        "model_impl",
+        "gpu_memory_utilization",
+        "max_model_length",
+        "enable_sleep_mode",
+        "tensor_parallel_size",
+    )
+    served = ("server_base_url", "server_host", "server_port", "server_timeout", "group_port")
+    needs = {
+        "vllm_mode": (vllm, "use_vllm=True"),
+        "vllm_importance_sampling_correction": (vllm or batching, "use_vllm=True or continuous batching"),
+        "transformers_continuous_batching_config": (batching, "use_transformers_continuous_batching=True"),
+    }
+    for mode, names in (("colocate", colocated), ("server", served)):
+        need = vllm and config.vllm_mode == mode, f"use_vllm=True and vllm_mode={mode!r}"
+        needs |= {f"vllm_{name}": need for name in names}
+    for name, (acts, condition) in needs.items():
+        if not acts and getattr(config, name) != getattr(type(config), name):
+            raise ValueError(f"{name} acts only with {condition}. Set that, or remove it.")
+
+
 def check_ppo_settings(config: Any) -> None:
+    if config.importance_weight_cap is not None and not config.vllm_importance_sampling_correction:
+        raise ValueError("importance_weight_cap contradicts vllm_importance_sampling_correction=False. Remove one.")
     if config.kl_target is not None and config.kl_coef == 0:
         raise ValueError("kl_target scales kl_coef, which cannot leave 0. Set kl_coef above 0.")
     if config.kl_target is None and config.kl_horizon != type(config).kl_horizon:

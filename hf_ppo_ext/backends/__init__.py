@@ -21,11 +21,6 @@ def choose_backend(accelerator: Accelerator, args: PPOConfig, models: list[Model
         raise ValueError("Tensor, context and sequence parallelism are not supported. Use FSDP2 or ZeRO-3.")
     if any(getattr(model, "is_distributed_loading_by_transformers", False) for model in models):
         raise ValueError("Models sharded at load time are not supported. Load them plainly, and use FSDP2 or ZeRO-3.")
-    if args.n_gpu > 1:
-        raise ValueError(
-            f"One process sees {args.n_gpu} GPUs, and DataParallel is not supported. "
-            "Start one process per GPU with `accelerate launch`, or set CUDA_VISIBLE_DEVICES=0."
-        )
     kind = accelerator.distributed_type
     if kind in (DistributedType.XLA, DistributedType.MEGATRON_LM):
         raise ValueError(f"{kind.value} is not supported. Use DDP, FSDP2 or DeepSpeed.")
@@ -34,6 +29,8 @@ def choose_backend(accelerator: Accelerator, args: PPOConfig, models: list[Model
         raise ValueError("FSDP is set, but accelerate does not shard on this device or with one process. Remove it.")
     if args.deepspeed_plugin is not None and kind != DistributedType.DEEPSPEED:
         raise ValueError("DeepSpeed is set but not active. Start the script with `accelerate launch` or `torchrun`.")
+    if args.fsdp_gather_for_generation and kind != DistributedType.FSDP:
+        raise ValueError("fsdp_gather_for_generation acts only under FSDP2. Remove it.")
     backend = {DistributedType.FSDP: FSDP2, DistributedType.DEEPSPEED: DeepSpeed}.get(kind, Backend)(accelerator, args)
     if backend.sharded and any(map(is_quantized, models)):
         raise ValueError("Quantized models cannot be sharded. Use DDP or ZeRO-2, or load them unquantized.")

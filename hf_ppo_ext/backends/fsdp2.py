@@ -1,7 +1,8 @@
 """FSDP2: weights, gradients and optimizer state are sharded."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from .replicated import Backend, FrozenRoot
 class FSDP2(Backend):
     name = "fsdp2"
     sharded = True
+    holds_policy = False
 
     def __init__(self, accelerator: Accelerator, args: PPOConfig) -> None:
         super().__init__(accelerator, args)
@@ -52,10 +54,24 @@ class FSDP2(Backend):
         results: list[Result] = []  # kept from the root's hooks, which cast what it returns
         root = self.roots[model]
         root(work=lambda: results.append(work()))
-        for module in root.modules():  # without a backward pass, some units would stay gathered
-            if isinstance(module, FSDPModule):
-                module.reshard()
+        if not self.holds_policy:
+            _reshard(root)
         return results[0]
+
+    @contextmanager
+    def sampling(self, policy: Model) -> Iterator[None]:
+        gathers = self.args.fsdp_gather_for_generation
+        layers = [module for module in policy.modules() if gathers and isinstance(module, FSDPModule)]
+        for layer in layers:
+            layer.set_reshard_after_forward(False, recurse=False)
+        self.holds_policy = gathers
+        try:
+            yield
+        finally:
+            self.holds_policy = False
+            for layer in layers:
+                layer.set_reshard_after_forward(bool(self.plugin.reshard_after_forward), recurse=False)
+            _reshard(self.roots[policy])
 
     def save_optimizer(self, folder: Path, model: Model, optimizer: Any) -> None:
         """Each process writes its shard. torch's own formats need a state for every weight, which warm-up lacks."""
@@ -76,3 +92,10 @@ class FSDP2(Backend):
                     state[name] = torch.zeros_like(weights[index], dtype=value.dtype)
                     state[name].to_local().copy_(value)
         optimizer.load_state_dict(saved)
+
+
+def _reshard(root: nn.Module) -> None:
+    """Free what is gathered. Without a backward pass, some units would stay so."""
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..config import PPOConfig
 from ..distributed.ranks import Ranks
 from ..forward.runner import Result, Runner
+from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model, block_names, is_quantized
 
 
@@ -22,13 +23,18 @@ class Backend(Runner):
     name = "replicated"
 
     def __init__(self, accelerator: Accelerator, args: PPOConfig) -> None:
-        super().__init__(args.local_rollout_forward_batch_size)
+        super().__init__(args.local_rollout_forward_batch_size, args.max_tokens_per_micro_batch)
         self.accelerator = accelerator
         self.args = args
         self.ranks = Ranks.current(writes=args.should_save)
 
     def autocast(self) -> AbstractContextManager:
         return self.accelerator.autocast()
+
+    def compute_dtype(self, model: Model) -> torch.dtype:
+        """Return the dtype that the model's products run in."""
+        mixed = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.accelerator.mixed_precision)
+        return mixed or adapter_for(model).backbone.dtype
 
     def most(self, count: int) -> int:
         return int(self.ranks.max(count)) if self.sharded else count

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
 import yaml
 from datasets import load_dataset
 from trl import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_quantization_config
@@ -19,6 +18,7 @@ from ..config_checks import refuse_old_keywords
 from ..modeling.loading import find_tokenizer, load_classifier, load_policy
 from ..modeling.precision import trains_in_half_precision
 from ..trainer.ppo import PPOTrainer
+from ..trainer.precision import mixed_dtype
 from .prompt_files import SUFFIXES, RowStream, read_prompt_file
 
 SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods")
@@ -69,6 +69,7 @@ class _Parser(TrlParser):
 
 def parse(arguments: list[str]) -> tuple[JobArguments, JobConfig, ModelConfig]:
     parser = _Parser((JobArguments, JobConfig, ModelConfig), prog="hf-ppo train", allow_abbrev=False)
+    parser.set_defaults(dtype=None)  # trl's float32 would look like the user's choice
     arguments = [
         part for word in arguments for part in (word.split("=", 1) if word.startswith("--config=") else [word])
     ]
@@ -144,9 +145,8 @@ def run(arguments: list[str]) -> None:
         train_dataset = load_prompts(job.dataset_name, job.dataset_train_split, job, args.dataset_num_proc)
         eval_dataset = load_held_out(job, args)
 
-    dtype = model.dtype if model.dtype in ("auto", None) else getattr(torch, model.dtype)
     source = {"revision": model.model_revision, "trust_remote_code": job.trust_remote_code}
-    loading = {"dtype": dtype, "attn_implementation": model.attn_implementation}
+    loading = {"attn_implementation": model.attn_implementation} | ({"dtype": model.dtype} if model.dtype else {})
     if (quantization := get_quantization_config(model)) is not None:
         loading_policy = {**loading, "quantization_config": quantization, "device_map": {"": args.device}}
     else:
@@ -154,12 +154,15 @@ def run(arguments: list[str]) -> None:
     extra, args.model_init_kwargs = args.model_init_kwargs, None
     critic = None
     if job.value_model_path:
-        critic = load_classifier(job.value_model_path, "critic", new_head=True, **loading)
+        critic = load_classifier(job.value_model_path, "critic", new_head=True, **{"dtype": "float32", **loading})
     value_adapter = None
     if job.value_use_peft:
         value_adapter = get_peft_config(ModelConfig(**{**vars(model), "use_peft": True, "lora_task_type": "SEQ_CLS"}))
-    policy = load_policy(policy_name, **{**source, **loading_policy, **(extra if isinstance(extra, dict) else {})})
-    adapter = get_peft_config(model)
+    adapter, keywords = (
+        get_peft_config(model),
+        {**source, **loading_policy, **(extra if isinstance(extra, dict) else {})},
+    )
+    policy = load_policy(policy_name, adapted=adapter is not None, base_dtype=mixed_dtype(args), **keywords)
     if adapter is None and trains_in_half_precision(policy):  # which only an explicit dtype brings about
         args.keep_model_dtype = True
     trainer = PPOTrainer(

@@ -26,12 +26,12 @@ class Ranks:
         return cls(index, distributed.get_world_size(), index == 0 if writes is None else writes)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        return self._reduce(tensor, "SUM")
+        return self.reduce(tensor, "SUM")
 
     def max(self, number: float) -> float:
-        return self._reduce(torch.tensor(float(number)), "MAX").item()
+        return self.reduce(torch.tensor(float(number)), "MAX").item()
 
-    def _reduce(self, tensor: Tensor, operation: str) -> Tensor:
+    def reduce(self, tensor: Tensor, operation: str) -> Tensor:
         if self.size == 1:
             return tensor
         reduced = tensor.to(PartialState().device, copy=True)

@@ -1,22 +1,30 @@
 """Attention over one row of packed sequences, with no mask between them."""
 
 import copy
+import inspect
+import itertools
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import varlen
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ..modeling.parts import compute_dtype
+
 PACKED = "hf_ppo_ext_packed"
+# The first releases of varlen_attn took no scale, window or grouped heads.
+HAS_VARLEN = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 
 
 def packed_config(config: Any) -> Any:
     """Return a config under which an attention layer calls `packed_attention`."""
     packed = copy.copy(config)
-    packed.own_attention, packed._attn_implementation_internal = config._attn_implementation, PACKED
+    packed.own_config, packed._attn_implementation_internal = config, PACKED
     return packed
 
 
@@ -26,24 +34,73 @@ def lengths_mask(lengths: Sequence[int]) -> Tensor:
 
 
 @torch.compiler.disable
-def packed_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> tuple:
-    """Apply the model's own attention to each sequence of a `lengths_mask`. With another mask, pass the call on."""
-    kind = module.config.own_attention
-    attend = ALL_ATTENTION_FUNCTIONS.get(kind) or sys.modules[type(module).__module__].eager_attention_forward
-    if mask is None or mask.ndim != 4 or mask.dtype != torch.long:
-        if mask is not None and mask.shape[1:3] == (1, 1) and mask.dtype == torch.bool:  # one new token for each row
-            window = slice(-(kwargs.get("sliding_window") or 0), None)
-            key, value, mask = key[:, :, window], value[:, :, window], mask[..., window]
-            mask = _additive(mask, query.dtype) if kind == "eager" else mask
-        return attend(module, query, key, value, mask, **kwargs)
-    outputs, lengths = [], mask.flatten().tolist()
-    for length, *states in zip(lengths, *(part.split(lengths, dim=2) for part in (query, key, value)), strict=True):
-        window, mask = kwargs.get("sliding_window") or length, None
-        if kind == "eager" or window < length:
-            visible = query.new_ones(1, 1, length, length, dtype=torch.bool).tril().triu(1 - window)
+def packed_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> tuple:
+    """Attend as the model would to each sequence alone, given a `lengths_mask`.
+
+    A boolean `[rows, 1, 1, keys]` mask is a step of our decoding loop. Any other call is only passed on.
+    """
+    kind, window = module.config.own_config._attn_implementation, options.get("sliding_window")
+    is_ours = mask is not None and mask.shape[1:3] == (1, 1) and mask.ndim == 4
+    if is_ours and mask.dtype == torch.long:
+        return _attend_packed(kind, module, (query, key, value), tuple(mask.flatten().tolist()), options), None
+    if is_ours and mask.dtype == torch.bool:
+        if "flash" in kind:  # to drop the padding, it would wait for the device in every layer
+            kind = "eager" if options.get("softcap") else "sdpa"
+        seen = slice(-(window or 0), None)
+        key, value, mask = key[:, :, seen], value[:, :, seen], mask[..., seen]
+        mask = _additive(mask, query.dtype) if kind == "eager" else mask
+    return _attend(kind, module, (query, key, value), mask, options), None
+
+
+def _attend_packed(
+    kind: str, module: Any, states: Sequence[Tensor], lengths: tuple[int, ...], options: dict[str, Any]
+) -> Tensor:
+    query, window, longest = states[0], options.get("sliding_window"), max(lengths)
+    if "flash" in kind:
+        starts = _cumulative(lengths, query.device)
+        bounds = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": longest, "max_length_k": longest}
+        return _attend(kind, module, states, None, options | bounds)
+    if kind == "sdpa" and takes_varlen(query.device, dtype := compute_dtype(query), query.shape[-1]):
+        starts = _cumulative(lengths, query.device)
+        flat: Any = [part[0].transpose(0, 1).to(dtype) for part in states]
+        settings: Any = {"scale": options.get("scaling"), "window_size": ((window or 0) - 1, 0), "enable_gqa": True}
+        output: Any = varlen.varlen_attn(flat[0], flat[1], flat[2], starts, starts, longest, longest, **settings)
+        return output[None]
+    runs = [(length, len(list(equal))) for length, equal in itertools.groupby(lengths)]  # each is one batch
+    outputs, sizes = [], [length * count for length, count in runs]
+    for (length, count), *parts in zip(runs, *(part.split(sizes, dim=2) for part in states), strict=True):
+        mask = None
+        if kind == "eager" or (window or length) < length:
+            visible = query.new_ones(1, 1, length, length, dtype=torch.bool).tril().triu(1 - (window or length))
             mask = _additive(visible, query.dtype)
-        outputs.append(attend(module, *states, mask, **kwargs)[0])
-    return torch.cat(outputs, dim=1), None
+        batch = [part.squeeze(0).unflatten(1, (count, length)).transpose(0, 1) for part in parts]
+        outputs.append(_attend(kind, module, batch, mask, options).flatten(0, 1))
+    return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None]
+
+
+def takes_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Tell whether torch's `varlen_attn`, which is FlashAttention 2, can run on such heads."""
+    fits = HAS_VARLEN and dtype in (torch.float16, torch.bfloat16) and head_size % 8 == 0 and head_size <= 128
+    return (
+        fits
+        and device.type == "cuda"
+        and torch.version.hip is None
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
+def _attend(kind: str, module: Any, states: Sequence[Tensor], mask: Tensor | None, options: dict[str, Any]) -> Tensor:
+    attend = ALL_ATTENTION_FUNCTIONS.get(kind) or sys.modules[type(module).__module__].eager_attention_forward
+    packed, module.config = module.config, module.config.own_config  # flash attention finds its kernel there
+    try:
+        return attend(module, *states, mask, **options)[0]
+    finally:
+        module.config = packed
+
+
+@lru_cache(maxsize=1)  # every layer asks
+def _cumulative(lengths: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 
 
 def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,7 +14,6 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from ..distributed.tensors import is_partitioned
-from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model, overriding
 
 # Reading the weights costs a pass as much as about 80 tokens do. Beyond this, that is too little to matter.
@@ -48,10 +47,9 @@ def fused_gelu(hidden: Tensor) -> Tensor:
     return functional.gelu(hidden, approximate="tanh")
 
 
-def tokens_to_fill(models: Sequence[Model], batch_size: int, longest: int) -> int:
-    """Return how many tokens a micro-batch may be filled to: as many as it would hold with padding, or 0."""
-    fills = all(adapter_for(model).is_fast for model in models)
-    return min(batch_size * longest, MAX_FILLED_TOKENS) if fills else 0
+def tokens_to_fill(batch_size: int, longest: int) -> int:
+    """Return how many tokens a packed micro-batch may be filled to: as many as it would hold with padding."""
+    return min(batch_size * longest, MAX_FILLED_TOKENS)
 
 
 @contextmanager

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..modeling.adapter import adapter_for
 from ..modeling.longrope import split_at_switch
 from ..modeling.parts import Model
 from ..types import TokenSequence
-from .attention import lengths_mask
+from .attention import lengths_mask, takes_varlen
 
 
 class PackedBatch:
@@ -73,3 +73,23 @@ def embeddable(sequence: TokenSequence, size: int | None) -> TokenSequence:
 def pick(per_position: Tensor, index: Tensor) -> Tensor:
     """Select from a `[rows, width, features]` output, by index in the flattened positions."""
     return per_position.flatten(0, 1).index_select(0, index.to(per_position.device))
+
+
+def describe_path(model: Model, dtype: torch.dtype, device: torch.device) -> str:
+    """Say how passes of the model are laid out and attend, and why, when they compute in `dtype`."""
+    adapter = adapter_for(model)
+    if not adapter.is_fast:
+        return f"padded batches, since {adapter.why_not_fast}"
+    config, kind = adapter.config, adapter.config._attn_implementation
+    if "flash" in kind:
+        return f"one padding-free row, with {kind}"
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    if kind == "sdpa" and takes_varlen(device, dtype, head_size):
+        return "one padding-free row, with torch's varlen_attn"
+    return f"one padding-free row, with {kind} attention sequence by sequence, since no kernel for packed rows applies"
+
+
+def is_packed(model: nn.Module) -> bool:
+    """Tell whether passes of the model have no padding. For the wrapper of policy and critic, those of both."""
+    parts = getattr(model, "networks", [model])
+    return all(adapter_for(part).is_fast for part in parts)

@@ -12,6 +12,7 @@ from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model, base_of
 from ..types import TokenOutputs, TokenSequence
 from . import vocabulary_head
+from .logits import fp32_logits
 from .packing import PackedBatch, pick
 
 
@@ -39,7 +40,7 @@ def forward_policy(
             pick(hidden, packed.logprob_index), head, packed.targets, scale / temperature, cap
         )
     else:
-        with _asking_for_router_logits(adapter.backbone, with_router) as recorded:
+        with fp32_logits(policy), _asking_for_router_logits(adapter.backbone, with_router) as recorded:
             inputs = {**packed.inputs, "use_cache": False, "output_hidden_states": value_head is not None}
             logits, output = logits_at(policy, packed.logprob_index, inputs)
         logprobs, entropy = vocabulary_head.from_logits(logits, packed.targets, 1 / temperature)

@@ -1,9 +1,10 @@
 """Passes without gradients over any number of sequences, in batches of similar length."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from ..modeling.parts import Model
 from ..types import TokenSequence
 from .modes import ppo_mode
+from .packing import is_packed
 from .passes import forward_policy
 
 Item = TypeVar("Item")
@@ -19,18 +21,36 @@ Result = TypeVar("Result")
 FILLER = TokenSequence([0, 0], [0], [0], 1)
 
 
-def batches_by_length(lengths: Sequence[int], batch_size: int, fill: int = 0) -> list[list[int]]:
-    """Group indices, the longest first. A batch exceeds `batch_size` only while it stays within `fill` tokens."""
-    batches: list[list[int]] = []
-    tokens = 0
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        tokens += lengths[index]
-        if batches and (len(batches[-1]) < batch_size or tokens <= fill):
-            batches[-1].append(index)
-        else:
-            batches.append([index])
-            tokens = lengths[index]
-    return batches
+class BatchLimits(NamedTuple):
+    """How much one pass may hold.
+
+    Attributes:
+        sequences: The most sequences.
+        tokens: The most tokens, padding included. A longer sequence has a pass to itself.
+        fill: More than `sequences` may share a pass while they stay within this many tokens.
+    """
+
+    sequences: int
+    tokens: int | None = None
+    fill: int = 0
+
+    def split(self, lengths: Sequence[int], *, padded: bool) -> list[list[int]]:
+        """Group the indices of `lengths` into batches, the longest first."""
+        batches: list[list[int]] = []
+        tokens = 0
+        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+            tokens += lengths[batches[-1][0] if padded and batches else index]
+            has_place = batches and (len(batches[-1]) < self.sequences or tokens <= self.fill)
+            if has_place and tokens <= (self.tokens or tokens):
+                batches[-1].append(index)
+            else:
+                batches.append([index])
+                tokens = lengths[index]
+        if self.tokens and max(lengths, default=0) > self.tokens:
+            warnings.warn(
+                f"A sequence is longer than max_tokens_per_micro_batch={self.tokens}, and runs alone.", stacklevel=1
+            )
+        return batches
 
 
 class Runner:
@@ -38,8 +58,8 @@ class Runner:
 
     sharded = False
 
-    def __init__(self, batch_size: int) -> None:
-        self.batch_size = batch_size
+    def __init__(self, batch_size: int, max_tokens: int | None = None) -> None:
+        self.limits = BatchLimits(batch_size, max_tokens)
 
     def autocast(self) -> AbstractContextManager:
         return nullcontext()
@@ -63,9 +83,10 @@ class Runner:
         items: Sequence[Item],
         lengths: Sequence[int],
         filler: Item,
+        limits: BatchLimits | None = None,
     ) -> list[Result]:
         """Do `work` on batches of `items`, and return one result for each. `filler` is an item for idle processes."""
-        batches = batches_by_length(lengths, self.batch_size)
+        batches = (limits or self.limits).split(lengths, padded=not is_packed(model))
         fillers = self.most(len(batches)) - len(batches)
         results: dict[int, Result] = {}
         with torch.no_grad(), ppo_mode(model):
@@ -83,7 +104,8 @@ class Runner:
         def work(batch: list[TokenSequence]) -> Sequence[Tensor]:
             return forward(batch).cpu().split([len(sequence.values_at) for sequence in batch])
 
-        return self.map(model, work, sequences, [sequence.length for sequence in sequences], FILLER)
+        with self.autocast():
+            return self.map(model, work, sequences, [sequence.length for sequence in sequences], FILLER)
 
     def logprobs(self, policy: Model, sequences: Sequence[TokenSequence], temperature: float) -> list[Tensor]:
         """Return the log-probabilities at each sequence's `logprobs_at`, on the CPU."""

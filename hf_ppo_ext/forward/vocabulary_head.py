@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+
+from .logits import fp32_product, operand_dtype
 
 # Logits in a tile. On a CPU a tile should stay in cache; an accelerator wants few, large kernels.
 CPU_TILE = 2**18
@@ -37,9 +38,9 @@ class _Logits:
     def compute(self, tile: slice) -> Tensor:
         if self.weight is None:
             return self.inputs[:, tile].float().clamp(min=LOWEST_LOGIT).mul_(self.scale)
-        dtype = self.inputs.dtype
-        bias = None if self.bias is None else self.bias[tile].to(dtype)
-        logits = functional.linear(self.inputs, self.weight[tile].to(dtype), bias).float()
+        logits = fp32_product(self.inputs, self.weight[tile].to(self.inputs.dtype))
+        if self.bias is not None:
+            logits += self.bias[tile]
         if self.cap is not None:
             logits.div_(self.cap).tanh_().mul_(self.cap)
         return logits.mul_(self.scale)
@@ -128,8 +129,7 @@ def from_hidden_states(
     hidden: Tensor, head: torch.nn.Linear, targets: Tensor, scale: float, cap: float | None
 ) -> tuple[Tensor, Tensor]:
     """Compute the targets' log-probabilities and the entropy, `[tokens]` each, without holding all logits."""
-    device = head.weight.device
-    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else head.weight.dtype
+    device, dtype = head.weight.device, operand_dtype(head.weight)
     return _TiledLogSoftmax.apply(
         hidden.to(device, dtype), head.weight, head.bias, targets.to(device), scale, cap, torch.is_grad_enabled()
     )

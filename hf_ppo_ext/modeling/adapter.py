@@ -102,11 +102,17 @@ class ModelAdapter:
     @property
     def is_fast(self) -> bool:
         """Whether packing, the tiled vocabulary head and our decoding loop are known to be right for the model."""
-        return (
-            _is_stock(self.base)
-            and self.base.config.model_type in FAST_FAMILIES
-            and self.config._attn_implementation in ("sdpa", "eager")
-        )
+        return self.why_not_fast is None
+
+    @property
+    def why_not_fast(self) -> str | None:
+        """What keeps the model from those paths, or None."""
+        if not _is_stock(self.base):
+            return "its class is not transformers' own"
+        if self.base.config.model_type not in FAST_FAMILIES:
+            return f"packing is not known to be right for {self.base.config.model_type}"
+        kind = self.config._attn_implementation
+        return None if kind in ("sdpa", "eager") or "flash" in kind else f"its attention is {kind}"
 
     @property
     def logit_transform(self) -> tuple[float, float | None]:
@@ -274,7 +280,8 @@ def refuse_unsupported_policy(model: Model) -> None:
 
 
 def refuse_unsupported_peft(adapter: Any) -> None:
-    if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None) or adapter.peft_type == "XLORA":
+    reads_input = adapter.peft_type in ("XLORA", "ADAPTION_PROMPT", "POLY", "SHADOW")
+    if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None) or reads_input:
         raise ValueError(
             f"This {adapter.peft_type.value} adapter depends on the input, or adds tokens to it. "
             "Use one that only changes weights, such as plain LoRA."

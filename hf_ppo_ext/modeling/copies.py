@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from accelerate import init_empty_weights
 from peft import PeftModel, get_peft_model
 from peft.utils.integrations import dequantize_module_weight
@@ -13,7 +14,7 @@ from transformers import PreTrainedModel
 
 from ..distributed.tensors import is_partitioned, whole, whole_state, without_zero3
 from .adapter import adapter_for
-from .critics import assign, empty_like
+from .critics import BackboneCritic, assign, empty_classifier, empty_like
 from .parts import Model, base_of, is_quantized
 
 
@@ -53,10 +54,28 @@ def frozen_snapshot(model: Model, *, adapter: str | None = None, share_base: boo
     return snapshot.requires_grad_(False).eval()
 
 
-def merged_copy(model: Model, *, keep: bool = True) -> Model:
+def critic_beside(policy: Model) -> Model:
+    """Build a critic with layers of its own around the very weights of the policy's backbone, and a zeroed head."""
+    backbone, head = adapter_for(policy).standalone_backbone(), adapter_for(policy).lm_head
+    twin = duplicate(backbone, {id(weight): weight for weight in backbone.parameters()})
+    weight = torch.zeros(1, head.in_features, dtype=backbone.dtype, device=backbone.device)
+    if (critic := empty_classifier(backbone)) is None:
+        critic = BackboneCritic(twin, weight)
+    else:
+        twin.config.num_labels = 1
+        critic.config, critic.score.weight = twin.config, nn.Parameter(weight)
+        setattr(critic, critic.base_model_prefix, twin)
+    for flag in ("is_quantized", "is_loaded_in_4bit", "quantization_method"):  # by which PEFT chooses its layers
+        if hasattr(policy, flag):
+            setattr(critic, flag, getattr(policy, flag))
+    return critic.eval()
+
+
+def merged_copy(model: Model, *, keep: bool = True, in_fp32: bool = False) -> Model:
     """Copy the model to the CPU with its weights gathered, dequantized, and merged with any adapter.
 
     Every process must call this. Those that pass `keep=False` only help to gather, and get None.
+    `in_fp32` is for exports, since an adapter's small changes round away in a 16-bit base.
     """
     state = whole_state(model.state_dict(keep_vars=True), keep=keep, clone=True)
     if not keep:
@@ -67,7 +86,7 @@ def merged_copy(model: Model, *, keep: bool = True) -> Model:
     base = base_of(model)
     config = copy.deepcopy(base.config)
     if is_quantized(model):
-        del config.quantization_config
+        vars(config).pop("quantization_config", None)
         dtype = adapter_for(base).backbone.get_input_embeddings().weight.dtype
         for name, module in model.named_modules():
             if type(module).__module__.startswith("bitsandbytes.") and f"{name}.weight" in state:
@@ -79,4 +98,6 @@ def merged_copy(model: Model, *, keep: bool = True) -> Model:
             adapter.init_lora_weights = True  # other initialisers read weights, which are not there yet
             merged = get_peft_model(merged, adapter, model.active_adapter, low_cpu_mem_usage=True)
     assign(merged, state)
+    if in_fp32:
+        merged.float()
     return (merged.merge_and_unload() if isinstance(merged, PeftModel) else merged).requires_grad_(True).eval()

@@ -86,18 +86,26 @@ def critic_from(backbone: Model, state: Mapping[str, Tensor], weight: Tensor) ->
     if critic is None:
         critic = BackboneCritic(empty_like(backbone), weight)
     assign(adapter_for(critic).backbone, state)
-    critic.score.weight = nn.Parameter(weight.to(adapter_for(critic).backbone.dtype))
-    return critic.eval()
+    critic.score.weight = nn.Parameter(weight.detach())
+    return _in_one_dtype(critic)
 
 
 def critic_on(owner: Model, weight: Tensor | None = None) -> Model:
     """Build a critic that takes over the backbone of `owner`. Its head has `weight`, or zeros."""
     backbone = adapter_for(owner).standalone_backbone()
     if weight is None:
-        weight = torch.zeros(1, adapter_for(owner).lm_head.in_features)
+        weight = torch.zeros(1, adapter_for(owner).lm_head.in_features, dtype=backbone.dtype)
     if empty_classifier(backbone) is None:
-        return BackboneCritic(backbone, weight.to(backbone.dtype)).eval()
+        return _in_one_dtype(BackboneCritic(backbone, weight))
     return critic_from(backbone, backbone.state_dict(keep_vars=True), weight)
+
+
+def _in_one_dtype(critic: Model) -> Model:
+    """Widen a 16-bit backbone under an fp32 head. A loader would round the head to the backbone's dtype."""
+    if critic.score.weight.dtype == torch.float32:
+        return critic.float().eval()
+    critic.score.to(adapter_for(critic).backbone.dtype)
+    return critic.eval()
 
 
 def empty_like(model: Model, config: Any = None) -> Model:

@@ -33,10 +33,18 @@ def hub_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
     return {name: keywords[name] for name in HUB_KEYWORDS if keywords.get(name) is not None}
 
 
-def load_policy(name: str, **keywords: Any) -> Model:
-    """Load a language model in the class that it was saved from, or a trainable adapter on its base model."""
-    keywords.setdefault("dtype", torch.float32)  # half-precision weights round PPO's small steps away
-    if find_adapter_config_file(name, **hub_keywords(keywords)) is None:
+def load_policy(name: str, *, adapted: bool = False, base_dtype: torch.dtype | None = None, **keywords: Any) -> Model:
+    """Load a language model in the class that it was saved from, or a trainable adapter on its base model.
+
+    Args:
+        name: Its id or folder.
+        adapted: Whether it is about to get an adapter.
+        base_dtype: The default dtype of a base under an adapter. All else is fp32, in which small steps count.
+        keywords: For `from_pretrained`.
+    """
+    is_adapter = find_adapter_config_file(name, **hub_keywords(keywords)) is not None
+    keywords.setdefault("dtype", base_dtype if base_dtype and (adapted or is_adapter) else torch.float32)
+    if not is_adapter:
         return _whole(name, *_read(_policy_class(_config(name, keywords)), name, keywords), "language model")
     base_name, base_keywords, shapes = _adapter_source(name, keywords)
     config = _config(base_name, base_keywords)

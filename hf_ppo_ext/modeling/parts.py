@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol, TypeAlias
 
+import torch
 from peft import PeftModel
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 Model: TypeAlias = PreTrainedModel | PeftModel
@@ -58,3 +59,9 @@ def overriding() -> Iterator[Callable[[object, str, Any], None]]:
             attributes[name] = value
 
         yield override
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """Return the dtype that a product with `tensor` runs in here: autocast's, or else its own."""
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype

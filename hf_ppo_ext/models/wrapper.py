@@ -58,6 +58,11 @@ class PolicyAndValueWrapper(nn.Module):
         return isinstance(self.value_model, ValueHead)
 
     @property
+    def networks(self) -> list[Model]:
+        """The models that have a backbone of their own."""
+        return [self.policy] if self.shares_backbone else [self.policy, self.value_model]
+
+    @property
     def critic_backbone(self) -> Model:
         """The module whose hidden states the critic's head reads."""
         return adapter_for(self.policy if self.shares_backbone else self.value_model).backbone

@@ -17,8 +17,15 @@ from ..distributed.ranks import Ranks
 from ..types import Experience, Rollout, RolloutEvaluation, Scores
 
 DEVIATION = "val/ratio_deviation"
-# The largest |ratio − 1| over a minibatch that rounding alone explains, by the least precise dtype in use.
-RATIO_TOLERANCE = {torch.float32: 0.02, torch.float16: 0.25, torch.bfloat16: 1.0}
+OUTSIDE = "val/ratio_outside_clip"
+MAX_SHARE_OUTSIDE = 0.01
+SCORING_LIMITS = "Lower max_tokens_per_micro_batch or local_rollout_forward_batch_size"
+OUT_OF_MEMORY = {
+    "sample": "sampling. Lower local_rollout_sampling_batch_size, response_length or vllm_gpu_memory_utilization",
+    "score": f"scoring with the reward models. {SCORING_LIMITS}",
+    "appraise": f"running the reference and the critic. {SCORING_LIMITS}",
+    "optimise": "optimising. Lower max_tokens_per_micro_batch, set gradient_checkpointing=True, or use adapters",
+}
 
 
 def pooled_means(samples: Mapping[str, Sequence[float]], ranks: Ranks) -> dict[str, float]:
@@ -124,7 +131,10 @@ class MetricWindow:
 
 
 class PhaseTimer:
-    """Seconds per phase. Each phase ends by reading results on the host, so no further sync is needed."""
+    """Times the phases, and names the one that runs out of memory.
+
+    Each phase ends by reading results on the host, so no further sync is needed.
+    """
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
@@ -132,7 +142,10 @@ class PhaseTimer:
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
-        yield
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise torch.OutOfMemoryError(f"Out of memory while {OUT_OF_MEMORY[phase]}. {error}") from error
         self.seconds[phase] += time.perf_counter() - start
 
     def drain(self, episodes: int, response_tokens: int) -> dict[str, float]:
@@ -148,18 +161,13 @@ class RatioCheck:
     def __init__(self) -> None:
         self.warned = False
 
-    def check(self, deviation: float, model: torch.nn.Module, mixed_precision: str) -> None:
-        dtypes = {parameter.dtype for parameter in model.parameters()}
-        dtypes.add({"bf16": torch.bfloat16, "fp16": torch.float16}.get(mixed_precision, torch.float32))
-        if torch.cuda.is_available() and torch.backends.cuda.matmul.fp32_precision == "tf32":
-            dtypes.add(torch.float16)  # as many mantissa bits
-        tolerance = max(RATIO_TOLERANCE.get(dtype, 0) for dtype in dtypes)
-        if deviation > tolerance and not self.warned:
+    def check(self, share: float) -> None:
+        if share > MAX_SHARE_OUTSIDE and not self.warned:
             self.warned = True
             warnings.warn(
-                f"The probability ratio is {deviation:.3g} away from 1 before the first optimizer step, and rounding "
-                f"explains about {tolerance}. Likely causes: noise or dropout that stays on in eval mode; a model "
-                "whose cache, padding or positions change its output; routing or RoPE scaling that depends on the "
-                "batch; weights that changed after sampling; or a model that is too sensitive for its dtype.",
+                f"The probability ratio of {share:.1%} of the tokens is outside the clip range before the first "
+                "optimizer step. Likely causes: noise or dropout that stays on in eval mode; a model whose cache, "
+                "padding or positions change its output; routing that depends on the batch; weights that changed "
+                "after sampling; or a model that is too sensitive for its dtype.",
                 stacklevel=1,
             )

@@ -11,7 +11,7 @@ from ..algorithm.kl import KL_ESTIMATORS, MAX_CONTROL_ERROR, adapt_kl_coef, esti
 from ..forward.runner import Runner
 from ..modeling.adapter import adapter_for, refuse_unsupported_policy
 from ..modeling.copies import frozen_snapshot
-from ..modeling.parts import Model
+from ..modeling.parts import Model, is_quantized
 from ..modeling.precision import should_widen, widened
 from ..rollout.prompts import one_mask_each, read_mask, token_ids
 from ..types import Episode, Prompt, Rollout
@@ -65,7 +65,7 @@ class KLRewardTransform:
         self.reference = frozen_snapshot(self.actor) if ref_model is None else ref_model
         self.coef, self.estimator, self.target, self.horizon = coef, estimator, target, horizon
         self.temperature = temperature
-        self._runner = Runner(batch_size)
+        self._runner, self._owns_reference = Runner(batch_size), ref_model is None
 
     def __call__(
         self,
@@ -85,6 +85,12 @@ class KLRewardTransform:
         Returns:
             The per-token `rewards`, `kl`, `ref_logprobs` and their `mask`.
         """
+        if (
+            self._owns_reference
+            and not is_quantized(self.actor)
+            and len(devices := {weight.device for weight in self.actor.parameters()}) == 1
+        ):
+            self.reference.to(*devices)
         masks = one_mask_each(queries, responses, response_masks)
         size, episodes = adapter_for(self.actor).vocabulary_size, []
         for index, (query, response, mask) in enumerate(zip(queries, responses, masks, strict=True)):

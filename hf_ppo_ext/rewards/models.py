@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..forward.packing import embeddable
 from ..forward.passes import forward_scores
-from ..forward.runner import Runner
+from ..forward.runner import BatchLimits, Runner
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import duplicate, shares_weights
 from ..modeling.parts import Model, base_of, has_score_head
@@ -112,7 +112,7 @@ class RewardModel:
         """Return the reward of each sequence that `encode` gave."""
         if self.is_custom:  # there is no telling what an unknown `forward` makes of padding
             runner = copy.copy(runner)
-            runner.batch_size = 1
+            runner.limits = BatchLimits(1)
         inputs = [TokenSequence(ids, values_at=[len(ids) - 1]) for ids in sequences]
         return [reward.item() for reward in runner.values(self.model, self._forward, inputs)]
 

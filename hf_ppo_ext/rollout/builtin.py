@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..forward.cpu import blocked_products
-from ..forward.runner import Runner
+from ..forward.logits import fp32_logits
+from ..forward.runner import BatchLimits, Runner
 from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model, base_of, is_compiled
 from ..types import Episode, Prompt, Rollout, Stem
@@ -29,8 +30,10 @@ FULL_TOLERANCE, HALF_TOLERANCE = 2e-4, 0.25
 class BuiltinEngine:
     """A `RolloutEngine` whose log-probabilities are the policy's own, and whose samples depend only on their seeds."""
 
-    def __init__(self, policy: Model, runner: Runner) -> None:
-        self.policy, self.runner = policy, runner
+    is_exact = True
+
+    def __init__(self, policy: Model, runner: Runner, batch_size: int | None = None) -> None:
+        self.policy, self.runner, self.limits = policy, runner, BatchLimits(batch_size or runner.limits.sequences)
 
     def generate(self, prompts: Sequence[list[int]], params: SamplingParams, seeds: Sequence[Seed]) -> list[Completion]:
         return self.extend([(ids, []) for ids in prompts], params, seeds)
@@ -62,9 +65,9 @@ class BuiltinEngine:
 
         # Compiled layers would be traced again for each layer's cache.
         eager = torch.compiler.set_stance("force_eager") if is_compiled(policy) else nullcontext()
-        with eager, runner.autocast(), runner.sampling(policy), blocked_products(policy):
+        with eager, runner.autocast(), runner.sampling(policy), fp32_logits(policy), blocked_products(policy):
             requests = list(zip(stems, seeds, strict=True))
-            return runner.map(policy, decode, requests, lengths, (([0], []), (0,)))
+            return runner.map(policy, decode, requests, lengths, (([0], []), (0,)), self.limits)
 
     @cached_property
     def uses_generate(self) -> bool:

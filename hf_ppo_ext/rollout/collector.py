@@ -48,9 +48,12 @@ class Collector:
 
     def begin_update(self, step: int) -> None:
         """Take up the seeds of the update after `step` earlier ones, with the weights that those left."""
-        self.engine.weights_changed()
+        self.weights_changed()
         self.seeds = EpisodeSeeds((self.args.seed, Purpose.ROLLOUT, step), self.ranks)
-        self._sampled: dict[tuple[tuple[int, ...], ...], Tensor] = {}  # log-probabilities that need no second pass
+
+    def weights_changed(self) -> None:
+        self.engine.weights_changed()
+        self._sampled: dict[tuple[tuple[int, ...], ...], Tensor] = {}  # the log-probabilities that `generate` found
 
     @contextmanager
     def evaluating(self, first_episode: int, temperature: float) -> Iterator[None]:
@@ -72,8 +75,7 @@ class Collector:
             return self._from_rollout_func(self.rollout_func, prompts)
         samples = self._sample(prompts, self.args.response_length)
         episodes = [
-            self._episode(prompt, tokens, logprobs=logprobs)
-            for prompt, (tokens, logprobs) in zip(prompts, samples, strict=True)
+            self._episode(prompt, tokens, logprobs) for prompt, (tokens, logprobs) in zip(prompts, samples, strict=True)
         ]
         return Rollout.of(episodes, self.args.response_length)
 
@@ -122,13 +124,14 @@ class Collector:
             samples.update(zip(rows, completions, strict=True))
         return [samples[row] for row in range(len(prompts))]
 
-    def _episode(self, prompt: Prompt, response: list[int], **fields: Any) -> Episode:
+    def _episode(self, prompt: Prompt, response: list[int], logprobs: Tensor | None, **fields: Any) -> Episode:
+        fields["logprobs" if self.engine.is_exact else "sampler_logprobs"] = logprobs
         stopped = self.stops.has_stopped(response, prompt.is_chat)
         return Episode(prompt, response, stopped, misses_eos=self.stops.misses_eos(response, prompt.is_chat), **fields)
 
     def _given_episode(self, prompt: Prompt, response: list[int], mask: Any, what: str) -> Episode:
         logprobs = self._sampled.get((tuple(prompt.ids), tuple(response)))
-        return self._episode(prompt, response, mask=read_mask(mask, len(response), what), logprobs=logprobs)
+        return self._episode(prompt, response, logprobs, mask=read_mask(mask, len(response), what))
 
     def _from_rollout_func(self, rollout_func: Callable[[list[Any]], Any], prompts: list[Prompt]) -> Rollout:
         # The function may call `generate`, which needs every process. One without prompts borrows another's.

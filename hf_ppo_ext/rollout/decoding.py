@@ -12,7 +12,7 @@ from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model, base_of
 from ..types import Stem
 from .batches import CachedBatch, UncachedBatch
-from .engine import Completion, SamplingParams
+from .engine import Completion, SamplingParams, cut_at_stops
 
 DRAW_BLOCK = 256
 # Dropping rows copies the cache, so it waits until this share of the batch has finished.
@@ -42,14 +42,6 @@ def _invert(weights: Tensor, uniform: Tensor) -> Tensor:
     cumulative = weights.cumsum(dim=1)
     threshold = (1 - uniform[:, None]) * cumulative[:, -1:]  # above 0, so a weight of 0 is never drawn
     return (cumulative < threshold).sum(dim=1)
-
-
-def _cut_at_stop(tokens: Tensor, logprobs: Tensor, params: SamplingParams) -> list[Completion]:
-    samples = []
-    for row, row_logprobs in zip(tokens.tolist(), logprobs.cpu(), strict=True):
-        length = params.kept_length(row)
-        samples.append(Completion(row[:length], row_logprobs[:length]))
-    return samples
 
 
 def decode_stepwise(
@@ -103,7 +95,7 @@ def decode_stepwise(
         else:  # at LongRoPE's switch, a row's cached keys no longer hold
             written = zip(rows, tokens[index, :step].tolist(), strict=True)
             batch = start(policy, [(stems[row][0], stems[row][1] + ids) for row, ids in written], length - step - 1)
-    return _cut_at_stop(tokens, logprobs, params)
+    return cut_at_stops(zip(tokens.tolist(), logprobs.tolist(), strict=True), params)
 
 
 def decode_with_generate(
@@ -144,4 +136,4 @@ def decode_with_generate(
     finally:
         model.generation_config = checkpoint_settings
     tokens, logprobs = (torch.stack(column, dim=1) for column in zip(*drawn, strict=True))
-    return _cut_at_stop(tokens, logprobs, params)
+    return cut_at_stops(zip(tokens.tolist(), logprobs.tolist(), strict=True), params)

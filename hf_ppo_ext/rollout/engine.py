@@ -1,9 +1,10 @@
 """The interface between the trainer and whatever samples its responses."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from .stopping import StopStrings
@@ -46,8 +47,23 @@ class Completion(NamedTuple):
     logprobs: Tensor
 
 
+def cut_at_stops(rows: Iterable[tuple[Sequence[int], Sequence[float]]], params: SamplingParams) -> list[Completion]:
+    """Make completions of sampled tokens and their log-probabilities, which may run on beyond a stop."""
+    completions = []
+    for tokens, logprobs in rows:
+        length = params.kept_length(list(tokens))
+        completions.append(Completion(list(tokens[:length]), torch.tensor(logprobs[:length], dtype=torch.float32)))
+    return completions
+
+
 class RolloutEngine(Protocol):
-    """Samples from the policy. Every process calls each method, equally often."""
+    """Samples from the policy. Every process calls each method, equally often.
+
+    Attributes:
+        is_exact: Whether its log-probabilities are the policy's own, so that they can serve as PPO's old ones.
+    """
+
+    is_exact: bool
 
     def generate(self, prompts: Sequence[list[int]], params: SamplingParams, seeds: Sequence[Seed]) -> list[Completion]:
         """Return one completion for each prompt and its seed, in order. There may be no prompts."""

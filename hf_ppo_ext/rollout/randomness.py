@@ -9,6 +9,7 @@ from enum import IntEnum
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import set_seed
 
 from ..distributed.ranks import Ranks
 from .engine import Seed
@@ -54,3 +55,11 @@ def global_random_state_kept(device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def global_random_state_seeded(device: torch.device, seed: Seed) -> Iterator[None]:
+    """Lend the global generators to an engine that draws from them, and put them back as they were."""
+    with global_random_state_kept(device):
+        set_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
+        yield

@@ -43,7 +43,7 @@ def write_policy(model: Model, folder: Path, max_shard_size: str, ranks: Ranks |
     """Write a language model or its adapter. With `ranks`, all processes call this and only the writers write."""
     ranks = ranks or Ranks()
     if needs_merging(model):
-        model, state = merged_copy(model, keep=ranks.writes), None
+        model, state = merged_copy(model, keep=ranks.writes, in_fp32=True), None
     else:
         state = gather_weights(model, keep=ranks.writes)
     with ranks.together():
@@ -223,11 +223,11 @@ class Exporter:
         if self.shares_backbone:
             weight, bias = whole(self.value_model.summary.weight), whole(self.value_model.summary.bias)
             self.offset = bias.item()
-            owner = merged_copy(self.policy, keep=keep)
+            owner = merged_copy(self.policy, keep=keep, in_fp32=isinstance(self.policy, PeftModel))
             return critic_on(owner, weight) if keep else None
         is_ours = isinstance(self.value_model, BackboneCritic) or is_stock_classifier(self.value_model)
         if isinstance(base_of(self.value_model), PreTrainedModel | BackboneCritic) and not is_ours:
-            owner = merged_copy(self.value_model, keep=keep)
+            owner = merged_copy(self.value_model, keep=keep, in_fp32=isinstance(self.value_model, PeftModel))
             return critic_on(owner, owner.score.weight.detach()) if keep else None
         backbone = adapter_for(self.value_model).backbone
         tensors = backbone.state_dict(keep_vars=True) | {"": self.value_model.score.weight}

@@ -1,4 +1,4 @@
-"""From what a user hands to the trainer to a policy, a critic and a reference that do not disturb each other."""
+"""From what a user hands to the trainer to a policy and a reference that do not disturb each other."""
 
 import copy
 import os
@@ -7,23 +7,23 @@ from typing import Any
 
 from peft import PeftConfig, PeftModel, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
-from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from ..config import PPOConfig
 from ..modeling.adapter import adapter_for, refuse_unsupported_peft, refuse_unsupported_policy
-from ..modeling.copies import duplicate, frozen_snapshot, merged_copy, shares_weights
-from ..modeling.critics import BackboneCritic, critic_on
+from ..modeling.copies import frozen_snapshot, shares_weights
 from ..modeling.loading import find_tokenizer, hub_keywords, load_policy, source_name
-from ..modeling.parts import Model, base_of, has_score_head, is_quantized
+from ..modeling.parts import Model, is_quantized
 from ..modeling.precision import should_widen, widen
 from ..modeling.vocabulary import vocabulary_mismatch
 from ..models.value_head import PreTrainedModelWrapper, ValueHead
-from ..rewards.models import RewardModel
 from ..rollout.prompts import PromptEncoder
+from .precision import mixed_dtype
 
 
-def open_policy(model: Any, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> tuple[Model, ValueHead | None, Any]:
+def open_policy(
+    model: Any, tokenizer: PreTrainedTokenizerBase, args: PPOConfig, *, adapted: bool
+) -> tuple[Model, ValueHead | None, Any]:
     """Return the language model, the value head that shares its backbone if there is one, and the tokenizer."""
     if model is None:
         raise ValueError("Pass the policy as `model`: a language model or its id.")
@@ -31,7 +31,7 @@ def open_policy(model: Any, tokenizer: PreTrainedTokenizerBase, args: PPOConfig)
     name, head = None, None
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
-        model = load_policy(name, **keywords)
+        model = load_policy(name, adapted=adapted, base_dtype=mixed_dtype(args), **keywords)
     elif keywords:
         raise ValueError("model_init_kwargs only applies to a `model` given by id. Remove it.")
     if isinstance(model, PreTrainedModelWrapper):
@@ -58,7 +58,7 @@ def prompt_encoder(
     return PromptEncoder(
         tokenizer,
         adapter_for(policy).vocabulary_size,
-        min(filter(None, windows), default=None),
+        min(filter(None, [*windows, args.vllm_max_model_length]), default=None),
         args.response_length,
         args.max_prompt_length,
         collator,
@@ -111,52 +111,6 @@ def refuse_other_vocabulary(role: str, model: Model, policy: Model, tokenizer: P
     own_tokenizer = None if name == source_name(policy) else find_tokenizer(name)
     if evidence := vocabulary_mismatch(model, own_tokenizer, policy, tokenizer):
         raise ValueError(f"{role} must share the policy's tokenizer, but {evidence}. Pass {role}=None for a copy.")
-
-
-def choose_critic(
-    value_model: Model,
-    shared_head: ValueHead | None,
-    value_peft_config: Any,
-    policy: Model,
-    tokenizer: PreTrainedTokenizerBase,
-    rewards: Sequence[RewardModel],
-) -> Model:
-    """Return the shared head, the user's critic, or a copy of a reward model or else of the policy's backbone."""
-    if shared_head is not None:
-        if value_model is not None or value_peft_config is not None:
-            raise ValueError("The model's value head is the critic. Remove value_model and value_peft_config.")
-        shared_head.summary.bias.requires_grad_(False)  # the exported classifier has no place for one
-        return shared_head
-    starts = [reward.model for reward in rewards if reward.can_start_critic]
-    if value_model is None and not starts:
-        critic = critic_on(merged_copy(policy))
-    elif value_model is None and not isinstance(base_of(starts[0]), PreTrainedModel | BackboneCritic):
-        critic = duplicate(starts[0]).requires_grad_(True)
-    elif value_model is None:
-        critic = merged_copy(starts[0])
-        if adapter_for(critic).unused_parts():
-            critic = critic_on(critic, critic.score.weight.detach())
-    else:
-        if not isinstance(value_model, nn.Module) or not has_score_head(value_model):
-            raise ValueError(
-                "value_model needs a `base_model_prefix` and a `score` head, as a decoder loaded with "
-                "AutoModelForSequenceClassification(..., num_labels=1) has."
-            )
-        if (labels := getattr(base_of(value_model).score, "out_features", 1)) != 1:
-            raise ValueError(f"value_model has {labels} labels, and a critic needs one. Load it with num_labels=1.")
-        refuse_other_vocabulary("value_model", value_model, policy, tokenizer)
-        is_reward = any(shares_weights(value_model, reward.model) for reward in rewards)
-        critic = duplicate(value_model) if is_reward else value_model
-        if not any(weight.requires_grad for weight in critic.parameters()):
-            raise ValueError("value_model has no trainable weights. Call value_model.requires_grad_(True).")
-
-    if value_peft_config is not None:
-        if isinstance(critic, PeftModel) or not isinstance(critic, PreTrainedModel | BackboneCritic):
-            raise ValueError("value_peft_config needs a critic on a transformers backbone that has no adapter yet.")
-        adapter = copy.deepcopy(value_peft_config)
-        adapter.task_type = "SEQ_CLS"  # which trains the `score` head in full
-        critic = get_peft_model(critic, adapter)
-    return critic
 
 
 def check_reference(ref_model: Model, policy: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> Model:

@@ -37,7 +37,7 @@ from .storage import Storage
 class TrainerBridge(Trainer):
     """A Trainer whose every step is one on-policy update.
 
-    A subclass calls `attach`, and supplies `run_update`, `run_state` and `load_run_state`. It shares no private state.
+    A subclass calls `attach`, and supplies the four methods that raise. It shares no private state.
     """
 
     args: PPOConfig
@@ -71,6 +71,10 @@ class TrainerBridge(Trainer):
 
     def run_update(self, rows: list[Row]) -> Mapping[str, float]:
         """Train on the prompts in `rows`, but for the last optimizer step. Returns metrics that include `loss`."""
+        raise NotImplementedError
+
+    def weights_changed(self) -> None:
+        """Take note that other weights were loaded."""
         raise NotImplementedError
 
     def run_state(self) -> dict[str, Any]:
@@ -377,6 +381,7 @@ class TrainerBridge(Trainer):
         self, resume_from_checkpoint: str, model: Any = None, with_reference: bool = True
     ) -> None:
         self.storage.checkpoints.load_weights(Path(resume_from_checkpoint), with_reference=with_reference)
+        self.weights_changed()
         if self.is_deepspeed_enabled:  # its optimizer holds master weights, which would undo that at the next step
             deepspeed_load_checkpoint(self.model_wrapped, resume_from_checkpoint, load_module_strict=False)
 

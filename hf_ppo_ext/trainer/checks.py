@@ -37,8 +37,10 @@ def check_wiring(args: PPOConfig, has_reward: bool, rollout_func: Any, train_dat
         raise ValueError("Evaluation needs a reward_model or reward_funcs to score with.")
     if args.eval_on_start and eval_dataset is None:
         raise ValueError("eval_on_start needs an eval_dataset.")
-    if args.importance_weight_cap is not None and rollout_func is None:
-        raise ValueError("importance_weight_cap corrects for an outside sampler. Pass a rollout_func, or remove it.")
+    if args.importance_weight_cap and not (rollout_func or args.use_vllm or args.use_transformers_continuous_batching):
+        raise ValueError(
+            "importance_weight_cap corrects for an outside sampler. Remove it, or use an engine or a rollout_func."
+        )
     if args.generate_completions_strategy in ("steps", "epoch") and train_dataset is None and eval_dataset is None:
         raise ValueError("Sampled completions need prompts. Pass an eval_dataset.")
     if args.kl_target is not None and args.kl_horizon <= args._batch_sizes()["batch_size"] / 5:

@@ -56,10 +56,8 @@ class RolloutEvaluator:
         return rollout.scatter(rows, rollout.policy_mask)
 
     def _values(self, rollout: Rollout) -> Tensor:
-        with self.backend.autocast():
-            rows = self.backend.values(
-                self.networks, lambda batch: self.networks.forward_critic(batch).values, rollout.sequences
-            )
+        networks = self.networks
+        rows = self.backend.values(networks, lambda batch: networks.forward_critic(batch).values, rollout.sequences)
         return rollout.scatter(rows, rollout.value_mask)
 
 

@@ -11,7 +11,7 @@ from ..algorithm.kl import estimate_kl
 from ..algorithm.losses import importance_weights, loss_weights, probability_ratio
 from ..algorithm.statistics import Total
 from ..config import PPOConfig
-from ..reporting.metrics import DEVIATION
+from ..reporting.metrics import DEVIATION, OUTSIDE
 from ..types import Experience, PolicyBatch, TokenLoss, TokenOutputs, ValueBatch
 from .balancing import RouterBalancing
 
@@ -77,12 +77,13 @@ class Objective:
             advantages=self.experience.advantages[rows].to(device),
         )
         loss, metrics = _checked(self.compute_policy_loss(batch), mask, "compute_policy_loss")
-        if (cap := args.importance_weight_cap) is not None:
+        if (cap := args._importance_weight_cap) is not None:
             loss = loss * importance_weights(old.logprobs[rows], old.sampler_logprobs[rows], cap).to(device)
         log_ratio = (batch.logprobs - batch.old_logprobs).detach()
         ratio = probability_ratio(batch.logprobs.detach(), batch.old_logprobs)
         per_token = {"loss/policy_avg": loss, "policy/entropy_avg": batch.entropy, **metrics}
         per_token |= {"policy/approxkl_avg": log_ratio.square() / 2, "val/ratio": ratio}
+        per_token[OUTSIDE] = (ratio < 1 - args.cliprange) | (ratio > 1 + (args.cliprange_high or args.cliprange))
         if args.entropy_coef:
             loss = loss - args.entropy_coef * batch.entropy
         if args.kl_loss_coef and batch.ref_logprobs is not None:

@@ -16,10 +16,11 @@ from ..backends.replicated import Backend
 from ..config import PPOConfig
 from ..forward.cpu import tokens_to_fill
 from ..forward.modes import ppo_mode
+from ..forward.packing import is_packed
 from ..forward.passes import forward_policy
-from ..forward.runner import batches_by_length
+from ..forward.runner import BatchLimits
 from ..models.wrapper import PolicyAndValueWrapper
-from ..reporting.metrics import DEVIATION
+from ..reporting.metrics import DEVIATION, OUTSIDE
 from ..rollout.randomness import Purpose
 from ..types import TokenOutputs, TokenSequence
 from .gradients import GradientNorms
@@ -58,7 +59,7 @@ class OptimizerLoop:
         metrics = {name: fmean(step[name] for step in steps) for name in steps[0]}
         metrics["optimizer_steps"] = len(steps)
         if DEVIATION in metrics:
-            metrics[DEVIATION] = steps[0][DEVIATION]
+            metrics |= {name: steps[0][name] for name in (DEVIATION, OUTSIDE)}
             metrics["val/ratio_var"] = variance(step["val/ratio"] for step in steps) if len(steps) > 1 else 0.0
         return metrics
 
@@ -82,10 +83,11 @@ class OptimizerLoop:
         sequences, ranks = objective.experience.rollout.sequences, self.backend.ranks
         weights = objective.weights(minibatch, ranks.sum)
         lengths = [sequences[row].length for row in minibatch]
-        size, networks = self.args.per_device_train_batch_size, self.networks
-        models = [networks.policy] if networks.shares_backbone else [networks.policy, networks.value_model]
-        fill = tokens_to_fill(models, size, max(lengths)) if self.backend.accelerator.device.type == "cpu" else 0
-        micro_batches = [(minibatch[rows], 1) for rows in batches_by_length(lengths, size, fill)]
+        size = self.args.per_device_train_batch_size
+        packs = is_packed(self.networks)
+        fill = tokens_to_fill(size, max(lengths)) if packs and self.backend.accelerator.device.type == "cpu" else 0
+        limits = BatchLimits(size, self.args.max_tokens_per_micro_batch, fill)
+        micro_batches = [(minibatch[rows], 1) for rows in limits.split(lengths, padded=not packs)]
         # Most back ends communicate in every pass, so a process with fewer runs fillers that count for nothing.
         micro_batches += [(minibatch[:1], 0)] * (int(ranks.max(len(micro_batches))) - len(micro_batches))
         passes, results = list(itertools.product(self._forwards(weights.experts is not None), micro_batches)), []
@@ -106,10 +108,12 @@ class OptimizerLoop:
         names = dict.fromkeys(name for terms in passes for name in terms)
         stacked = {name: torch.stack([terms[name] for terms in passes if name in terms]) for name in names}
         ranks, deviations = self.backend.ranks, stacked.pop(DEVIATION, None)
-        totals = ranks.sum(torch.stack([*(parts.sum() for parts in stacked.values()), *norms.values()])).tolist()
+        sums = ranks.sum(torch.stack([*(parts.sum() for parts in stacked.values()), *norms.values()]))
+        largest = sums.new_zeros(()) if deviations is None else ranks.reduce(deviations.max(), "MAX")
+        deviation, *totals = torch.cat([largest[None], sums]).tolist()  # the step's one wait for the device
         metrics = dict(zip(stacked, totals, strict=False))
         _refuse_non_finite(metrics, dict(zip(norms, totals[len(stacked) :], strict=True)))
-        return metrics if deviations is None else metrics | {DEVIATION: ranks.max(deviations.max().item())}
+        return metrics if deviations is None else metrics | {DEVIATION: deviation}
 
 
 def _refuse_non_finite(metrics: dict[str, float], norms: dict[str, float]) -> None:

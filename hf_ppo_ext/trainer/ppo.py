@@ -22,11 +22,10 @@ from ..modeling.parts import Model, ScoreModule
 from ..models.value_head import PreTrainedModelWrapper
 from ..models.wrapper import PolicyAndValueWrapper
 from ..reporting import completions
-from ..reporting.metrics import DEVIATION, EvalMetrics, MetricWindow, PhaseTimer, RatioCheck, rollout_metrics
+from ..reporting.metrics import OUTSIDE, EvalMetrics, MetricWindow, PhaseTimer, RatioCheck, rollout_metrics
 from ..reporting.trackers import Trackers
 from ..rewards.scorer import Scorer
 from ..rewards.scores import ScoreScaler, check_scores, refuse_huge_scores
-from ..rollout.builtin import BuiltinEngine
 from ..rollout.collector import Collector
 from ..rollout.datasets import Row, count_rows, evaluation_loader
 from ..rollout.stopping import StopRules
@@ -43,6 +42,8 @@ from .checks import (
     refuse_keywords,
     warn_of_unused_overrides,
 )
+from .critic_choice import choose_critic
+from .devices import apply_liger, choose_engine, use_one_device
 from .evaluator import RolloutEvaluator, check_per_token
 from .objective import Objective
 from .optimizer_loop import OptimizerLoop
@@ -102,7 +103,10 @@ class PPOTrainer(TrainerBridge):
         set_seed(args.seed)
 
         # Check what can be checked before an adapter is put into the user's model.
-        policy, shared_head, tokenizer = assembly.open_policy(model, processing_class, args)
+        policy, shared_head, tokenizer = assembly.open_policy(
+            model, processing_class, args, adapted=peft_config is not None
+        )
+        use_one_device(args, [policy, value_model])
         assembly.check_adapters(policy, peft_config, value_peft_config, args)
         ref_model = assembly.check_reference(ref_model, policy, tokenizer, args)
         self.scorer = Scorer(reward_model, reward_funcs, reward_processing_classes, policy, tokenizer, args)
@@ -113,9 +117,8 @@ class PPOTrainer(TrainerBridge):
         check_datasets(encoder, train_dataset, eval_dataset, args)
         aux_coef = balancing_coef(policy, args.router_aux_loss_coef)
         args._derive(None if train_dataset is None else count_rows(train_dataset))
-        critic = assembly.choose_critic(
-            value_model, shared_head, value_peft_config, policy, tokenizer, self.scorer.models
-        )
+        adapters = peft_config, value_peft_config
+        critic = choose_critic(value_model, shared_head, adapters, policy, tokenizer, self.scorer.models, args)
         policy = assembly.adapt_policy(policy, peft_config, args)
         settle_precision(policy, critic, args)
 
@@ -130,15 +133,14 @@ class PPOTrainer(TrainerBridge):
         backend = choose_backend(self.accelerator, args, [policy, critic, *frozen, ref_model])
         exporter = Exporter(policy, critic, tokenizer, backend.ranks, args.save_value_model, args.max_shard_size)
         reference = assembly.choose_reference(ref_model, policy, args, sharded=backend.sharded)
+        apply_liger(args, [*networks.networks, reference])
         backend.adopt(networks)
         for frozen_model in dict.fromkeys(m for m in (reference, *frozen) if m is not None):
             backend.place_frozen(frozen_model)
 
         outside = None if rollout_func is None else lambda prompts: rollout_func(prompts, self)
         self.balancing = RouterBalancing(policy, aux_coef, backend) if aux_coef else None
-        engine = BuiltinEngine(policy, backend)
-        if backend.name == "replicated":  # elsewhere the model can run only once training has wrapped it
-            _ = engine.uses_generate
+        engine = choose_engine(policy, tokenizer, backend, args)
         self.collector = Collector(engine, encoder, stops, backend.ranks, args, outside)
         self.evaluator = RolloutEvaluator(networks, reference, backend, args)
         self.scaler = ScoreScaler(args.normalize_scores, args.score_clip)
@@ -209,7 +211,7 @@ class PPOTrainer(TrainerBridge):
         if self.evaluator.kl_transform is not None:
             self.evaluator.kl_transform.update(metrics["objective/kl"], episodes)
         self.collector.begin_update(self.state.global_step + 1)
-        self._ratio_check.check(metrics.get(DEVIATION, 0), self.model, self.accelerator.mixed_precision)
+        self._ratio_check.check(metrics.get(OUTSIDE, 0))
         metrics |= self._timer.drain(episodes, response_tokens)
         self._window.add(metrics)
         return metrics
@@ -366,6 +368,10 @@ class PPOTrainer(TrainerBridge):
         if "learning_rate" in logs and "loss" in logs:
             logs.update(self._window.drain(), lr=logs["learning_rate"], episode=self.state.episode)
         super().log(logs, start_time)
+
+    def weights_changed(self) -> None:
+        """Have the engine take up the policy's weights again. Call it if you change them between updates yourself."""
+        self.collector.weights_changed()
 
     def run_state(self) -> dict[str, Any]:
         """Return the counters and running statistics that a checkpoint keeps, as JSON values."""

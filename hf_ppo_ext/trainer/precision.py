@@ -48,3 +48,8 @@ def _accept_half_precision(dtypes: set[torch.dtype], args: PPOConfig) -> None:
         remedy = f"adam_epsilon is raised to {FP16_ADAM_EPSILON}, since the default is 0 in float16. {remedy}"
     names = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes))
     warnings.warn(f"Weights are trained in {names}, which rounds most small steps away. {remedy}", stacklevel=1)
+
+
+def mixed_dtype(args: PPOConfig) -> torch.dtype | None:
+    """Return the dtype of mixed precision, or None. Autocast would cast a frozen weight of another at every use."""
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision)

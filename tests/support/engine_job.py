@@ -1,0 +1,88 @@
+"""Training with an outside engine. As a job: `python -m tests.support.engine_job FOLDER SCENARIO ...`, with vLLM."""
+
+import faulthandler
+import os
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tests.support import tiny
+
+VLLM_ON_A_CPU = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "MASTER_ADDR": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "TORCH_COMPILE_DISABLE": "1",
+}
+STOP_WORD = 9
+
+
+def policy():
+    return tiny.policy(hidden_size=64, num_attention_heads=2, num_key_value_heads=1)  # vLLM's heads have 32 or more
+
+
+def random_state():
+    return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+
+def observe(folder, go_stale, **settings):
+    """Train, evaluate, resume and generate, and once more after `go_stale(engine)` has cut the engine off."""
+    responses = []
+
+    def reward(completion_ids, **keywords):
+        responses.extend(completion_ids)
+        return tiny.high_tokens(completion_ids)
+
+    settings |= {"max_steps": 3, "save_steps": 1, "stop_strings": [tiny.WORDS[STOP_WORD]], "reward_funcs": reward}
+    trainer = tiny.trainer(folder, eval_dataset=tiny.prompts(3), per_device_train_batch_size=8, **settings)
+
+    def gap(moment):
+        queries = tiny.ragged(8)
+        return {moment: trainer.step(queries, trainer.generate(queries), [0.0, 1.0] * 4)["sampling/logprob_gap_max"]}
+
+    trainer.train()
+    seen = {name: tiny.column(trainer, name) for name in ("sampling/logprob_gap_max", "val/ratio_deviation")}
+    before = random_state()
+    seen["samples"] = [response.tolist() for response in trainer.generate([[7]] * 8)]
+    seen["keeps_random_state"] = random_state() == before
+    seen["evaluations"] = [trainer.evaluate()["eval_score"] for _ in range(2)]
+    trainer.args.save_strategy = "no"
+    trainer.resume(folder / "checkpoint-1")
+    seen |= gap("resumed")
+    trainer.generate([[7]])
+    go_stale(trainer.collector.engine)
+    gap("first")
+    return seen | gap("stale") | {"responses": responses}
+
+
+def assert_sound(seen):
+    assert len(seen["sampling/logprob_gap_max"]) == 3
+    assert max(*seen["sampling/logprob_gap_max"], seen["resumed"]) < 1e-3 < 1e-2 < seen["stale"]
+    assert max(seen["val/ratio_deviation"]) < 2e-5
+    assert seen["keeps_random_state"] and seen["evaluations"][0] == seen["evaluations"][1]
+    assert len({tuple(sample) for sample in seen["samples"]}) > 4
+    stops = {tiny.EOS, STOP_WORD}
+    assert all(not stops & {*ids[:-1]} and (ids[-1] in stops or len(ids) == 6) for ids in seen["responses"])
+    assert stops <= {ids[-1] for ids in seen["responses"]}
+
+
+if __name__ == "__main__":
+    folder, scenario, rank = Path(sys.argv[1]), sys.argv[2], os.environ.get("RANK", "0")
+    faulthandler.dump_traceback_later(500, exit=True)
+    parts = {"model": policy()} if scenario == "unsaved" else {"model": str(folder / "base")}
+    if scenario == "lora":
+        parts["peft_config"] = tiny.lora()
+    if scenario == "fsdp2":
+        from tests.support import distributed_job
+
+        distributed_job.shard_on_cpu()
+        parts |= distributed_job.BACKENDS["fsdp2"](False)
+    settings = {"use_vllm": True, "vllm_max_model_length": 32, "vllm_gpu_memory_utilization": 0.1, **parts}
+    seen = observe(folder / "run", lambda engine: setattr(engine.generation, "sync_weights", lambda: None), **settings)
+    torch.save(seen, folder / f"seen-{rank}.pt")
