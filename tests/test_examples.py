@@ -40,3 +40,9 @@ def test_the_multi_turn_loop_learns(tmp_path):
     output = processes.python(EXAMPLES / "multi_turn.py", "--output_dir", tmp_path, "--updates", 30).stdout
     first, last = map(int, re.findall(r"(\d+)%", output))
     assert last > first + 10
+
+
+@pytest.mark.slow
+def test_the_recipes_for_one_gpu_are_estimated_to_fit():
+    peaks = re.findall(r"peak: ([\d.]+) GB", processes.python(EXAMPLES / "estimate_memory.py").stdout)
+    assert len(peaks) == 2 and 55 < float(peaks[0]) < 70 and 15 < float(peaks[1]) < 70

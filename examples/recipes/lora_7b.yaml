@@ -17,3 +17,4 @@ max_tokens_per_micro_batch: 12288
 num_ppo_epochs: 2
 max_grad_norm: 1.0
 learning_rate: 1.0e-5
+save_value_model: true

@@ -149,3 +149,10 @@ def test_two_minibatches_each_take_a_share_from_both_processes(folder):
     expected, _ = job.step_on_twins(folder, [0, 1], num_mini_batches=1, num_ppo_epochs=2)
     for weights, steps in (rank["minibatches"] for rank in launched("ddp", folder)):
         assert steps == 2 and tiny.distance(weights, expected) < 1e-6
+
+
+@pytest.mark.slow
+def test_fsdp2_gathers_once_for_a_rollout_if_asked(folder):
+    (each_token, *plain, weights), (once, *gathered, same_weights) = launched("fsdp2", folder)[0]["gathers"]
+    assert 0 < once[0] == once[1] < each_token[0] < each_token[1]
+    assert plain == gathered and tiny.distance(weights, same_weights) == 0

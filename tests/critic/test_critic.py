@@ -92,7 +92,7 @@ def test_scores_and_token_values_of_texts_and_chats(tmp_path, repo_id):
     for bad, message in (("", "empty"), ("w7 " * 97, "Shorten")):
         with pytest.raises(ValueError, match=message):
             critic.score(["w7", bad])
-    with pytest.raises(ValueError, match="not a critic"):
+    with pytest.raises(ValueError, match="no trained critic"):
         Critic.from_pretrained(repo_id)
 
 

@@ -212,6 +212,18 @@ def step_on_twins(folder, pairs, **settings):
     return weights(trainer.model), metrics["optimizer_steps"]
 
 
+def count_gathers(folder, once):
+    """The all-gathers of sampling 2 and 5 tokens, the samples, and what the process holds afterwards."""
+    trainer, counts = build("fsdp2", "full", folder, "gathers", fsdp_gather_for_generation=once, stop_token_id=None), []
+    trainer.prepare_models()
+    for length in (2, 5):
+        with torch.profiler.profile() as profile:
+            samples = trainer.generate(tiny.ragged(4), max_new_tokens=length)
+        counts.append(sum(event.name.startswith("gloo:all_gather") for event in profile.events()))
+    trainer.train()
+    return counts, [sample.tolist() for sample in samples], held(trainer.model.parameters()), weights(trainer.model)
+
+
 def fail_on_one_process(backend, folder):
     def unlucky(completion_ids, **keywords):
         if os.environ["RANK"] == "1":
@@ -272,6 +284,8 @@ if __name__ == "__main__":
     results["failure"] = fail_on_one_process(backend, folder)
     results["rollout_failure"] = fail_in_rollout_func(backend, folder)
     results["poisoned"] = poison_one_gradient(backend, folder)
+    if backend == "fsdp2":
+        results["gathers"] = [count_gathers(folder, once) for once in (False, True)]
     if backend == "ddp":
         rank = int(os.environ["RANK"])
         share = (slice(0, 1), slice(1, None))[rank]

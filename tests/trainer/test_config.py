@@ -52,7 +52,7 @@ def test_derived_fields_are_filled_in_and_follow_changes(tmp_path):
         ),
         *(
             {name: True}
-            for name in ("auto_find_batch_size", "use_liger_kernel", "batch_eval_metrics", "ddp_static_graph")
+            for name in ("auto_find_batch_size", "batch_eval_metrics", "ddp_static_graph")
         ),
         {"num_mini_batches": 3},
         {"generate_completions_steps": 2.5},
@@ -80,3 +80,8 @@ def test_old_keywords_name_todays(tmp_path):
         tiny.trainer(tmp_path, tokenizer=tiny.tokenizer(), config=None)
     with pytest.warns(UserWarning, match="batch_size=64.*gradient_accumulation_steps"):
         PPOConfig(batch_size=64)
+
+
+def test_ligers_loss_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="Remove fused_linear_cross_entropy"):
+        tiny.trainer(tmp_path, use_liger_kernel=True, liger_kernel_config={"fused_linear_cross_entropy": True})

@@ -15,7 +15,8 @@ def watched_step(tmp_path, prompt_lengths, family="llama", **settings):
 
         def record(_module, _arguments, inputs, name=name):
             ids, positions = inputs["input_ids"], inputs["position_ids"]
-            passes.append((name, torch.is_grad_enabled(), int((positions == 0).sum()), ids.numel()))
+            sequences = len(ids) if positions is None else int((positions == 0).sum())
+            passes.append((name, torch.is_grad_enabled(), sequences, ids.numel()))
 
         backbone = model.base_model
         getattr(backbone, "decoder", backbone).register_forward_pre_hook(record, with_kwargs=True)
