@@ -118,7 +118,9 @@ class _TiledLogSoftmax(torch.autograd.Function):
                 grad_inputs[:, tile] = grad
                 continue
             grad_inputs += grad @ weight[tile].to(grad.dtype)
-            if grad_weight is not None:
+            if grad_weight is not None and grad_weight.dtype == grad.dtype:
+                torch.mm(grad.T, inputs, out=grad_weight[tile])  # which saves a copy of the whole head
+            elif grad_weight is not None:
                 grad_weight[tile] = grad.T @ inputs
             if grad_bias is not None:
                 grad_bias[tile] = grad.sum(dim=0)
