@@ -165,6 +165,15 @@ def test_dynamic_rope_is_refused_beyond_the_length_where_it_starts_to_act(tmp_pa
 
 
 def test_a_model_that_is_not_causal_is_refused(tmp_path):
+    torch.manual_seed(0)
     config = transformers.RoFormerConfig(**{**tiny.DECODER, "vocab_size": 32, "initializer_range": 0.3})
     with pytest.raises(ValueError, match="later tokens"):
         tiny.trainer(tmp_path, model=transformers.RoFormerForCausalLM(config))
+
+
+def test_in_mixed_precision_a_causal_model_keeps_its_cache_and_another_is_refused(tmp_path):
+    assert tiny.trainer(tmp_path, "opt", bf16=True).collector.engine.uses_generate
+    torch.manual_seed(0)
+    config = transformers.RoFormerConfig(**{**tiny.DECODER, "vocab_size": 32, "initializer_range": 1.0})
+    with pytest.raises(ValueError, match="later tokens"):
+        tiny.trainer(tmp_path, model=transformers.RoFormerForCausalLM(config), bf16=True)

@@ -50,10 +50,7 @@ def test_derived_fields_are_filled_in_and_follow_changes(tmp_path):
             {name: "other"}
             for name in ("stop_token", "kl_estimator", "loss_aggregation", "kl_coef", "hub_value_model_id")
         ),
-        *(
-            {name: True}
-            for name in ("auto_find_batch_size", "batch_eval_metrics", "ddp_static_graph")
-        ),
+        *({name: True} for name in ("auto_find_batch_size", "batch_eval_metrics", "ddp_static_graph")),
         {"num_mini_batches": 3},
         {"generate_completions_steps": 2.5},
         {"generate_completions_steps": 2, "generate_completions_strategy": "epoch"},
