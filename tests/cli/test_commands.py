@@ -87,9 +87,8 @@ def test_it_stops_at_eos_by_default(flags, expected):
     "recipe", sorted((processes.ROOT / "examples" / "recipes").glob("*.yaml")), ids=lambda path: path.stem
 )
 def test_recipes_run(recipe, project):
-    main(
-        f"train --config {recipe} {FLAGS} --output_dir out --max_steps 4 --response_length 4 --use_cpu --gradient_accumulation_steps 2".split()
-    )
+    smaller = "--max_steps 4 --response_length 4 --gradient_accumulation_steps 2"
+    main(f"train --config {recipe} {FLAGS} --output_dir out --use_cpu {smaller}".split())
     saved, wanted = json.loads((project / "out/training_args.json").read_text()), yaml.safe_load(recipe.read_text())
     assert {name for name in wanted.keys() & saved.keys() if saved[name] != wanted[name]} == {
         "response_length",
