@@ -55,6 +55,7 @@ class VLLMEngine:
         name, config, folder = source_name(policy), base_of(policy).config, self._folder.name
         revision = getattr(config, "_commit_hash", None)
         tokenizer.save_pretrained(folder)
+        config.save_pretrained(folder)  # vLLM looks for one beside the tokenizer
         saved = (
             AutoConfig.from_pretrained(
                 name, revision=revision, trust_remote_code=bool(getattr(config, "auto_map", None))

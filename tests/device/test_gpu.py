@@ -45,8 +45,8 @@ def on_device(folder, precision="bf16", lora=False, **settings):
 def test_it_trains_evaluates_saves_and_resumes(precision, lora, tmp_path):
     def build():
         settings = {
-            "max_steps": 3,
-            "save_steps": 2,
+            "max_steps": 2,
+            "save_steps": 1,
             "save_value_model": True,
             "learning_rate": 3e-3,
             "max_grad_norm": 1.0,

@@ -46,11 +46,12 @@ def observe(folder, go_stale, **settings):
         queries = tiny.ragged(8)
         return {moment: trainer.step(queries, trainer.generate(queries), [0.0, 1.0] * 4)["sampling/logprob_gap_max"]}
 
-    trainer.train()
-    seen = {name: tiny.column(trainer, name) for name in ("sampling/logprob_gap_max", "val/ratio_deviation")}
+    trainer.prepare_models()
     before = random_state()
-    seen["samples"] = [response.tolist() for response in trainer.generate([[7]] * 8)]
+    seen = {"samples": [response.tolist() for response in trainer.generate([[7]] * 8)]}
     seen["keeps_random_state"] = random_state() == before
+    trainer.train()
+    seen |= {name: tiny.column(trainer, name) for name in ("sampling/logprob_gap_max", "val/ratio_deviation")}
     seen["evaluations"] = [trainer.evaluate()["eval_score"] for _ in range(2)]
     trainer.args.save_strategy = "no"
     trainer.resume(folder / "checkpoint-1")
