@@ -118,6 +118,19 @@ def engines(folder, engine):
     return {"seconds": min(times)}
 
 
+def groups(folder, size):
+    """Sampling alone: 24 tokens after each of 8 copies of 4 prompts of 256 tokens, as groups of `size`."""
+    workload = Workload(benchmark.WORKLOADS["lora"].model, [256] * 4, 4, 24, 1)
+    args = PPOConfig(folder, per_device_train_batch_size=32, num_generations=size, kl_coef=0.0, use_cpu=True)
+    trainer, times = PPOTrainer(args, benchmark.load_tokenizer(workload), workload.model), []
+    queries = [ids for ids in benchmark.random_prompts(workload.prompt_lengths)["input_ids"] for _ in range(8)]
+    for _ in range(3):
+        start = now()
+        trainer.generate(queries, max_new_tokens=workload.response)
+        times.append(now() - start)
+    return {"seconds": statistics.median(times), "fastest": min(times), "slowest": max(times)}
+
+
 MEASUREMENTS = {
     uneven: [False, True],
     rollout: [16, 160],
@@ -125,6 +138,7 @@ MEASUREMENTS = {
     large_dataset: [1_000_000],
     shared: [False, True],
     engines: ["builtin", "batching"],
+    groups: [1, 8],
 }
 
 

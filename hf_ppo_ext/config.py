@@ -54,7 +54,8 @@ class OnPolicyConfig(TrainingArguments):
     max_prompt_length: int | None = setting(None, "Cut a longer prompt to this many tokens: its BOS and its end.")
 
     # Rollouts
-    total_episodes: int | None = setting(None, "Episodes to train on. Default: `num_train_epochs` × the prompts.")
+    total_episodes: int | None = setting(None, "Episodes to train on. Default: `num_train_epochs` passes' worth.")
+    num_generations: int = setting(1, "Responses to each training prompt. Batch sizes count responses.")
     num_mini_batches: int = setting(1, "Optimizer steps in each pass over a rollout.")
     local_rollout_forward_batch_size: int = setting(64, "Episodes per process in a pass without gradients.")
     response_length: int = setting(53, "The most tokens in a response.")
@@ -64,8 +65,17 @@ class OnPolicyConfig(TrainingArguments):
     stop_token_id: TokenIds | None = setting(None, "End a response at this token id, or at any of these.")
     stop_strings: list[str] | None = setting(None, "End a response at these texts. Default: the generation config's.")
     temperature: float = setting(0.7, "The temperature of sampling, and of every log-probability.")
+    top_p: float = setting(1.0, "Sample from the fewest tokens that have this much probability. 1 is off.")
+    top_k: int = setting(0, "Sample from this many of the likeliest tokens. 0 is off.")
+    min_p: float | None = setting(None, "Sample from the tokens that are at least this share as likely as the first.")
+    mask_truncated_completions: bool = setting(False, "Leave responses that did not stop out of the losses.")
     missing_eos_penalty: float | None = setting(None, "Subtracted from the score of a response that did not stop.")
     ds3_gather_for_generation: bool = setting(True, "Under ZeRO-3, hold the whole policy on each device to sample.")
+
+    # Evaluation
+    num_generations_eval: int | None = setting(None, "Responses to each held-out prompt. Default: `num_generations`.")
+    eval_temperature: float | None = setting(None, "The temperature of evaluation. 0 is greedy. Default: training's.")
+    pass_threshold: float = setting(1.0, "For pass@k, the least score of a response that passes.")
 
     # Memory
     local_rollout_sampling_batch_size: int | None = setting(
@@ -160,6 +170,11 @@ class OnPolicyConfig(TrainingArguments):
                 f"num_mini_batches={self.num_mini_batches} must divide the {local} episodes of each process "
                 "(per_device_train_batch_size × gradient_accumulation_steps)."
             )
+        if local * processes % self.num_generations:
+            raise ValueError(
+                f"num_generations={self.num_generations} must divide the {local * processes} episodes of a rollout, "
+                f"which are {checks.ROLLOUT_SIZE}."
+            )
         return {
             "world_size": processes,
             "local_batch_size": local,
@@ -180,12 +195,30 @@ class OnPolicyConfig(TrainingArguments):
         if self.max_steps > 0:
             episodes = derived["total_episodes"] = self.max_steps * sizes["batch_size"]
         elif episodes is None and num_prompts is not None:
-            episodes = derived["total_episodes"] = max(1, int(self.num_train_epochs * num_prompts))
+            prompts = max(1, int(self.num_train_epochs * num_prompts))
+            episodes = derived["total_episodes"] = prompts * self.num_generations
         derived["num_total_batches"] = None if episodes is None else math.ceil(episodes / sizes["batch_size"])
         checks.warn_of_hand_set_sizes(self, derived)
         for name, value in derived.items():
             setattr(self, name, value)
         self._derived = derived
+
+    @property
+    def _episodes_per_deal(self) -> int:
+        """How many episodes in a row go to one process: a whole group, if the process's share allows it."""
+        return math.gcd(self.num_generations, self.per_device_train_batch_size * self.gradient_accumulation_steps)
+
+    @property
+    def _eval_group_size(self) -> int:
+        return self.num_generations_eval or (1 if self.eval_temperature == 0 else self.num_generations)
+
+    @property
+    def _eval_prompts_per_batch(self) -> int:
+        return max(1, self.per_device_eval_batch_size // self._eval_group_size)
+
+    @property
+    def _reports_pass_rates(self) -> bool:
+        return self.num_generations_eval is not None or self.num_generations > 1
 
     def to_dict(self) -> dict[str, Any]:
         """Return the settings as JSON values, with access tokens masked."""

@@ -1,6 +1,7 @@
 """Early refusals of settings that are out of range, contradictory, outdated or without effect on PPO."""
 
 import math
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -111,9 +112,10 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         lambda x: is_count(x) and x > 0,
         "local_rollout_sampling_batch_size max_tokens_per_micro_batch vllm_max_model_length vllm_tensor_parallel_size",
     ),
-    ("above 0 and at most 1", lambda x: 0 < x <= 1, "vllm_gpu_memory_utilization"),
+    ("an integer of at least 1", lambda x: operator.index(x) > 0, "num_generations num_generations_eval"),
+    ("above 0 and at most 1", lambda x: 0 < x <= 1, "vllm_gpu_memory_utilization top_p"),
     ("colocate or server", lambda x: x in ("colocate", "server"), "vllm_mode"),
-    ("a whole number", is_count, "num_sample_generations num_completions_to_print value_warmup_steps"),
+    ("a whole number", is_count, "num_sample_generations num_completions_to_print value_warmup_steps top_k"),
     ("one or more token ids", are_ids, "stop_token_id"),
     ("a list of texts that are not empty", lambda x: all(isinstance(text, str) and text for text in x), "stop_strings"),
     ("a whole number or a ratio below 1", lambda x: 0 < x < 1 or is_count(x), "generate_completions_steps"),
@@ -123,9 +125,9 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     ("above 1", lambda x: x > 1, "dual_clip"),
     ("0 or more", lambda x: 0 <= x < math.inf, "kl_coef kl_loss_coef vf_coef entropy_coef value_learning_rate"),
     ("0 or more", lambda x: x >= 0, "cliprange cliprange_high cliprange_value"),
-    ("0 or more", lambda x: 0 <= x < math.inf, "router_aux_loss_coef"),
-    ("between 0 and 1", lambda x: 0 <= x <= 1, "gamma lam lam_value"),
-    ("a finite number", math.isfinite, "missing_eos_penalty"),
+    ("0 or more", lambda x: 0 <= x < math.inf, "router_aux_loss_coef eval_temperature"),
+    ("between 0 and 1", lambda x: 0 <= x <= 1, "gamma lam lam_value min_p"),
+    ("a finite number", math.isfinite, "missing_eos_penalty pass_threshold"),
     ("a list of finite numbers", lambda x: all(map(math.isfinite, x)), "reward_weights"),
     ("'eos', 'none' or None (for another token set stop_token_id)", lambda x: x in ("eos", "none"), "stop_token"),
     ("random or sequential", lambda x: x in ("random", "sequential"), "train_sampling_strategy"),
@@ -135,7 +137,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
 ]
 
 
-def _check_ranges(config: Any) -> None:
+def check_ranges(config: Any) -> None:
     for expected, holds, names in RANGES:
         for name in names.split():
             value = getattr(config, name, None)
@@ -154,11 +156,15 @@ def check_rollout_settings(config: Any) -> None:
         raise ValueError("Remove split_batches and dispatch_batches: each process draws its own share of a rollout.")
     if "lomo" in config.optim.value or "layerwise" in config.optim.value:
         raise ValueError(f"optim={config.optim.value!r} steps inside the backward pass. Choose another optimizer.")
-    _check_ranges(config)
+    check_ranges(config)
     if config.max_steps < 0 and config.total_episodes is None and not config.num_train_epochs > 0:
         raise ValueError(f"num_train_epochs must be above 0, but is {config.num_train_epochs!r}.")
     if config.stop_token == "eos" and config.stop_token_id is not None:
         raise ValueError("Set either stop_token='eos' or stop_token_id, which takes a list, not both.")
+    if config.mask_truncated_completions and config.missing_eos_penalty:
+        raise ValueError("mask_truncated_completions drops the responses that missing_eos_penalty acts on. Keep one.")
+    if config.pass_threshold != type(config).pass_threshold and not config._reports_pass_rates:
+        raise ValueError("pass_threshold acts only on pass@k. Set num_generations_eval too.")
     if config.generate_completions_strategy == "epoch" and config.generate_completions_steps is not None:
         raise ValueError("generate_completions_strategy='epoch' takes no generate_completions_steps. Remove one.")
 

@@ -50,6 +50,8 @@ class Episode:
         logprobs: The policy's own log-probability of each response token, if sampling gave them.
         sampler_logprobs: The same from an outside sampler, whose distribution may differ from the policy's.
         misses_eos: Whether `missing_eos_penalty` applies.
+        group: The number that it shares with the other responses to its prompt, on any process.
+        is_trained: False if `mask_truncated_completions` leaves it out of the losses.
     """
 
     prompt: Prompt
@@ -59,6 +61,8 @@ class Episode:
     logprobs: Tensor | None = None
     sampler_logprobs: Tensor | None = None
     misses_eos: bool = False
+    group: int | None = None
+    is_trained: bool = True
 
 
 class TokenSequence(NamedTuple):
@@ -128,6 +132,11 @@ class Rollout:
 
     def __len__(self) -> int:
         return len(self.episodes)
+
+    @property
+    def trained(self) -> Tensor:
+        """`[episodes, 1]`, False for the episodes that are left out of the losses."""
+        return torch.tensor([episode.is_trained for episode in self.episodes], dtype=torch.bool)[:, None]
 
     def zeros(self) -> Tensor:
         """Return `[episodes, tokens]` zeros."""

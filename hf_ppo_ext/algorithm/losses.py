@@ -50,9 +50,10 @@ def importance_weights(logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -
 def loss_weights(mask: Tensor, aggregation: str, total: Total = local) -> Tensor:
     """Return weights, shaped like `mask`, that sum to 1 over all processes.
 
-    `token-mean` weighs every token alike, and `sequence-mean` every episode.
+    `token-mean` weighs every token alike, and `sequence-mean` every episode. If `mask` keeps nothing, all are 0.
     """
     weights = mask.float()
     if aggregation == "sequence-mean":
-        weights = weights / weights.sum(dim=1, keepdim=True)
-    return weights / total(weights.sum())
+        weights = weights / weights.sum(dim=1, keepdim=True).clamp(min=1)
+    summed = total(weights.sum())
+    return weights / torch.where(summed > 0, summed, 1)

@@ -1,5 +1,6 @@
 """Statistics over values that may be spread across processes."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -60,3 +61,8 @@ def correlation(first: Tensor, second: Tensor, total: Total = local) -> float:
     scale = (a.squared_deviations * b.squared_deviations) ** 0.5
     covariance = total(((first.double() - a.mean) * (second.double() - b.mean)).sum()).item()
     return covariance / scale if scale > 0 else 0.0
+
+
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """Estimate, without bias, the chance that one of `k` responses passes: `1 − C(n − c, k) / C(n, k)`."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)

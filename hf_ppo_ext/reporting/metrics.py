@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..algorithm.advantages import generalized_advantages
-from ..algorithm.statistics import Moments, correlation, explained_variance, whiten
+from ..algorithm.statistics import Moments, correlation, explained_variance, pass_at_k, whiten
 from ..config import PPOConfig
 from ..distributed.ranks import Ranks
 from ..types import Experience, Rollout, RolloutEvaluation, Scores
@@ -19,6 +19,7 @@ from ..types import Experience, Rollout, RolloutEvaluation, Scores
 DEVIATION = "val/ratio_deviation"
 OUTSIDE = "val/ratio_outside_clip"
 MAX_SHARE_OUTSIDE = 0.01
+PASS_TOLERANCE = 1e-6  # weighted rewards that should sum to the threshold can round to just below it
 SCORING_LIMITS = "Lower max_tokens_per_micro_batch or local_rollout_forward_batch_size"
 OUT_OF_MEMORY = {
     "sample": "sampling. Lower local_rollout_sampling_batch_size, response_length or vllm_gpu_memory_utilization",
@@ -52,6 +53,19 @@ def _per_episode(rollout: Rollout, scores: Scores, old: RolloutEvaluation) -> di
     return {name: values.tolist() for name, values in samples.items()}
 
 
+def _grouped(rollout: Rollout, scores: Scores) -> list[tuple[int | None, float]]:
+    return [(episode.group, score) for episode, score in zip(rollout.episodes, scores.totals.tolist(), strict=True)]
+
+
+def _whole_groups(scored: list[tuple[int | None, float]], ranks: Ranks) -> list[list[float]]:
+    """Return the scores of each group, given this process's `(group, score)` pairs."""
+    groups = defaultdict(list)
+    for process in ranks.gather(scored):
+        for group, score in process:
+            groups[group].append(score)
+    return [scores for group, scores in groups.items() if group is not None]
+
+
 def rollout_metrics(experience: Experience, scores: Scores, eos_id: int | None, ranks: Ranks) -> dict[str, float]:
     """Describe a training rollout: its rewards, its lengths, and how well the critic foresaw its returns."""
     rollout, old, episodes = experience.rollout, experience.old, experience.rollout.episodes
@@ -67,6 +81,8 @@ def rollout_metrics(experience: Experience, scores: Scores, eos_id: int | None, 
     mask = rollout.value_mask
     metrics["val/explained_variance"] = explained_variance(old.values[mask], experience.returns[mask], ranks.sum)
     metrics["objective/kl_coef"] = old.kl_coef
+    if groups := [group for group in _whole_groups(_grouped(rollout, scores), ranks) if len(group) > 1]:
+        metrics["frac_reward_zero_std"] = fmean(min(group) == max(group) for group in groups)
     if from_outside:
         gaps = (old.logprobs - old.sampler_logprobs)[rollout.policy_mask].abs()
         metrics["sampling/logprob_gap_mean"] = Moments.of(gaps, ranks.sum).mean
@@ -82,12 +98,14 @@ class EvalMetrics:
         self.samples: dict[str, list[float]] = defaultdict(list)
         self.rewards: list[Tensor] = []
         self.values: list[Tensor] = []
+        self.scored: list[tuple[int | None, float]] = []
 
     def add(self, rollout: Rollout, scores: Scores, old: RolloutEvaluation, rewards: Tensor) -> None:
         samples = _per_episode(rollout, scores, old)
         del samples["non_score_reward"], samples["entropy"]
         for name, values in {**scores.logged, **samples}.items():
             self.samples[name] += values
+        self.scored += _grouped(rollout, scores)
         for row, mask in enumerate(rollout.value_mask):
             self.rewards.append(rewards[row, mask])
             self.values.append(old.values[row, mask])
@@ -96,7 +114,16 @@ class EvalMetrics:
         return int(self.ranks.sum(torch.tensor(len(self.values))))
 
     def metrics(self) -> dict[str, float]:
-        return pooled_means(self.samples, self.ranks) | self._critic_metrics()
+        return pooled_means(self.samples, self.ranks) | self._pass_rates() | self._critic_metrics()
+
+    def _pass_rates(self) -> dict[str, float]:
+        """Estimate pass@k for the size of a group, and for each power of two below it."""
+        if not self.args._reports_pass_rates:
+            return {}
+        size, least = self.args._eval_group_size, self.args.pass_threshold - PASS_TOLERANCE
+        passed = [sum(score >= least for score in group) for group in _whole_groups(self.scored, self.ranks)]
+        ks = sorted({size, *(2**power for power in range(size.bit_length()))})
+        return {f"pass@{k}": fmean(pass_at_k(size, count, k) for count in passed) for k in ks}
 
     def _critic_metrics(self) -> dict[str, float]:
         """Compare the critic with the returns that really followed, which owe nothing to its own estimates."""

@@ -41,20 +41,24 @@ class _ReservedLayer(DynamicLayer):
 class CachedBatch:
     """Prefills without padding, and then holds each row's keys and values left-padded.
 
+    With `grouped`, equal rows share one prefill.
+
     Attributes:
         logits: `[rows, vocabulary]`, for each row's next token.
     """
 
-    def __init__(self, policy: Model, stems: Sequence[Stem], reserve: int) -> None:
+    def __init__(self, policy: Model, stems: Sequence[Stem], reserve: int, grouped: bool = False) -> None:
         self.policy, self.lengths = policy, [len(prompt) + len(response) for prompt, response in stems]
         keywords = inspect.signature(base_of(policy).forward).parameters
         self.cache_keyword = "cache" if "cache" in keywords else "past_key_values"  # transformers renamed it
-        packed, prefilled = _at_last_tokens(policy, stems), DynamicCache()
-        self.logits, _ = logits_at(policy, packed.value_index, self._with_cache(packed.inputs, prefilled))
+        distinct, places = _distinct(stems) if grouped else (stems, list(range(len(stems))))
+        packed, prefilled = _at_last_tokens(policy, distinct), DynamicCache()
+        logits, _ = logits_at(policy, packed.value_index, self._with_cache(packed.inputs, prefilled))
+        self.logits = logits[places] if grouped else logits
 
         self.positions, width = torch.tensor(self.lengths, device=packed.device), max(self.lengths)
         offsets = (torch.arange(width, device=packed.device) - (width - self.positions[:, None])).clamp(min=0)
-        index = torch.tensor(packed.starts, device=packed.device)[:, None] + offsets
+        index = torch.tensor([packed.starts[place] for place in places], device=packed.device)[:, None] + offsets
 
         def unpack(states: Tensor) -> Tensor:
             return states.transpose(1, 2).flatten(0, 1)[index.to(states.device)].transpose(1, 2)
@@ -94,6 +98,13 @@ class UncachedBatch:
     def __init__(self, policy: Model, stems: Sequence[Stem], reserve: int) -> None:
         packed = _at_last_tokens(policy, stems)
         self.logits, _ = logits_at(policy, packed.value_index, {**packed.inputs, "use_cache": False})
+
+
+def _distinct(stems: Sequence[Stem]) -> tuple[list[Stem], list[int]]:
+    """Return the stems without repeats, and each stem's place among those."""
+    seen: dict[tuple[tuple[int, ...], ...], int] = {}
+    places = [seen.setdefault((tuple(prompt), tuple(response)), len(seen)) for prompt, response in stems]
+    return [(list(prompt), list(response)) for prompt, response in seen], places
 
 
 def _at_last_tokens(policy: Model, stems: Sequence[Stem]) -> PackedBatch:

@@ -14,7 +14,7 @@ from ..distributed.ranks import Ranks
 from ..saving.text import quote
 from ..types import Episode, Prompt, Rollout
 from .datasets import Row
-from .engine import Completion, RolloutEngine, SamplingParams
+from .engine import Completion, Filters, RolloutEngine, SamplingParams, Seed
 from .prompts import PromptEncoder, one_mask_each, read_mask, token_ids
 from .randomness import EpisodeSeeds, Purpose, global_random_state_kept
 from .stopping import StopRules
@@ -39,6 +39,7 @@ class Collector:
         self.stops, self.rollout_func = stops, rollout_func
         self._serves_chats = False  # whether a `rollout_func` is at work on chats
         self._eval_temperature: float | None = None
+        self._eval_group_size: int | None = None
         self.begin_update(0)
 
     @property
@@ -46,44 +47,50 @@ class Collector:
         """The tokens at which `generate` stops."""
         return self.stops.ids(self._serves_chats)
 
+    @property
+    def _group_size(self) -> int:
+        return self._eval_group_size or self.args.num_generations
+
     def begin_update(self, step: int) -> None:
         """Take up the seeds of the update after `step` earlier ones, with the weights that those left."""
         self.weights_changed()
-        self.seeds = EpisodeSeeds((self.args.seed, Purpose.ROLLOUT, step), self.ranks)
+        self.seeds = EpisodeSeeds((self.args.seed, Purpose.ROLLOUT, step), self.ranks, 0, self.args._episodes_per_deal)
 
     def weights_changed(self) -> None:
         self.engine.weights_changed()
         self._sampled: dict[tuple[tuple[int, ...], ...], Tensor] = {}  # the log-probabilities that `generate` found
 
     @contextmanager
-    def evaluating(self, first_episode: int, temperature: float) -> Iterator[None]:
+    def evaluating(self, first_episode: int, temperature: float, group_size: int = 1) -> Iterator[None]:
         """Sample with the same seeds each time, and leave no trace in training."""
-        training = self.seeds, self._sampled, self._eval_temperature
-        self.seeds = EpisodeSeeds((self.args.seed, Purpose.EVALUATION), self.ranks, first_episode)
-        self._sampled, self._eval_temperature = {}, temperature
+        training = self.seeds, self._sampled, self._eval_temperature, self._eval_group_size
+        self.seeds = EpisodeSeeds((self.args.seed, Purpose.EVALUATION), self.ranks, first_episode, group_size)
+        self._sampled, self._eval_temperature, self._eval_group_size = {}, temperature, group_size
         try:
             with global_random_state_kept(self.args.device):
                 yield
         finally:
-            self.seeds, self._sampled, self._eval_temperature = training
+            self.seeds, self._sampled, self._eval_temperature, self._eval_group_size = training
 
     def collect(self, rows: Sequence[Row], source: str) -> Rollout:
         """Sample a response to each row of the dataset called `source`."""
         with self.ranks.together():
             prompts = self.encoder.encode(rows, source)
         if self.rollout_func is not None:
-            return self._from_rollout_func(self.rollout_func, prompts)
-        samples = self._sample(prompts, self.args.response_length)
+            episodes = self._from_rollout_func(self.rollout_func, prompts)
+        else:
+            samples = self._sample(prompts, self.args.response_length, self.seeds.take(len(prompts)))
+            episodes = [self._episode(prompt, *sample) for prompt, sample in zip(prompts, samples, strict=True)]
         episodes = [
-            self._episode(prompt, tokens, logprobs) for prompt, (tokens, logprobs) in zip(prompts, samples, strict=True)
+            replace(each, group=self.seeds.number(row) // self._group_size) for row, each in enumerate(episodes)
         ]
         return Rollout.of(episodes, self.args.response_length)
 
-    def generate(self, queries: Sequence[Any], length: int) -> list[list[int]]:
+    def generate(self, queries: Sequence[Any], length: int, filters: Mapping[str, Any]) -> list[list[int]]:
         """Sample at most `length` tokens after each query, and remember their log-probabilities for `from_tensors`."""
         with self.ranks.together():
             prompts = self._read_queries(queries, [length] * len(queries))
-        samples = self._sample(prompts, length)
+        samples = self._sample(prompts, length, self.seeds.take(len(prompts)), **filters)
         for prompt, (tokens, logprobs) in zip(prompts, samples, strict=True):
             self._sampled[tuple(prompt.ids), tuple(tokens)] = logprobs
         return [tokens for tokens, _ in samples]
@@ -112,28 +119,39 @@ class Collector:
         self.encoder.report_truncation(prompts)
         return prompts
 
-    def _sample(self, prompts: Sequence[Prompt], length: int) -> list[Completion]:
+    def _filters(self, overrides: Mapping[str, Any]) -> Filters:
+        if self._eval_temperature == 0:  # greedy, in terms that every engine knows
+            return Filters(top_k=1)
+        top_k, top_p, min_p = (overrides.get(name, getattr(self.args, name)) for name in Filters._fields)
+        return Filters(int(top_k or 0), float(top_p or 1), float(min_p or 0))
+
+    def _sample(
+        self, prompts: Sequence[Prompt], length: int, seeds: Sequence[Seed], **filters: Any
+    ) -> list[Completion]:
         """Call the engine once for each set of stop tokens that a prompt on any process has."""
-        seeds, temperature = self.seeds.take(len(prompts)), self._eval_temperature or self.args.temperature
+        temperature, grouped = self._eval_temperature or self.args.temperature, self._group_size > 1
         stop_ids = [self.stops.ids(prompt.is_chat or self._serves_chats) for prompt in prompts]
         samples: dict[int, Completion] = {}
         for ids in sorted(set().union(*self.ranks.gather({*stop_ids})), key=sorted):
             rows = [row for row, own in enumerate(stop_ids) if own == ids]
-            params = SamplingParams(length, temperature, ids, self.stops.strings)
+            params = SamplingParams(length, temperature, ids, self.stops.strings, self._filters(filters), grouped)
             completions = self.engine.generate([prompts[row].ids for row in rows], params, [seeds[row] for row in rows])
             samples.update(zip(rows, completions, strict=True))
         return [samples[row] for row in range(len(prompts))]
 
     def _episode(self, prompt: Prompt, response: list[int], logprobs: Tensor | None, **fields: Any) -> Episode:
-        fields["logprobs" if self.engine.is_exact else "sampler_logprobs"] = logprobs
+        if self._eval_temperature in (None, 0, self.args.temperature):  # at another, they are not the policy's
+            fields["logprobs" if self.engine.is_exact else "sampler_logprobs"] = logprobs
         stopped = self.stops.has_stopped(response, prompt.is_chat)
-        return Episode(prompt, response, stopped, misses_eos=self.stops.misses_eos(response, prompt.is_chat), **fields)
+        misses_eos = self.stops.misses_eos(response, prompt.is_chat)
+        is_trained = not (misses_eos and self.args.mask_truncated_completions)
+        return Episode(prompt, response, stopped, misses_eos=misses_eos, is_trained=is_trained, **fields)
 
     def _given_episode(self, prompt: Prompt, response: list[int], mask: Any, what: str) -> Episode:
         logprobs = self._sampled.get((tuple(prompt.ids), tuple(response)))
         return self._episode(prompt, response, logprobs, mask=read_mask(mask, len(response), what))
 
-    def _from_rollout_func(self, rollout_func: Callable[[list[Any]], Any], prompts: list[Prompt]) -> Rollout:
+    def _from_rollout_func(self, rollout_func: Callable[[list[Any]], Any], prompts: list[Prompt]) -> list[Episode]:
         # The function may call `generate`, which needs every process. One without prompts borrows another's.
         contents = [prompt.ids if prompt.is_decoded else prompt.content for prompt in prompts]
         borrowed = next(first for first in self.ranks.gather(contents[:1]) if first)
@@ -150,8 +168,7 @@ class Collector:
             for key, values in output.items():
                 if prompts and (isinstance(values, list) or key.endswith("_ids")) and len(values) != len(prompts):
                     raise ValueError(f"rollout_func gave {len(values)} `{key}` for {len(prompts)} prompts.")
-            episodes = [self._outside_episode(prompt, output, row) for row, prompt in enumerate(prompts)]
-        return Rollout.of(episodes, self.args.response_length)
+            return [self._outside_episode(prompt, output, row) for row, prompt in enumerate(prompts)]
 
     def _outside_episode(self, prompt: Prompt, output: Mapping[str, Any], row: int) -> Episode:
         def what(key: str) -> str:

@@ -47,7 +47,9 @@ class ContinuousBatchingEngine:
             do_sample=True,
             max_new_tokens=params.max_tokens,
             temperature=params.temperature,
-            top_k=0,
+            top_k=params.filters.top_k,
+            top_p=params.filters.top_p,
+            min_p=params.filters.min_p or None,
             eos_token_id=sorted(params.stop_ids) or -1,
         )
         memory: dict[str, Any] = {"max_memory_percent": MEMORY_SHARE}

@@ -1,7 +1,7 @@
 """Which rows each process sees, and which are checked before training."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import datasets
@@ -80,12 +80,25 @@ class _Indexed(torch.utils.data.Dataset):
         return index, self.dataset[index]
 
 
+def _own_share(rows: Iterable[Any], args: OnPolicyConfig, ranks: Ranks) -> Iterator[Any]:
+    """Repeat each row for its group, and keep those that are dealt to this process."""
+    repeated = (row for row in rows for _ in range(args.num_generations))
+    per_deal = args._episodes_per_deal
+    return (row for number, row in enumerate(repeated) if number // per_deal % ranks.size == ranks.index)
+
+
+def rollouts_per_epoch(num_rows: int, args: OnPolicyConfig) -> int:
+    assert args.batch_size is not None
+    return max(1, num_rows * args.num_generations // args.batch_size)
+
+
 class _EpochOrder:
     """This process's rows in an epoch of whole rollouts. Fewer prompts than one rollout are repeated."""
 
-    def __init__(self, num_rows: int, rollout_size: int, seed: int | None, ranks: Ranks) -> None:
-        self.num_rows, self.seed, self.ranks = num_rows, seed, ranks
-        self.size = max(1, num_rows // rollout_size) * rollout_size
+    def __init__(self, num_rows: int, args: OnPolicyConfig, seed: int | None, ranks: Ranks) -> None:
+        self.num_rows, self.args, self.seed, self.ranks = num_rows, args, seed, ranks
+        assert args.batch_size is not None
+        self.size = rollouts_per_epoch(num_rows, args) * args.batch_size
         self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
@@ -98,14 +111,14 @@ class _EpochOrder:
         order = np.arange(self.num_rows)
         if self.seed is not None:
             np.random.default_rng([self.seed, self.epoch]).shuffle(order)
-        return map(int, np.resize(order, self.size)[self.ranks.index :: self.ranks.size])
+        return map(int, _own_share(np.resize(order, self.size // self.args.num_generations), self.args, self.ranks))
 
 
 class _Endless(IterableDataset):
     """This process's rows of a stream that starts again when it ends."""
 
-    def __init__(self, dataset: Any, ranks: Ranks) -> None:
-        self.dataset, self.ranks = dataset, ranks
+    def __init__(self, dataset: Any, args: OnPolicyConfig, ranks: Ranks) -> None:
+        self.dataset, self.args, self.ranks = dataset, args, ranks
 
     def _all_rows(self) -> Iterator[Row]:
         for epoch in itertools.count():
@@ -118,7 +131,7 @@ class _Endless(IterableDataset):
                 raise ValueError("train_dataset yields no rows. It must be a stream that can be read again.")
 
     def __iter__(self) -> Iterator[Row]:
-        return itertools.islice(self._all_rows(), self.ranks.index, None, self.ranks.size)
+        return _own_share(self._all_rows(), self.args, self.ranks)
 
 
 class _EveryRowOnce(IterableDataset):
@@ -137,12 +150,9 @@ def training_loader(dataset: Any, args: OnPolicyConfig, ranks: Ranks) -> DataLoa
     """Return this process's loader of micro-batches of `(index, row)` pairs."""
     options: dict[str, Any] = {"collate_fn": list, "generator": torch.Generator()}  # leave torch's own seed alone
     if is_stream(dataset):
-        return DataLoaderShard(_Endless(dataset, ranks), batch_size=args.per_device_train_batch_size, **options)
+        return DataLoaderShard(_Endless(dataset, args, ranks), batch_size=args.per_device_train_batch_size, **options)
     seed = args.seed if args.data_seed is None else args.data_seed
-    assert args.batch_size is not None
-    order = _EpochOrder(
-        len(dataset), args.batch_size, seed if args.train_sampling_strategy == "random" else None, ranks
-    )
+    order = _EpochOrder(len(dataset), args, seed if args.train_sampling_strategy == "random" else None, ranks)
     return DataLoaderShard(
         _Indexed(dataset),
         batch_sampler=BatchSampler(order, args.per_device_train_batch_size, drop_last=True),

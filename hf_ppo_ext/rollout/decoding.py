@@ -1,6 +1,7 @@
 """Token-by-token decoding of a batch of prompts: a lean loop of our own, or the model's `generate`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model, base_of
 from ..types import Stem
 from .batches import CachedBatch, UncachedBatch
-from .engine import Completion, SamplingParams, cut_at_stops
+from .engine import NO_FILTERS, Completion, Filters, SamplingParams, cut_at_stops
 
 DRAW_BLOCK = 256
 # Dropping rows copies the cache, so it waits until this share of the batch has finished.
@@ -21,21 +22,37 @@ DROP_SHARE = 1 / 8
 SYNC_INTERVAL = 8
 
 
-def draw(logits: Tensor, temperature: float, noise: Tensor) -> tuple[Tensor, Tensor]:
+def draw(logits: Tensor, temperature: float, noise: Tensor, filters: Filters = NO_FILTERS) -> tuple[Tensor, Tensor]:
     """Draw one token per row from `softmax(logits / temperature)`, and return it with its log-probability.
 
     It inverts the cumulative distribution in two stages, a block and then a token in it, one column of `noise`
     each. That keeps the running sums short and exact, and is several times faster than `torch.multinomial`.
+    `filters` narrow the draw and leave the log-probability alone, so that it is the one that training computes.
     """
     rows, size = logits.shape
     shifted = functional.pad(logits.float(), (0, -size % DRAW_BLOCK), value=-torch.inf)
     shifted = shifted.sub_(shifted.amax(dim=1, keepdim=True)).div_(temperature)
     weights = shifted.exp().view(rows, -1, DRAW_BLOCK)
     block_weights = weights.sum(dim=2)
+    total = block_weights.sum(dim=1)
+    if filters != NO_FILTERS:
+        weights = _filtered(weights.flatten(1), filters).view_as(weights)
+        block_weights = weights.sum(dim=2)
     block = _invert(block_weights, noise[:, 0])
     within = _invert(weights[torch.arange(rows, device=logits.device), block], noise[:, 1])
     tokens = (block * DRAW_BLOCK + within).clamp_(max=size - 1)  # past the end only for NaN, which is reported later
-    return tokens, shifted.gather(1, tokens[:, None])[:, 0] - block_weights.sum(dim=1).log()
+    return tokens, shifted.gather(1, tokens[:, None])[:, 0] - total.log()
+
+
+def _filtered(weights: Tensor, filters: Filters) -> Tensor:
+    """Zero the tokens that top-k, then top-p, then min-p drop. Each row's largest weight is 1."""
+    if filters.top_k or filters.top_p < 1:
+        ranked, tokens = weights.topk(min(filters.top_k or weights.shape[1], weights.shape[1]))
+        if filters.top_p < 1:
+            cumulative = ranked.cumsum(dim=1)
+            ranked = ranked * (cumulative - ranked < filters.top_p * cumulative[:, -1:])
+        weights = torch.zeros_like(weights).scatter_(1, tokens, ranked)
+    return weights * (weights >= filters.min_p)
 
 
 def _invert(weights: Tensor, uniform: Tensor) -> Tensor:
@@ -63,7 +80,8 @@ def decode_stepwise(
         most: Gives the largest of a count over the processes that must decode in step.
         cached: Whether to keep keys and values.
     """
-    start, length = CachedBatch if cached else UncachedBatch, params.max_tokens
+    start: Any = partial(CachedBatch, grouped=params.grouped) if cached else UncachedBatch
+    length = params.max_tokens
     batch: Any = start(policy, stems, length - 1)
     device, switch = batch.logits.device, adapter_for(policy).rope_switch
     rows, index, noise = list(range(len(stems))), torch.arange(len(stems), device=device), noise.to(device)
@@ -72,7 +90,7 @@ def decode_stepwise(
     finished: set[int] = set()
     reach = params.stop_strings.reach if params.stop_strings else 0
     for step in range(1, length + 1):
-        drawn, drawn_logprobs = draw(batch.logits, params.temperature, noise[index, step - 1])
+        drawn, drawn_logprobs = draw(batch.logits, params.temperature, noise[index, step - 1], params.filters)
         tokens[index, step - 1], logprobs[index, step - 1] = drawn, drawn_logprobs
         if step == length:
             break
@@ -112,7 +130,7 @@ def decode_with_generate(
     drawn: list[tuple[Tensor, Tensor]] = []
 
     def force_drawn_token(_ids: Tensor, logits: Tensor) -> Tensor:
-        drawn.append(draw(logits, params.temperature, noise[:, len(drawn)].to(logits.device)))
+        drawn.append(draw(logits, params.temperature, noise[:, len(drawn)].to(logits.device), params.filters))
         return torch.full_like(logits, -torch.inf).scatter_(1, drawn[-1][0][:, None], 0)
 
     def at_stop_string(ids: Tensor, _scores: Any, **_: Any) -> Tensor:

@@ -12,6 +12,17 @@ from .stopping import StopStrings
 Seed = tuple[int, ...]  # of one episode's random numbers
 
 
+class Filters(NamedTuple):
+    """Which of the likeliest tokens may be drawn. The defaults keep all."""
+
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+NO_FILTERS = Filters()
+
+
 @dataclass(frozen=True)
 class SamplingParams:
     """How to sample.
@@ -21,12 +32,16 @@ class SamplingParams:
         temperature: Logits are divided by this.
         stop_ids: A response ends with the first of these tokens.
         stop_strings: It also ends with the token that completes one of these.
+        filters: They act after the temperature. An exact engine's log-probabilities are from before them.
+        grouped: Whether prompts repeat, so that it pays to prefill each once.
     """
 
     max_tokens: int
     temperature: float
     stop_ids: frozenset[int] = frozenset()
     stop_strings: StopStrings | None = None
+    filters: Filters = NO_FILTERS
+    grouped: bool = False
 
     def stops(self, tokens: list[int], length: int) -> bool:
         """Tell whether a response ends after the first `length` of `tokens`."""

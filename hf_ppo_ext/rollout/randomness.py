@@ -25,18 +25,26 @@ class Purpose(IntEnum):
 
 @dataclass
 class EpisodeSeeds:
-    """Hands out a seed for each episode, by its number among the episodes of all processes."""
+    """Hands out a seed for each episode, by its number among the episodes of all processes.
+
+    Episodes are dealt to the processes in turn, `per_deal` at a time.
+    """
 
     key: Seed
     ranks: Ranks
     first_episode: int = 0
+    per_deal: int = 1
     calls: int = 0
+
+    def number(self, row: int) -> int:
+        """Return the number of this process's episode in `row`."""
+        deal, place = divmod(row, self.per_deal)
+        return self.first_episode + (deal * self.ranks.size + self.ranks.index) * self.per_deal + place
 
     def take(self, episodes: int) -> list[Seed]:
         """Return new seeds for this process's next `episodes`."""
         self.calls += 1
-        numbers = (self.first_episode + row * self.ranks.size + self.ranks.index for row in range(episodes))
-        return [(*self.key, self.calls, number) for number in numbers]
+        return [(*self.key, self.calls, self.number(row)) for row in range(episodes)]
 
 
 def uniform_noise(seed: Seed, tokens: int) -> Tensor:

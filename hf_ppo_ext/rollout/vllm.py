@@ -74,6 +74,7 @@ class VLLMEngine:
     def generate(self, prompts: Sequence[list[int]], params: SamplingParams, seeds: Sequence[Seed]) -> list[Completion]:
         generation, ranks = self.generation, self.backend.ranks
         generation.temperature, generation.max_completion_length = params.temperature, params.max_tokens
+        generation.top_k, generation.top_p, generation.min_p = params.filters
         generation.generation_kwargs = {"stop_token_ids": sorted(params.stop_ids), "ignore_eos": True}
         if params.stop_strings:
             generation.generation_kwargs["stop"] = list(params.stop_strings.strings)

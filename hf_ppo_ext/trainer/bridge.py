@@ -25,7 +25,7 @@ from ..backends.deepspeed import DeepSpeed
 from ..backends.replicated import Backend
 from ..config import PPOConfig
 from ..forward.cpu import keep_freed_memory
-from ..rollout.datasets import Row, count_rows, evaluation_loader, is_stream, training_loader
+from ..rollout.datasets import Row, count_rows, evaluation_loader, is_stream, rollouts_per_epoch, training_loader
 from ..saving.records import read_state, verified_state
 from .averaging import WeightAveraging
 from .callbacks import CheckpointOnSignal, GuardedCallbacks, protect_tokens
@@ -135,7 +135,7 @@ class TrainerBridge(Trainer):
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if dataset is None:
             raise ValueError("Evaluation needs an eval_dataset.")
-        return evaluation_loader(dataset, self.args.per_device_eval_batch_size, self.backend.ranks)
+        return evaluation_loader(dataset, self.args._eval_prompts_per_batch, self.backend.ranks)
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
         """Evaluate as Trainer does, with a schedule-free optimizer's averaged weights."""
@@ -150,7 +150,7 @@ class TrainerBridge(Trainer):
     def set_initial_training_values(self, args: Any, dataloader: DataLoader) -> tuple[int, ...]:
         """Size the run. An epoch is as many whole rollouts as the prompts fill."""
         updates, rows = args.num_total_batches, count_rows(self.train_dataset)
-        per_epoch = updates if rows is None or is_stream(self.train_dataset) else max(1, rows // args.batch_size)
+        per_epoch = updates if rows is None or is_stream(self.train_dataset) else rollouts_per_epoch(rows, args)
         episodes = updates * args.batch_size
         batches = per_epoch * args.gradient_accumulation_steps
         return math.ceil(updates / per_epoch), per_epoch, rows or episodes, episodes, args.batch_size, batches, updates

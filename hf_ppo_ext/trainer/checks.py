@@ -2,14 +2,16 @@
 
 import warnings
 from collections.abc import Collection, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from transformers import Trainer
 
 from ..config import PPOConfig
-from ..config_checks import refuse_old_keywords
+from ..config_checks import check_ranges, refuse_old_keywords
 from ..models.wrapper import PolicyAndValueWrapper
 from ..rollout.datasets import count_rows, is_stream, rows_to_check
+from ..rollout.engine import Filters
 from ..rollout.prompts import PromptEncoder
 
 
@@ -81,13 +83,22 @@ def check_optimizer(optimizer: Any, networks: PolicyAndValueWrapper, args: PPOCo
         warnings.warn(f"The optimizer holds no weight of the {role}, which will not train. {advice}.", stacklevel=1)
 
 
+def check_step(args: PPOConfig, episodes: int) -> None:
+    if episodes < args.num_mini_batches:
+        raise ValueError(f"step() got {episodes} episodes for {args.num_mini_batches} minibatches.")
+    if args.num_generations > 1:
+        raise ValueError("num_generations repeats the prompts of train(). Remove it, and repeat your queries yourself.")
+
+
 def check_generation_keywords(
     keywords: Mapping[str, Any], max_new_tokens: int | None, args: PPOConfig, stop_ids: Collection[int]
-) -> None:
-    """Accept only keywords that spell out our own sampling, as old scripts do. Others would bias the ratio."""
+) -> dict[str, Any]:
+    """Return the filters among `keywords`. The rest may only spell out our own sampling, as old scripts do."""
+    filters = {name: value for name, value in keywords.items() if name in Filters._fields}
+    check_ranges(SimpleNamespace(**filters))
     if max_new_tokens is not None and max_new_tokens < 1:
         raise ValueError(f"max_new_tokens must be at least 1, but is {max_new_tokens}.")
-    ours: dict[str, list[Any]] = {"do_sample": [True], "top_k": [0, None], "top_p": [1, None], "min_length": [-1, 0]}
+    ours: dict[str, list[Any]] = {"do_sample": [True], "min_length": [-1, 0]}
     ours |= {"temperature": [args.temperature], "eos_token_id": [*stop_ids] if stop_ids else [None, -1]}
     if isinstance(given := keywords.get("eos_token_id"), list) and {*given} == {*stop_ids}:
         ours["eos_token_id"].append(given)
@@ -99,6 +110,7 @@ def check_generation_keywords(
         "length_sampler": "Pass `max_new_tokens`",
     }
     for name, value in keywords.items():
-        if name != "pad_token_id" and value not in ours.get(name, ()):  # responses come without padding
-            advice = instead.get(name, "PPO samples from the plain tempered distribution, so remove it")
+        if name not in (*filters, "pad_token_id") and value not in ours.get(name, ()):  # responses come without padding
+            advice = instead.get(name, "Only top_k, top_p and min_p can change the sampling, so remove it")
             raise TypeError(f"generate() does not take {name}={value!r}. {advice}.")
+    return filters

@@ -41,7 +41,7 @@ class Objective:
         rollout = self.experience.rollout
         policy, value = rollout.zeros(), rollout.zeros()
         for weights, mask in ((policy, rollout.policy_mask), (value, rollout.value_mask)):
-            weights[minibatch] = loss_weights(mask[minibatch], self.args.loss_aggregation, total)
+            weights[minibatch] = loss_weights((mask & rollout.trained)[minibatch], self.args.loss_aggregation, total)
         sequences = [rollout.sequences[row] for row in minibatch]
         return Weights(policy, value, None if self.balancing is None else self.balancing.expert_weights(sequences))
 

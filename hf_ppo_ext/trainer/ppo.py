@@ -1,8 +1,7 @@
 """PPOTrainer: one update, and the hooks that change it."""
 
-import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -27,7 +26,7 @@ from ..reporting.trackers import Trackers
 from ..rewards.scorer import Scorer
 from ..rewards.scores import ScoreScaler, check_scores, refuse_huge_scores
 from ..rollout.collector import Collector
-from ..rollout.datasets import Row, count_rows, evaluation_loader
+from ..rollout.datasets import Row, count_rows
 from ..rollout.stopping import StopRules
 from ..saving.exports import Exporter
 from ..types import Experience, PolicyBatch, Rollout, RolloutEvaluation, Scores, TokenLoss, ValueBatch
@@ -38,6 +37,7 @@ from .checks import (
     check_datasets,
     check_generation_keywords,
     check_optimizer,
+    check_step,
     check_wiring,
     refuse_keywords,
     warn_of_unused_overrides,
@@ -45,6 +45,7 @@ from .checks import (
 from .critic_choice import choose_critic
 from .devices import apply_liger, choose_engine, use_one_device
 from .evaluator import RolloutEvaluator, check_per_token
+from .held_out import HeldOutSampler
 from .objective import Objective
 from .optimizer_loop import OptimizerLoop
 from .precision import settle_precision
@@ -143,6 +144,7 @@ class PPOTrainer(TrainerBridge):
         engine = choose_engine(policy, tokenizer, backend, args)
         self.collector = Collector(engine, encoder, stops, backend.ranks, args, outside)
         self.evaluator = RolloutEvaluator(networks, reference, backend, args)
+        self._held_out = HeldOutSampler(self.collector, self.scorer, backend, args)
         self.scaler = ScoreScaler(args.normalize_scores, args.score_clip)
         self._window, self._timer, self._ratio_check = MetricWindow(), PhaseTimer(), RatioCheck()
         self.attach(backend, Storage(args, exporter, reference if ref_model is None else None, backend))
@@ -188,7 +190,7 @@ class PPOTrainer(TrainerBridge):
             rewards = self.compute_rewards(rollout, self.scaler.scale(scores), old)
             check_per_token({"compute_rewards": rewards}, rollout, ranks)
             if args.whiten_rewards:
-                rewards = self.whiten(rewards, rollout.value_mask, keep_mean=True)
+                rewards = self.whiten(rewards, rollout.value_mask & rollout.trained, keep_mean=True)
             advantages, returns = self.compute_advantages(rollout, rewards, old)
             check_per_token({"compute_advantages": advantages, "compute_advantages (returns)": returns}, rollout, ranks)
             refuse_huge_scores(scores, returns, rollout, ranks)
@@ -249,7 +251,7 @@ class PPOTrainer(TrainerBridge):
         gae = partial(generalized_advantages, rewards, old.values, rollout.value_mask, args.gamma)
         advantages = gae(args.lam if alpha is None else length_adaptive_lambda(rollout.policy_mask.sum(dim=1), alpha))
         returns = gae(args.lam if args.lam_value is None else args.lam_value) + old.values
-        return self.whiten(advantages, rollout.policy_mask), returns
+        return self.whiten(advantages, rollout.policy_mask & rollout.trained), returns
 
     def compute_policy_loss(self, batch: PolicyBatch) -> TokenLoss | Tensor:
         """Compute PPO's clipped surrogate loss for each token.
@@ -322,15 +324,16 @@ class PPOTrainer(TrainerBridge):
             queries: The token ids of each prompt.
             max_new_tokens: The most tokens in a response. Default: `response_length`.
             return_prompt: Whether each result starts with its prompt.
-            kwargs: Keywords of transformers' `generate`, accepted only where they repeat the config.
+            kwargs: `top_k`, `top_p` and `min_p` replace the config's. Other keywords of transformers' `generate` are
+                accepted only where they repeat the config.
 
         Returns:
             The ids of each response, with its stop token and without padding.
         """
-        check_generation_keywords(kwargs, max_new_tokens, self.args, self.collector.stop_ids)
+        filters = check_generation_keywords(kwargs, max_new_tokens, self.args, self.collector.stop_ids)
         self.prepare_models()
         with self._timer("sample") if not self.is_in_train else nullcontext():
-            responses = self.collector.generate(queries, max_new_tokens or self.args.response_length)
+            responses = self.collector.generate(queries, max_new_tokens or self.args.response_length, filters)
         results = []
         for query, response in zip(map(torch.as_tensor, queries), responses, strict=True):
             tokens = torch.tensor(response, device=query.device)
@@ -357,10 +360,9 @@ class PPOTrainer(TrainerBridge):
         """
         self.prepare_models()
         with self.backend.ranks.together():
+            check_step(self.args, len(queries))
             rollout = self.collector.from_tensors(queries, responses, response_masks)
             checked = self.scorer.finish(check_scores(scores, rollout, "`scores`"), rollout)
-            if len(rollout) < self.args.num_mini_batches:
-                raise ValueError(f"step() got {len(rollout)} episodes for {self.args.num_mini_batches} minibatches.")
         return self.step_loop.step(lambda: self._learn(rollout, checked)) | {"episode": self.state.episode}
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -396,18 +398,6 @@ class PPOTrainer(TrainerBridge):
 
     # Evaluation and sampled completions
 
-    def _eval_rollouts(
-        self, batches: Iterable[list[Row]], source: str, temperature: float
-    ) -> Iterator[tuple[Rollout, Scores | None]]:
-        """Sample and score batches of rows without a trace in training."""
-        self.prepare_models()
-        rows_per_batch = self.args.per_device_eval_batch_size * self.backend.ranks.size
-        for number, rows in enumerate(batches):
-            with self.collector.evaluating(number * rows_per_batch, temperature):
-                rollout = self.collector.collect(rows, source)
-                scores = self.scorer.score(rollout, self.state, self.backend) if self.scorer.sources else None
-            yield rollout, scores
-
     def evaluation_loop(
         self,
         dataloader: Any,
@@ -416,12 +406,13 @@ class PPOTrainer(TrainerBridge):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        """Sample and score a response to every row of `dataloader`, for Trainer's `evaluate`. Returns their metrics."""
+        """Sample and score responses to every row of `dataloader`, for Trainer's `evaluate`. Returns their metrics."""
         if not self.scorer.sources:
             raise ValueError("evaluate() needs a reward_model or reward_funcs to score with.")
+        self.prepare_models()
         self.callback_handler.eval_dataloader = dataloader
         evaluation = EvalMetrics(self.args, self.backend.ranks)
-        for rollout, scores in self._eval_rollouts(dataloader, "eval_dataset", self.args.temperature):
+        for rollout, scores in self._held_out.for_evaluation(dataloader, self.state):
             assert scores is not None
             old = self.evaluator.evaluate(rollout)
             evaluation.add(rollout, scores, old, self.compute_rewards(rollout, self.scaler.scale(scores), old))
@@ -442,18 +433,9 @@ class PPOTrainer(TrainerBridge):
         Returns:
             One row for each prompt, with its `step`, `query`, `model response` and `score`.
         """
-        args, ranks, step = self.args, self.backend.ranks, self.state.global_step
-        sets = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"eval_dataset": self.eval_dataset}
-        if self.eval_dataset is None:
-            sets, sampling = {} if self.train_dataset is None else {"train_dataset": self.train_dataset}, True
-        records: list[dict[str, Any]] = []
-        for name, dataset in sets.items():
-            batches = itertools.islice(
-                evaluation_loader(dataset, args.per_device_eval_batch_size, ranks), 1 if sampling else None
-            )
-            for rollout, scores in self._eval_rollouts(batches, name, completions.TEMPERATURE):
-                shares = ranks.gather(completions.to_records(rollout, scores, self.processing_class, step))
-                records += [record for row in itertools.zip_longest(*shares) for record in row if record]
+        self.prepare_models()
+        args, step = self.args, self.state.global_step
+        records = self._held_out.completions(self.train_dataset, self.eval_dataset, self.state, sampling)
         if records and self.is_world_process_zero():
             completions.print_records(records[: args.num_completions_to_print], step)
             completions.write_records(records, args.output_dir, step)

@@ -185,6 +185,14 @@ def plain_logprobs(model, prompt, response, temperature=1.0):
     return (logits.float() / temperature).log_softmax(-1)[range(len(response)), response]
 
 
+def greedy(model, prompt, length):
+    """The likeliest tokens up to EOS, by the model's own forward."""
+    response = []
+    while len(response) < length and EOS not in response:
+        response.append(model(input_ids=torch.tensor([prompt + response])).logits[0, -1].argmax().item())
+    return response
+
+
 def plain_values(critic, ids):
     backbone = getattr(critic, critic.base_model_prefix)
     return critic.score(backbone(input_ids=torch.tensor([ids]), output_hidden_states=True).hidden_states[-1])[0, :, 0]

@@ -71,8 +71,8 @@ def test_each_call_of_generate_samples_anew(tmp_path):
     assert len({tuple(response.tolist()) for response in first + second}) == 4
     [both] = trainer.generate(QUERIES[:1], max_new_tokens=2, return_prompt=True)
     assert both[:-2].equal(QUERIES[0])
-    with pytest.raises(TypeError, match="top_k=50"):
-        trainer.generate(QUERIES, top_k=50)
+    with pytest.raises(TypeError, match="num_beams=4"):
+        trainer.generate(QUERIES, num_beams=4)
 
 
 @pytest.mark.parametrize(

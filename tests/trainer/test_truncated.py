@@ -1,0 +1,30 @@
+"""Responses that are cut off at `response_length`."""
+
+import pytest
+
+from tests.support import tiny
+
+STOPPED = [([7], [8, 9, tiny.EOS], 1.0), ([10, 11], [12, tiny.EOS], -1.0)]
+CUT_OFF = ([13], [14, 15, 16, 17, 18, 19], 5.0)
+
+
+def stepped(folder, episodes, **settings):
+    trainer = tiny.trainer(folder, value_model=tiny.classifier(), **tiny.SGD, whiten_rewards=True, **settings)
+    trainer.step(*zip(*episodes, strict=True))
+    return trainer
+
+
+@pytest.mark.parametrize("aggregation", ["token-mean", "sequence-mean"])
+def test_a_masked_response_trains_as_if_it_were_absent(aggregation, tmp_path):
+    masked, unmasked = (
+        stepped(tmp_path, [*STOPPED, CUT_OFF], mask_truncated_completions=flag, loss_aggregation=aggregation)
+        for flag in (True, False)
+    )
+    without = stepped(tmp_path, STOPPED, loss_aggregation=aggregation)
+    assert tiny.distance(masked, without) < 1e-6 < 1e-3 < tiny.distance(unmasked, without)
+
+
+def test_a_rollout_that_is_masked_whole_moves_nothing(tmp_path):
+    trainer = stepped(tmp_path, [CUT_OFF], mask_truncated_completions=True)
+    assert tiny.distance(trainer.policy_model, tiny.policy()) == 0
+    assert tiny.distance(trainer.value_model, tiny.classifier()) == 0
