@@ -76,6 +76,7 @@ def main():
         per_device_train_batch_size=32,
         per_device_eval_batch_size=50,
         response_length=RESPONSE_LENGTH,
+        stop_token="none",
         num_ppo_epochs=1,
         learning_rate=4e-5,
         value_learning_rate=1e-4,

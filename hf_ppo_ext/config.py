@@ -148,11 +148,20 @@ class OnPolicyConfig(TrainingArguments):
             self.stop_token_id = self.stop_token_id[0]
         if isinstance(self.stop_strings, str):
             self.stop_strings = [self.stop_strings]
+        self._rename_torch_dtype()
         self._resolve_completions_schedule()
         self._derived: dict[str, int | None] = {}
         checks.check_rollout_settings(self)
         checks.check_engine_settings(self)
         checks.warn_of_hand_set_sizes(self, self._batch_sizes())
+
+    def _rename_torch_dtype(self) -> None:
+        if isinstance(self.model_init_kwargs, dict) and "torch_dtype" in self.model_init_kwargs:
+            keywords = dict(self.model_init_kwargs)
+            dtype = keywords.pop("torch_dtype")
+            if dtype is not None and keywords.setdefault("dtype", dtype) != dtype:
+                raise ValueError("model_init_kwargs has both `dtype` and `torch_dtype`, and they differ. Keep `dtype`.")
+            self.model_init_kwargs = keywords
 
     def _resolve_completions_schedule(self) -> None:
         if self.generate_completions_strategy is not None:

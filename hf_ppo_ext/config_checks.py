@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from . import grpo_names
 from .algorithm.kl import KL_ESTIMATORS
 
 ROLLOUT_SIZE = "`per_device_train_batch_size` × `gradient_accumulation_steps` (× processes)"
@@ -73,6 +74,8 @@ def refuse_old_keywords(owner: str, keywords: Iterable[str]) -> None:
     advice = [f"`{name}` is now {OLD_KEYWORDS[name]}" for name in sorted(keywords) if name in OLD_KEYWORDS]
     if advice:
         raise TypeError(f"{owner} got keywords of an older API: {'; '.join(advice)}.")
+    if advice := [grpo_names.ADVICE[name] for name in sorted(keywords) if name in grpo_names.ADVICE]:
+        raise TypeError(f"{owner} got keywords of GRPO: {'; '.join(advice)}.")
 
 
 def warn_of_hand_set_sizes(config: Any, derived: Mapping[str, int | None]) -> None:

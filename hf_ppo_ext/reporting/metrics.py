@@ -19,6 +19,7 @@ from ..types import Experience, Rollout, RolloutEvaluation, Scores
 DEVIATION = "val/ratio_deviation"
 OUTSIDE = "val/ratio_outside_clip"
 MAX_SHARE_OUTSIDE = 0.01
+MAX_SHARE_CUT_OFF = 0.9
 PASS_TOLERANCE = 1e-6  # weighted rewards that should sum to the threshold can round to just below it
 SCORING_LIMITS = "Lower max_tokens_per_micro_batch or local_rollout_forward_batch_size"
 OUT_OF_MEMORY = {
@@ -196,5 +197,26 @@ class RatioCheck:
                 "optimizer step. Likely causes: noise or dropout that stays on in eval mode; a model whose cache, "
                 "padding or positions change its output; routing that depends on the batch; weights that changed "
                 "after sampling; or a model that is too sensitive for its dtype.",
+                stacklevel=1,
+            )
+
+
+class LengthCheck:
+    """Warns, once, when nearly all responses of an update are cut off."""
+
+    def __init__(self, args: PPOConfig) -> None:
+        self.args, self.warned = args, False
+
+    def check(self, rollout: Rollout, ranks: Ranks) -> None:
+        if self.warned or self.args.stop_token == "none":
+            return
+        limit = self.args.response_length
+        cut_off = sum(each.misses_eos and len(each.response) >= limit for each in rollout.episodes)
+        cut_off, episodes = ranks.sum(torch.tensor([cut_off, len(rollout)])).tolist()
+        self.warned = cut_off >= MAX_SHARE_CUT_OFF * episodes
+        if self.warned and ranks.index == 0:
+            warnings.warn(
+                f"{cut_off} of {episodes} responses were cut off at response_length={limit}, so their rewards judge "
+                "unfinished text. Raise response_length, or set stop_token='none' if a fixed length is meant.",
                 stacklevel=1,
             )

@@ -9,6 +9,7 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from ..config import PPOConfig
 from ..distributed.ranks import Ranks
+from ..reporting.console import print_lines
 
 
 class _Token(str):
@@ -69,6 +70,7 @@ class GuardedCallbacks(CallbackHandler):
 
     def __init__(self, stock: CallbackHandler, is_private: Callable[[], bool]) -> None:
         self.__dict__.update(vars(stock))
+        print_lines(self.callbacks)
         self.is_private = is_private
         self.view: PPOConfig | None = None
 

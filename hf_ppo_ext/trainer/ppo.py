@@ -21,7 +21,7 @@ from ..modeling.parts import Model, ScoreModule
 from ..models.value_head import PreTrainedModelWrapper
 from ..models.wrapper import PolicyAndValueWrapper
 from ..reporting import completions
-from ..reporting.metrics import OUTSIDE, EvalMetrics, MetricWindow, PhaseTimer, RatioCheck, rollout_metrics
+from ..reporting.metrics import OUTSIDE, EvalMetrics, LengthCheck, MetricWindow, PhaseTimer, RatioCheck, rollout_metrics
 from ..reporting.trackers import Trackers
 from ..rewards.scorer import Scorer
 from ..rewards.scores import ScoreScaler, check_scores, refuse_huge_scores
@@ -147,6 +147,7 @@ class PPOTrainer(TrainerBridge):
         self._held_out = HeldOutSampler(self.collector, self.scorer, backend, args)
         self.scaler = ScoreScaler(args.normalize_scores, args.score_clip)
         self._window, self._timer, self._ratio_check = MetricWindow(), PhaseTimer(), RatioCheck()
+        self._length_check = LengthCheck(args)
         self.attach(backend, Storage(args, exporter, reference if ref_model is None else None, backend))
         self._trackers = Trackers(self.callback_handler, self.storage.facts.git)
         self.add_callback(self._trackers)
@@ -214,6 +215,7 @@ class PPOTrainer(TrainerBridge):
             self.evaluator.kl_transform.update(metrics["objective/kl"], episodes)
         self.collector.begin_update(self.state.global_step + 1)
         self._ratio_check.check(metrics.get(OUTSIDE, 0))
+        self._length_check.check(rollout, ranks)
         metrics |= self._timer.drain(episodes, response_tokens)
         self._window.add(metrics)
         return metrics

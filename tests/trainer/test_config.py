@@ -86,3 +86,18 @@ def test_old_keywords_name_todays(tmp_path):
 def test_ligers_loss_is_refused(tmp_path):
     with pytest.raises(ValueError, match="Remove fused_linear_cross_entropy"):
         tiny.trainer(tmp_path, use_liger_kernel=True, liger_kernel_config={"fused_linear_cross_entropy": True})
+
+
+def test_grpos_keywords_name_ours_or_say_why_they_go():
+    ours = "`beta` is `kl_coef`.*`cliprange`.*`response_length`.*`num_ppo_epochs`.*`scale_rewards`.*with a critic"
+    with pytest.raises(TypeError, match=ours):
+        PPOConfig(beta=0.0, epsilon=0.2, max_completion_length=256, num_iterations=1, scale_rewards="batch")
+
+
+def test_torch_dtype_is_taken_for_dtype(tmp_path):
+    tiny.policy().save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="trained in bfloat16"):
+        trainer = tiny.trainer(tmp_path, model=str(tmp_path), model_init_kwargs={"torch_dtype": "bfloat16"})
+    assert str(trainer.policy_model.dtype) == "torch.bfloat16"
+    with pytest.raises(ValueError, match="both `dtype` and `torch_dtype`"):
+        PPOConfig(model_init_kwargs={"torch_dtype": "bfloat16", "dtype": "float32"})

@@ -1,5 +1,7 @@
 """Responses that are cut off at `response_length`."""
 
+import warnings
+
 import pytest
 
 from tests.support import tiny
@@ -28,3 +30,13 @@ def test_a_rollout_that_is_masked_whole_moves_nothing(tmp_path):
     trainer = stepped(tmp_path, [CUT_OFF], mask_truncated_completions=True)
     assert tiny.distance(trainer.policy_model, tiny.policy()) == 0
     assert tiny.distance(trainer.value_model, tiny.classifier()) == 0
+
+
+@pytest.mark.parametrize(("stopped", "stop_token", "count"), [(0, "eos", 1), (1, "eos", 0), (0, "none", 0)])
+def test_one_warning_when_nearly_all_are_cut_off(stopped, stop_token, count, tmp_path, recwarn):
+    warnings.simplefilter("always")
+    trainer = tiny.trainer(tmp_path, stop_token=stop_token)
+    for _ in range(2):
+        trainer.step(*zip(*[CUT_OFF] * 3, *STOPPED[:stopped], strict=True))
+    assert sum("3 of 3 responses were cut off at response_length=6" in str(each.message) for each in recwarn) == count
+    assert sum("cut off" in str(each.message) for each in recwarn) == count
