@@ -72,6 +72,11 @@ class OnPolicyConfig(TrainingArguments):
     missing_eos_penalty: float | None = setting(None, "Subtracted from the score of a response that did not stop.")
     ds3_gather_for_generation: bool = setting(True, "Under ZeRO-3, hold the whole policy on each device to sample.")
 
+    # Tools
+    max_tool_calling_iterations: int | None = setting(None, "The most turns of an episode whose calls are run.")
+    tool_timeout: float = setting(60.0, "Seconds after which a tool call is answered with an error. 0 is no limit.")
+    tools_in_threads: bool = setting(True, "Run sync tools at the same time. If off, they run in turn and untimed.")
+
     # Evaluation
     num_generations_eval: int | None = setting(None, "Responses to each held-out prompt. Default: `num_generations`.")
     eval_temperature: float | None = setting(None, "The temperature of evaluation. 0 is greedy. Default: training's.")

@@ -38,6 +38,22 @@ class Prompt:
         return isinstance(self.content, list)
 
 
+class Transcript(NamedTuple):
+    """The turns of a response that could call tools.
+
+    Attributes:
+        messages: The assistant's and the tools' chat messages.
+        calls: How many calls were answered.
+        failures: How many of those were answered with an error.
+        overflowed: Whether the episode ended because an answer did not fit.
+    """
+
+    messages: list[dict[str, Any]]
+    calls: int
+    failures: int
+    overflowed: bool
+
+
 @dataclass(frozen=True)
 class Episode:
     """A prompt and one response to it.
@@ -52,6 +68,7 @@ class Episode:
         misses_eos: Whether `missing_eos_penalty` applies.
         group: The number that it shares with the other responses to its prompt, on any process.
         is_trained: False if `mask_truncated_completions` leaves it out of the losses.
+        transcript: Its turns, in a run with tools.
     """
 
     prompt: Prompt
@@ -63,6 +80,7 @@ class Episode:
     misses_eos: bool = False
     group: int | None = None
     is_trained: bool = True
+    transcript: Transcript | None = None
 
 
 class TokenSequence(NamedTuple):

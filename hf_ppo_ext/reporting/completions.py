@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback
 from ..config import OnPolicyConfig
 from ..saving.exports import COMPLETIONS_FOLDER
 from ..saving.text import for_console
-from ..types import Rollout, Scores
+from ..types import Episode, Rollout, Scores
 
 TEMPERATURE = 0.01  # nearly greedy, as in TRL, so that tables of different steps are comparable
 
@@ -40,6 +40,20 @@ class CompletionsSchedule(TrainerCallback):
             self.show()
 
 
+def _response_text(episode: Episode, tokenizer: PreTrainedTokenizerBase) -> str:
+    """Decode a response. One with tools gets a line for each turn, call and result."""
+    if episode.transcript is None:
+        return tokenizer.decode(episode.response)
+    lines = []
+    for message in episode.transcript.messages:
+        parts = {"thinking": message.get("reasoning_content") or message.get("thinking")}
+        parts[message["role"]] = message["content"]
+        calls = [call.get("function", call) for call in message.get("tool_calls") or []]
+        lines += [f"{label}: {text.strip()}" for label, text in parts.items() if text and text.strip()]
+        lines += [f"call: {call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls]
+    return "\n".join(lines)
+
+
 def to_records(rollout: Rollout, scores: Scores | None, tokenizer: PreTrainedTokenizerBase, step: int) -> list[Record]:
     """Make one row of the table for each episode, with TRL's column names."""
     extras = {} if scores is None else scores.extra_columns
@@ -49,7 +63,7 @@ def to_records(rollout: Rollout, scores: Scores | None, tokenizer: PreTrainedTok
             **{name: values[row] for name, values in extras.items() if row < len(values)},
             "step": step,
             "query": tokenizer.decode(episode.prompt.ids, skip_special_tokens=True),
-            "model response": tokenizer.decode(episode.response),
+            "model response": _response_text(episode, tokenizer),
             "score": score,
         }
         for row, (episode, score) in enumerate(zip(rollout.episodes, totals, strict=True))

@@ -54,6 +54,13 @@ def _per_episode(rollout: Rollout, scores: Scores, old: RolloutEvaluation) -> di
     return {name: values.tolist() for name, values in samples.items()}
 
 
+def _tool_use(rollout: Rollout) -> dict[str, list[float]]:
+    """Return the calls of each episode, and for each call whether it failed."""
+    transcripts = [episode.transcript for episode in rollout.episodes if episode.transcript is not None]
+    failed = [float(call < each.failures) for each in transcripts for call in range(each.calls)]
+    return {"tools/call_frequency": [each.calls for each in transcripts], "tools/failure_frequency": failed}
+
+
 def _grouped(rollout: Rollout, scores: Scores) -> list[tuple[int | None, float]]:
     return [(episode.group, score) for episode, score in zip(rollout.episodes, scores.totals.tolist(), strict=True)]
 
@@ -72,7 +79,7 @@ def rollout_metrics(experience: Experience, scores: Scores, eos_id: int | None, 
     rollout, old, episodes = experience.rollout, experience.old, experience.rollout.episodes
     samples = {f"objective/{name}": values for name, values in _per_episode(rollout, scores, old).items()}
     samples["objective/scores"] = samples.pop("objective/score")
-    metrics = pooled_means({**scores.logged, **samples}, ranks)
+    metrics = pooled_means({**scores.logged, **samples, **_tool_use(rollout)}, ranks)
     counts = [
         sum(token == eos_id for episode in episodes for token in episode.response),
         sum(episode.prompt.truncated for episode in episodes),
@@ -104,7 +111,7 @@ class EvalMetrics:
     def add(self, rollout: Rollout, scores: Scores, old: RolloutEvaluation, rewards: Tensor) -> None:
         samples = _per_episode(rollout, scores, old)
         del samples["non_score_reward"], samples["entropy"]
-        for name, values in {**scores.logged, **samples}.items():
+        for name, values in {**scores.logged, **samples, **_tool_use(rollout)}.items():
             self.samples[name] += values
         self.scored += _grouped(rollout, scores)
         for row, mask in enumerate(rollout.value_mask):
@@ -211,7 +218,9 @@ class LengthCheck:
         if self.warned or self.args.stop_token == "none":
             return
         limit = self.args.response_length
-        cut_off = sum(each.misses_eos and len(each.response) >= limit for each in rollout.episodes)
+        cut_off = sum(
+            each.misses_eos and (len(each.response) >= limit or bool(each.transcript)) for each in rollout.episodes
+        )
         cut_off, episodes = ranks.sum(torch.tensor([cut_off, len(rollout)])).tolist()
         self.warned = cut_off >= MAX_SHARE_CUT_OFF * episodes
         if self.warned and ranks.index == 0:

@@ -1,23 +1,18 @@
 """Calls of reward functions, sync and async, that cannot end the process or change what another sees."""
 
-import asyncio
 import inspect
-import threading
-import weakref
-from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import Future
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..rollout.user_code import private_copy
+from ..rollout.user_code import FAILURES, EventLoop, private_copy
 from ..saving.text import quote
-
-FAILURES = (Exception, SystemExit, asyncio.CancelledError)  # generated code that a function runs may call `exit`
 
 
 class FunctionCaller:
     """Calls reward functions, the async ones at the same time, and names the function and prompt of a failure."""
+
+    def __init__(self, loop: EventLoop) -> None:
+        self.loop = loop
 
     def call(
         self, functions: Mapping[str, Callable], per_episode: dict[str, list], extras: dict[str, Any]
@@ -31,7 +26,7 @@ class FunctionCaller:
             for name, function in functions.items():
                 outputs[name] = _call(function, per_episode, extras)
                 if inspect.isawaitable(outputs[name]):
-                    running[name] = self._start(outputs[name])
+                    running[name] = self.loop.start(outputs[name])
             for name, future in running.items():
                 outputs[name] = future.result()
         except FAILURES as error:
@@ -48,31 +43,11 @@ class FunctionCaller:
             try:
                 output = _call(function, {key: values[row : row + 1] for key, values in per_episode.items()}, extras)
                 if inspect.isawaitable(output):
-                    self._start(output).result()
+                    self.loop.start(output).result()
             except FAILURES as again:
                 if repr(again) == repr(error):
                     return row
         return None
-
-    def _start(self, awaitable: Awaitable) -> Future:
-        async def wait() -> Any:
-            return await awaitable
-
-        return asyncio.run_coroutine_threadsafe(wait(), self._loop)
-
-    @cached_property
-    def _loop(self) -> asyncio.AbstractEventLoop:
-        """One loop for the whole run, since clients bind to it, on its own thread, since notebooks run one."""
-        loop = asyncio.new_event_loop()
-        threading.Thread(target=_serve, args=[loop], daemon=True).start()
-        weakref.finalize(self, loop.call_soon_threadsafe, loop.stop)
-        return loop
-
-
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    while True:
-        with suppress(SystemExit, KeyboardInterrupt):  # these stop the loop before their task's result is handed on
-            return loop.run_forever()
 
 
 def _call(function: Callable, per_episode: dict[str, list], extras: dict[str, Any]) -> Any:

@@ -161,6 +161,8 @@ class RewardModel:
 
         if isinstance(content, str):
             return f"{content} {extended('')}" if self.follows_encoder else extended(content)
+        if episode.transcript is not None:  # whose first message has any prefill
+            return [*(content[:-1] if has_prefill(content) else content), *episode.transcript.messages]
         if has_prefill(content):
             return [*content[:-1], {**content[-1], "content": extended(message_text(content[-1]))}]
         return [*content, {"role": "assistant", "content": extended("")}]

@@ -16,6 +16,7 @@ from ..config import PPOConfig
 from ..modeling.loading import find_tokenizer, load_classifier, source_name
 from ..modeling.parts import Model
 from ..rollout.stopping import end_of_turn_ids
+from ..rollout.toolbox import Toolbox
 from ..saving.text import quote
 from ..types import Episode, Rollout, Scores
 from .functions import FunctionCaller
@@ -43,6 +44,7 @@ class Scorer:
         tokenizers: Any,
         policy: Model,
         tokenizer: PreTrainedTokenizerBase,
+        toolbox: Toolbox,
         args: PPOConfig,
     ) -> None:
         self.tokenizer, self.args = tokenizer, args
@@ -73,11 +75,14 @@ class Scorer:
             elif own_tokenizer is not None:
                 raise ValueError(f"{name} is a function. Give None for it in reward_processing_classes.")
             self.sources[name] = source
+        for name, source in toolbox.reward_sources:
+            self.sources[f"{name}_{len(self.sources)}" if name in self.sources else name] = source
+            self.weights = [*self.weights, 1.0]
 
         used_labels = {model.choose_label(args.reward_label or []) for model in self.models}
         if unused := set(args.reward_label or []) - used_labels:
             raise ValueError(f"reward_label names {sorted(unused)}, but no reward model with several labels has that.")
-        self._caller, self._eos_ids = FunctionCaller(), end_of_turn_ids(tokenizer, policy)
+        self._caller, self._eos_ids = FunctionCaller(toolbox.loop), end_of_turn_ids(tokenizer, policy)
         self._warned_of_abstention = self._warned_of_run_on = False
 
     @property
@@ -90,11 +95,7 @@ class Scorer:
         logged: dict[str, list[float]] = defaultdict(list)
         extra_columns: dict[str, Sequence[Any]] = {}
         prompts = [episode.prompt.content for episode in episodes]
-        texts = [self.tokenizer.decode(episode.response, skip_special_tokens=True) for episode in episodes]
-        completions = [
-            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-            for prompt, text in zip(prompts, texts, strict=True)
-        ]
+        completions = [self._completion(episode) for episode in episodes]
         self._warn_of_text_beyond_eos(episodes)
         with backend.ranks.together():
             inputs = {model: [model.encode(episode, self._eos_ids) for episode in episodes] for model in self.models}
@@ -123,6 +124,12 @@ class Scorer:
                 logged[f"rewards/{name}/mean"] = part.totals[part.given].tolist()
         return self.finish(Scores(final, per_token, given, dict(logged), extra_columns, by_source), rollout)
 
+    def _completion(self, episode: Episode) -> str | list[dict[str, Any]]:
+        if episode.transcript is not None:
+            return episode.transcript.messages
+        text = self.tokenizer.decode(episode.response, skip_special_tokens=True)
+        return text if isinstance(episode.prompt.content, str) else [{"role": "assistant", "content": text}]
+
     def finish(self, scores: Scores, rollout: Rollout) -> Scores:
         """Apply the penalty for not stopping."""
         if not scores.given.all() and not self._warned_of_abstention:
@@ -136,7 +143,7 @@ class Scorer:
         reads_text = len(self.sources) > sum(model.reads_ids for model in self.models)
         if self._warned_of_run_on or self.args.stop_token == "none" or not reads_text:
             return
-        sampled = (episode.response for episode in episodes if episode.logprobs is not None)  # not several turns
+        sampled = (each.response for each in episodes if each.logprobs is not None and each.mask is None)  # one turn
         if any(self._eos_ids.intersection(response[:-1]) for response in sampled):
             self._warned_of_run_on = True
             warnings.warn(

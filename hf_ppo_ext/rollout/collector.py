@@ -1,4 +1,4 @@
-"""The three sources of episodes: the engine, a `rollout_func`, and the tensors that a user passes to `step`."""
+"""The sources of episodes: the engine, alone or with tools, a `rollout_func`, and the tensors given to `step`."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +18,9 @@ from .engine import Completion, Filters, RolloutEngine, SamplingParams, Seed
 from .prompts import PromptEncoder, one_mask_each, read_mask, token_ids
 from .randomness import EpisodeSeeds, Purpose, global_random_state_kept
 from .stopping import StopRules
+from .tool_template import ToolTemplate
+from .toolbox import Equipment, Toolbox
+from .turns import Dialogue, TurnLoop
 from .user_code import private_copy
 
 ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "logprobs")
@@ -34,9 +37,10 @@ class Collector:
         ranks: Ranks,
         args: PPOConfig,
         rollout_func: Callable[[list[Any]], Any] | None,
+        toolbox: Toolbox,
     ) -> None:
         self.engine, self.encoder, self.ranks, self.args = engine, encoder, ranks, args
-        self.stops, self.rollout_func = stops, rollout_func
+        self.stops, self.rollout_func, self.toolbox = stops, rollout_func, toolbox
         self._serves_chats = False  # whether a `rollout_func` is at work on chats
         self._eval_temperature: float | None = None
         self._eval_group_size: int | None = None
@@ -75,9 +79,12 @@ class Collector:
     def collect(self, rows: Sequence[Row], source: str) -> Rollout:
         """Sample a response to each row of the dataset called `source`."""
         with self.ranks.together():
+            rows, equipment = self.toolbox.begin(rows, source)
             prompts = self.encoder.encode(rows, source)
         if self.rollout_func is not None:
             episodes = self._from_rollout_func(self.rollout_func, prompts)
+        elif self.toolbox.template is not None:
+            episodes = self._with_tools(self.toolbox.template, prompts, equipment)
         else:
             samples = self._sample(prompts, self.args.response_length, self.seeds.take(len(prompts)))
             episodes = [self._episode(prompt, *sample) for prompt, sample in zip(prompts, samples, strict=True)]
@@ -139,11 +146,21 @@ class Collector:
             samples.update(zip(rows, completions, strict=True))
         return [samples[row] for row in range(len(prompts))]
 
+    def _with_tools(self, template: ToolTemplate, prompts: list[Prompt], equipment: list[Equipment]) -> list[Episode]:
+        dialogues = [Dialogue(*parts) for parts in zip(prompts, equipment, self.seeds.take(len(prompts)), strict=True)]
+        TurnLoop(self._sample, self.toolbox, template, self.encoder, self.stops, self.ranks, self.args).play(dialogues)
+        return [
+            self._episode(each.prompt, *each.completion(), mask=each.mask, transcript=each.transcript())
+            for each in dialogues
+        ]
+
     def _episode(self, prompt: Prompt, response: list[int], logprobs: Tensor | None, **fields: Any) -> Episode:
         if self._eval_temperature in (None, 0, self.args.temperature):  # at another, they are not the policy's
             fields["logprobs" if self.engine.is_exact else "sampler_logprobs"] = logprobs
         stopped = self.stops.has_stopped(response, prompt.is_chat)
         misses_eos = self.stops.misses_eos(response, prompt.is_chat)
+        if "transcript" in fields and fields["transcript"].overflowed:  # its last stop token only ended a turn
+            stopped, misses_eos = False, True
         is_trained = not (misses_eos and self.args.mask_truncated_completions)
         return Episode(prompt, response, stopped, misses_eos=misses_eos, is_trained=is_trained, **fields)
 

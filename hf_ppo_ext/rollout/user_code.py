@@ -1,10 +1,19 @@
-"""What keeps a user's reward function, rollout function or collator from harming the run."""
+"""What keeps a user's reward function, tool, rollout function or collator from harming the run."""
 
+import asyncio
 import copy
+import threading
+import weakref
+from collections.abc import Awaitable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+
+FAILURES = (Exception, SystemExit, asyncio.CancelledError)  # generated code that a function runs may call `exit`
 
 
 def private_copy(value: Any) -> Any:
@@ -18,3 +27,30 @@ def private_copy(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.clone()
     return value.copy() if isinstance(value, np.ndarray) else value
+
+
+class EventLoop:
+    """One loop for the whole run, since clients bind to it, on its own thread, since notebooks run one."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # tools start from many threads, and only one may make the loop
+
+    def start(self, awaitable: Awaitable) -> Future:
+        async def wait() -> Any:
+            return await awaitable
+
+        with self._lock:
+            return asyncio.run_coroutine_threadsafe(wait(), self._loop)
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=_serve, args=[loop], daemon=True).start()
+        weakref.finalize(self, loop.call_soon_threadsafe, loop.stop)
+        return loop
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        with suppress(SystemExit, KeyboardInterrupt):  # these stop the loop before their task's result is handed on
+            return loop.run_forever()

@@ -18,6 +18,7 @@ from ..modeling.precision import should_widen, widen
 from ..modeling.vocabulary import vocabulary_mismatch
 from ..models.value_head import PreTrainedModelWrapper, ValueHead
 from ..rollout.prompts import PromptEncoder
+from ..rollout.toolbox import EMPTY_PROMPT, Toolbox
 from .precision import mixed_dtype
 
 
@@ -51,10 +52,12 @@ def prompt_encoder(
     policy: Model,
     readers: Sequence[Model],
     collator: Callable | None,
+    toolbox: Toolbox,
     args: PPOConfig,
 ) -> PromptEncoder:
     """Build the encoder of prompts that fit the policy, and the other `readers` of its ids that are not None."""
     windows = [adapter_for(model).context_window for model in (policy, *readers) if model is not None]
+    keywords = args.chat_template_kwargs if isinstance(args.chat_template_kwargs, dict) else {}
     return PromptEncoder(
         tokenizer,
         adapter_for(policy).vocabulary_size,
@@ -62,9 +65,20 @@ def prompt_encoder(
         args.response_length,
         args.max_prompt_length,
         collator,
-        args.chat_template_kwargs if isinstance(args.chat_template_kwargs, dict) else {},
+        keywords if toolbox.template is None else toolbox.template.keywords | keywords,
         all(adapter_for(model).has_encoder for model in (policy, *readers) if model is not None),
     )
+
+
+def training_rows(dataset: Any, toolbox: Toolbox, args: PPOConfig) -> Any:
+    """Return `dataset`, or without one a rollout's worth of empty prompts for an environment to fill."""
+    if dataset is not None or toolbox.pool is None:
+        return dataset
+    if None not in toolbox.pool.factories:
+        raise ValueError("A dict of environments needs a train_dataset with an `environment` column.")
+    if args.max_steps < 0 and args.total_episodes is None:
+        raise ValueError("An environment without a train_dataset has no epochs. Set max_steps or total_episodes.")
+    return [{"prompt": EMPTY_PROMPT}] * (args._batch_sizes()["batch_size"] // args.num_generations)
 
 
 def check_adapters(policy: Model, peft_config: Any, value_peft_config: Any, args: PPOConfig) -> None:

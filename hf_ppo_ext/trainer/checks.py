@@ -5,14 +5,17 @@ from collections.abc import Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from transformers import Trainer
+from transformers import DataCollatorWithPadding, Trainer
 
 from ..config import PPOConfig
 from ..config_checks import check_ranges, refuse_old_keywords
+from ..modeling.adapter import adapter_for
+from ..modeling.parts import Model
 from ..models.wrapper import PolicyAndValueWrapper
 from ..rollout.datasets import count_rows, is_stream, rows_to_check
 from ..rollout.engine import Filters
 from ..rollout.prompts import PromptEncoder
+from ..rollout.toolbox import Toolbox
 
 
 def refuse_keywords(args: Any, keywords: Mapping[str, Any]) -> None:
@@ -49,7 +52,24 @@ def check_wiring(args: PPOConfig, has_reward: bool, rollout_func: Any, train_dat
         raise ValueError("kl_horizon counts episodes, and one rollout would take kl_coef below 0. Raise it.")
 
 
-def check_datasets(encoder: PromptEncoder, train_dataset: Any, eval_dataset: Any, args: PPOConfig) -> None:
+def check_tools(toolbox: Toolbox, encoder: PromptEncoder, policy: Model, rollout_func: Any, args: PPOConfig) -> None:
+    if not toolbox.is_empty and rollout_func is not None:
+        raise ValueError("A rollout_func plays its own episodes. Remove it, or `tools` and environment_factory.")
+    if not toolbox.is_empty and encoder.collator is not None and type(encoder.collator) is not DataCollatorWithPadding:
+        raise ValueError("With tools or an environment, the trainer tokenizes the prompts. Remove data_collator.")
+    if toolbox.template is None:
+        for name in ("max_tool_calling_iterations", "tool_timeout", "tools_in_threads"):
+            if getattr(args, name) != getattr(PPOConfig, name):
+                raise ValueError(f"{name} acts only on tools. Pass `tools` or an environment with some, or remove it.")
+    elif args.stop_token == "none":
+        raise ValueError("A turn must end for its tool calls to run. Remove stop_token='none'.")
+    elif adapter_for(policy).has_encoder:
+        raise ValueError("An encoder-decoder cannot take turns with tools. Use a decoder-only model.")
+
+
+def check_datasets(
+    encoder: PromptEncoder, toolbox: Toolbox, train_dataset: Any, eval_dataset: Any, args: PPOConfig
+) -> None:
     if isinstance(train_dataset, str | Mapping):
         raise TypeError("train_dataset must be one dataset of rows, such as load_dataset(name, split='train').")
     if train_dataset is not None and is_stream(train_dataset) and args.dataloader_num_workers:
@@ -61,7 +81,7 @@ def check_datasets(encoder: PromptEncoder, train_dataset: Any, eval_dataset: Any
             continue
         if count_rows(dataset) == 0:
             raise ValueError(f"{name} has no rows.")
-        encoder.encode(rows_to_check(dataset), name)
+        encoder.encode(toolbox.advertised(rows_to_check(dataset), name), name)
 
 
 def check_optimizer(optimizer: Any, networks: PolicyAndValueWrapper, args: PPOConfig) -> None:

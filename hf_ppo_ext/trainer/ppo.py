@@ -28,6 +28,7 @@ from ..rewards.scores import ScoreScaler, check_scores, refuse_huge_scores
 from ..rollout.collector import Collector
 from ..rollout.datasets import Row, count_rows
 from ..rollout.stopping import StopRules
+from ..rollout.toolbox import Toolbox
 from ..saving.exports import Exporter
 from ..types import Experience, PolicyBatch, Rollout, RolloutEvaluation, Scores, TokenLoss, ValueBatch
 from . import assembly
@@ -38,6 +39,7 @@ from .checks import (
     check_generation_keywords,
     check_optimizer,
     check_step,
+    check_tools,
     check_wiring,
     refuse_keywords,
     warn_of_unused_overrides,
@@ -75,6 +77,8 @@ class PPOTrainer(TrainerBridge):
         reward_processing_classes: For each reward source, its own tokenizer or None.
         rollout_func: `rollout_func(prompts, trainer)` samples in the trainer's place, as for `GRPOTrainer`.
         value_peft_config: An adapter to put on the critic.
+        tools: Functions, sync or async, that the policy may call. They need type hints and a docstring.
+        environment_factory: Builds an environment, whose public methods are tools, or is a dict of such factories.
     """
 
     def __init__(
@@ -96,6 +100,8 @@ class PPOTrainer(TrainerBridge):
         reward_processing_classes: Any = None,
         rollout_func: Callable | None = None,
         value_peft_config: PeftConfig | None = None,
+        tools: Sequence[Callable] | None = None,
+        environment_factory: Callable | Mapping[str, Callable] | None = None,
         **old_keywords: Any,
     ) -> None:
         args = PPOConfig() if args is None else args
@@ -110,12 +116,15 @@ class PPOTrainer(TrainerBridge):
         use_one_device(args, [policy, value_model])
         assembly.check_adapters(policy, peft_config, value_peft_config, args)
         ref_model = assembly.check_reference(ref_model, policy, tokenizer, args)
-        self.scorer = Scorer(reward_model, reward_funcs, reward_processing_classes, policy, tokenizer, args)
+        toolbox = Toolbox(tools, environment_factory, tokenizer, args)
+        train_dataset = assembly.training_rows(train_dataset, toolbox, args)
+        self.scorer = Scorer(reward_model, reward_funcs, reward_processing_classes, policy, tokenizer, toolbox, args)
         check_wiring(args, bool(self.scorer.sources), rollout_func, train_dataset, eval_dataset)
-        id_readers = [source.model for source in self.scorer.models if source.reads_ids]
-        encoder = assembly.prompt_encoder(tokenizer, policy, [value_model, ref_model, *id_readers], data_collator, args)
+        readers = [value_model, ref_model, *(source.model for source in self.scorer.models if source.reads_ids)]
+        encoder = assembly.prompt_encoder(tokenizer, policy, readers, data_collator, toolbox, args)
         stops = StopRules(tokenizer, policy, args)
-        check_datasets(encoder, train_dataset, eval_dataset, args)
+        check_tools(toolbox, encoder, policy, rollout_func, args)
+        check_datasets(encoder, toolbox, train_dataset, eval_dataset, args)
         aux_coef = balancing_coef(policy, args.router_aux_loss_coef)
         args._derive(None if train_dataset is None else count_rows(train_dataset))
         adapters = peft_config, value_peft_config
@@ -142,7 +151,7 @@ class PPOTrainer(TrainerBridge):
         outside = None if rollout_func is None else lambda prompts: rollout_func(prompts, self)
         self.balancing = RouterBalancing(policy, aux_coef, backend) if aux_coef else None
         engine = choose_engine(policy, tokenizer, backend, args)
-        self.collector = Collector(engine, encoder, stops, backend.ranks, args, outside)
+        self.collector = Collector(engine, encoder, stops, backend.ranks, args, outside, toolbox)
         self.evaluator = RolloutEvaluator(networks, reference, backend, args)
         self._held_out = HeldOutSampler(self.collector, self.scorer, backend, args)
         self.scaler = ScoreScaler(args.normalize_scores, args.score_clip)

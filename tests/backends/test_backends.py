@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from tests.support import distributed_job as job
-from tests.support import extensions, processes, tiny
+from tests.support import extensions, processes, tiny, tools
 
 ACTIVE = {
     "ddp": ("replicated", "DistributedDataParallel", False, False),
@@ -156,3 +156,10 @@ def test_fsdp2_gathers_once_for_a_rollout_if_asked(folder):
     (each_token, *plain, weights), (once, *gathered, same_weights) = launched("fsdp2", folder)[0]["gathers"]
     assert 0 < once[0] == once[1] < each_token[0] < each_token[1]
     assert plain == gathered and tiny.distance(weights, same_weights) == 0
+
+
+def test_groups_of_tool_episodes_that_take_different_numbers_of_turns(folder):
+    (weights, metrics, _), ranks = tools.uneven_turns(folder), [rank["tools"] for rank in launched("ddp", folder)]
+    assert ranks[0][2] != ranks[1][2]
+    for own_weights, own_metrics, _ in ranks:
+        assert tiny.distance(own_weights, weights) < 1e-5 and own_metrics == pytest.approx(metrics, abs=1e-4)

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PPOTrainer
 from hf_ppo_ext.distributed.tensors import whole_state
-from tests.support import extensions, tiny
+from tests.support import extensions, tiny, tools
 
 
 def zero(stage, optimizer_block):
@@ -290,6 +290,7 @@ if __name__ == "__main__":
         rank = int(os.environ["RANK"])
         share = (slice(0, 1), slice(1, None))[rank]
         results["hooks"] = {name: extensions.stepped(name, folder, share)[0] for name in extensions.SETTINGS}
+        results["tools"] = tools.uneven_turns(folder)
         results["minibatches"] = step_on_twins(folder, [rank], num_mini_batches=2, num_ppo_epochs=1)
     torch.save(results, folder / f"{backend}-{os.environ['RANK']}.pt")
     torch.distributed.barrier()

@@ -12,7 +12,7 @@ import hf_ppo_ext
 SIGNATURES = {
     "PPOTrainer": "args processing_class model ref_model reward_model train_dataset value_model data_collator "
     "eval_dataset optimizers callbacks peft_config reward_funcs reward_processing_classes rollout_func "
-    "value_peft_config",
+    "value_peft_config tools environment_factory",
     "PPOTrainer.train": "resume_from_checkpoint",
     "PPOTrainer.generate": "queries max_new_tokens return_prompt",
     "PPOTrainer.step": "queries responses scores response_masks",
@@ -40,7 +40,8 @@ FIELDS_BEYOND_TRL = (
     "num_completions_to_print reward_weights reward_label normalize_scores score_clip kl_target kl_horizon "
     "kl_loss_coef lam_value lam_length_alpha cliprange_high dual_clip entropy_coef loss_aggregation max_approx_kl "
     "importance_weight_cap value_learning_rate value_warmup_steps save_value_model hub_value_model_id max_shard_size "
-    "keep_model_dtype stop_strings"
+    "keep_model_dtype stop_strings num_generations num_generations_eval eval_temperature pass_threshold top_p top_k "
+    "min_p mask_truncated_completions max_tool_calling_iterations tool_timeout tools_in_threads"
 )
 
 
