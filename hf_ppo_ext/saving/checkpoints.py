@@ -27,9 +27,8 @@ SAMPLES_FILE = "base_samples.safetensors"
 def check_resumable(folder: Path, state: dict[str, Any], geometry: dict[str, Any]) -> None:
     if not state["has_optimizer"]:
         raise ValueError(f"{folder} was saved with save_only_model, so it has no optimizer to resume. {FRESH_START}")
-    changed = [
-        f"{name}={old} (now {geometry[name]})" for name, old in state["geometry"].items() if geometry[name] != old
-    ]
+    saved, now = ({"num_generations": 1} | sizes for sizes in (state["geometry"], geometry))
+    changed = [f"{name}={old} (now {now[name]})" for name, old in saved.items() if now[name] != old]
     if changed:
         raise ValueError(
             f"{folder} was saved with another batch geometry: {', '.join(changed)}. Restore that: the batch size is "

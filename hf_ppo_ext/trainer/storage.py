@@ -30,7 +30,7 @@ CARD_SETTINGS = (
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay", "max_grad_norm"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "bf16", "fp16", "seed"),
 )
-NOT_FOR_CARDS = ("_path", "_kwargs", "completions", "generations", "value_model", "shard_size", "num_proc")
+NOT_FOR_CARDS = ("_path", "_kwargs", "completions", "sample_generations", "value_model", "shard_size", "num_proc")
 
 
 class Storage:
@@ -144,6 +144,8 @@ class Storage:
 
     def _geometry(self) -> dict[str, Any]:
         sizes = {name: getattr(self.args, name) for name in ("batch_size", "world_size", "num_mini_batches")}
+        if self.args.num_generations > 1:  # it decides which prompts an update has seen
+            sizes["num_generations"] = self.args.num_generations
         return {**sizes, "backend": self.backend.name}
 
     @contextmanager

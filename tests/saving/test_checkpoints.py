@@ -196,6 +196,7 @@ def test_checkpoints_that_cannot_resume_say_why(tmp_path):
         ("light/checkpoint-1", {}, "save_only_model"),
         ("newer", {}, "Upgrade"),
         ("checkpoint-1", {"gradient_accumulation_steps": 2}, r"batch_size=4 \(now 8\)"),
+        ("checkpoint-1", {"num_generations": 2}, r"num_generations=1 \(now 2\)"),
         ("checkpoint-1", {"optim": "sgd"}, r"optim='adamw_torch\w*' \(now 'sgd'\)"),
         ("checkpoint-1", {"value_learning_rate": 0.1}, r"value_learning_rate=None \(now 0.1\)"),
         ("checkpoint-1", {"value_model": tiny.classifier(num_hidden_layers=1)}, "critic .* does not fit"),
