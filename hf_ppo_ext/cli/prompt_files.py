@@ -4,7 +4,7 @@ import csv
 import glob
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from datasets.fingerprint import Hasher
 
 from .. import __version__
 from ..saving.text import quote
+from .columns import renamed
 
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".txt")
 ENCODING = "utf-8-sig"
@@ -25,9 +26,11 @@ PROMPT_COLUMNS = ("prompt", "input_ids")
 MAX_ROWS_ABOVE_HEADER = 20
 BLANK = r"^(```\w*)?$"  # nothing, or the fence around a table that was pasted from a chat
 
+Renames = Mapping[str, str]
 
-def read_prompt_file(path: Path) -> Dataset:
-    """Read the file's rows, less the empty ones, with the prompts in a column called `prompt` or `input_ids`."""
+
+def read_prompt_file(path: Path, renames: Renames | None = None) -> Dataset:
+    """Read the file's rows, less the empty ones. After `renames`, the prompts are in `prompt` or `input_ids`."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise ValueError(f"{path} is not one of {', '.join(SUFFIXES)}. Save it as one of those.")
@@ -37,7 +40,7 @@ def read_prompt_file(path: Path) -> Dataset:
         if path.stat().st_size == 0:
             raise ValueError("it is empty")
         reader = {".csv": _read_table, ".tsv": _read_table, ".txt": _read_lines, ".parquet": _read_parquet}
-        return _tidy(reader.get(suffix, _read_json)(path))
+        return _tidy(reader.get(suffix, _read_json)(path, renames or {}))
     except Exception as error:
         cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
         advice = " Save it as UTF-8." if isinstance(cause, UnicodeError) else ""
@@ -47,7 +50,7 @@ def read_prompt_file(path: Path) -> Dataset:
 class RowStream:
     """A file's rows as a stream. `Dataset.to_iterable_dataset` would not decode its JSON."""
 
-    def __init__(self, rows: Dataset) -> None:
+    def __init__(self, rows: Any) -> None:
         self.rows = rows
 
     def __iter__(self) -> Iterator[dict]:
@@ -58,16 +61,19 @@ def _names_prompts(column: str) -> bool:
     return column.strip().lower() == "prompt"
 
 
-def _read_parquet(path: Path) -> Dataset:
-    return Dataset.from_parquet(glob.escape(str(path.absolute())))  # it takes a pattern
+def _read_parquet(path: Path, renames: Renames) -> Dataset:
+    dataset = Dataset.from_parquet(glob.escape(str(path.absolute())))  # it takes a pattern
+    return dataset.rename_columns(renamed(dataset.column_names, renames))
 
 
-def _from_rows(path: Path, rows: Callable[[], Iterator[dict]], features: Features) -> Dataset:
+def _from_rows(path: Path, rows: Callable[[], Iterator[dict]], names: Mapping[str, str]) -> Dataset:
+    """Store the text columns that `rows` yields, under their new `names`."""
+    features = Features({name: Value("string") for name in names})
     if next(rows(), None) is None:
         raise ValueError("it has no prompts")
     status = path.stat()
     version = Hasher.hash([__version__, str(path.resolve()), status.st_mtime_ns, status.st_size, repr(features)])
-    return Dataset.from_generator(rows, features, fingerprint=version)
+    return Dataset.from_generator(rows, features, fingerprint=version).rename_columns(dict(names))
 
 
 def _json_values(path: Path) -> Iterator[Any]:
@@ -89,7 +95,7 @@ def _json_records(path: Path) -> Iterator[dict]:
             yield record
 
 
-def _read_json(path: Path) -> Dataset:
+def _read_json(path: Path, renames: Renames) -> Dataset:
     """Keep all but plain text as JSON until a row is read. Arrow would give a whole column one type and shape."""
     is_text: dict[str, bool] = {}
     for record in _json_records(path):
@@ -101,8 +107,9 @@ def _read_json(path: Path) -> Dataset:
             cells = ((name, record.get(name)) for name in is_text)
             yield {name: cell if cell is None or is_text[name] else json.dumps(cell) for name, cell in cells}
 
-    encoded = {"prompt" if _names_prompts(name) else name for name in is_text if not is_text[name]}
-    dataset = _from_rows(path, rows, Features({name: Value("string") for name in is_text}))
+    names = renamed(is_text, renames)
+    encoded = {"prompt" if _names_prompts(new) else new for old, new in names.items() if not is_text[old]}
+    dataset = _from_rows(path, rows, names)
     return dataset.with_transform(partial(_decode_json, encoded)) if encoded else dataset
 
 
@@ -111,12 +118,12 @@ def _decode_json(encoded: set[str], batch: dict[str, list]) -> dict[str, list]:
     return batch | decoded
 
 
-def _read_lines(path: Path) -> Dataset:
+def _read_lines(path: Path, renames: Renames) -> Dataset:
     def rows() -> Iterator[dict[str, str]]:
         with path.open(encoding=ENCODING) as file:
             yield from ({"prompt": line.strip()} for line in file)
 
-    return _from_rows(path, rows, Features({"prompt": Value("string")}))
+    return _from_rows(path, rows, renamed(["prompt"], renames))
 
 
 def _records(path: Path, separator: str, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
@@ -135,22 +142,24 @@ def _records(path: Path, separator: str, *, strict: bool = False) -> Iterator[tu
             ) from error
 
 
-def _find_header(path: Path) -> tuple[str, int, list[str]]:
+def _find_header(path: Path, renames: Renames) -> tuple[str, int, list[str]]:
     """Find the row with `prompt`. Returns the separator, the number of records down to it, and its cells."""
     usual = "\t" if path.suffix.lower() == ".tsv" else ","
     found = [
         (separator, count, cells)
         for separator in dict.fromkeys(usual + SEPARATORS)
         for count, (_, cells) in enumerate(itertools.islice(_records(path, separator), MAX_ROWS_ABOVE_HEADER), start=1)
-        if "prompt" in (cell.strip().lower() for cell in cells)
+        if any(_names_prompts(renames.get(cell.strip(), cell)) for cell in cells)
     ]
     if not found:
-        raise ValueError("no header row has a `prompt` column. Name the column of prompts `prompt`")
+        raise ValueError(
+            "no header row has a `prompt` column. Name the column of prompts `prompt`, or use --rename_columns"
+        )
     return min(found, key=lambda header: (header[1], -sum(map(bool, header[2]))))
 
 
-def _read_table(path: Path) -> Dataset:
-    separator, skipped, header = _find_header(path)
+def _read_table(path: Path, renames: Renames) -> Dataset:
+    separator, skipped, header = _find_header(path, renames)
     names = {index: cell.strip() for index, cell in enumerate(header) if cell.strip()}
     if len({name.lower() for name in names.values()}) < len(names):
         raise ValueError(f"the header {header} names a column twice. Rename one")
@@ -164,7 +173,7 @@ def _read_table(path: Path) -> Dataset:
                 )
             yield {name: cells[index].strip() if index < len(cells) else "" for index, name in names.items()}
 
-    return _from_rows(path, rows, Features({name: Value("string") for name in names.values()}))
+    return _from_rows(path, rows, renamed(names.values(), renames))
 
 
 def _is_blank(column: pa.ChunkedArray) -> Any:
@@ -181,7 +190,7 @@ def _tidy(dataset: Dataset) -> Dataset:
         dataset = dataset.rename_column(matches[0], "prompt")
     name = next((name for name in PROMPT_COLUMNS if name in dataset.column_names), None)
     if name is None:
-        raise ValueError(f"it has no `prompt` column, only {dataset.column_names}. Rename the column of prompts")
+        raise ValueError(f"it has no `prompt` column, only {dataset.column_names}. Use --rename_columns")
     blank = {name: _is_blank(dataset.data.column(name)) for name in dataset.column_names}
     kept = [row for row, cells in enumerate(zip(*blank.values(), strict=True)) if not all(cells)]
     if (missing := next((row for row in kept if blank[name][row]), None)) is not None:

@@ -1,9 +1,7 @@
 """`hf-ppo train`: a whole job from flags or a YAML file."""
 
 import argparse
-import importlib
 import os
-import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +15,11 @@ from ..config import PPOConfig, setting
 from ..config_checks import refuse_old_keywords
 from ..modeling.loading import find_tokenizer, load_classifier, load_policy
 from ..modeling.precision import trains_in_half_precision
+from ..rollout.datasets import is_stream
 from ..trainer.ppo import PPOTrainer
 from ..trainer.precision import mixed_dtype
+from .columns import ChatRows, as_chat, parse_renames, renamed
+from .imports import find_function, find_reward
 from .prompt_files import SUFFIXES, RowStream, read_prompt_file
 
 SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods")
@@ -27,7 +28,15 @@ SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods")
 @dataclass
 class JobArguments(ScriptArguments):
     eval_dataset_name: str | None = setting(None, "A file or Hub id of held-out prompts.")
-    reward_funcs: list[str] | None = setting(None, "Dotted paths of functions, such as my_rewards.exact_match.")
+    max_eval_samples: int | None = setting(None, "Evaluate on this many of the first held-out prompts.")
+    rename_columns: list[str] | None = setting(None, "Columns to rename, as old=new. In a config file, a mapping.")
+    as_chat: bool = setting(False, "Make each text prompt the user's message in a chat.")
+    system_prompt: str | None = setting(None, "A system message for every prompt. Implies --as_chat.")
+    reward_funcs: list[str] | None = setting(
+        None, "Dotted paths of functions, such as my_rewards.exact_match, or factories as {path: {name: value}}."
+    )
+    tools: list[str] | None = setting(None, "Dotted paths of functions that the policy may call.")
+    environment_factory: str | None = setting(None, "The dotted path of an environment's class or factory.")
     value_model_path: str | None = setting(None, "Where to load the critic from. Default: a copy, as in PPOTrainer.")
     value_use_peft: bool = setting(False, "Train the critic through an adapter with the --lora_* settings.")
     trust_remote_code: bool = setting(False, "Run the code in the policy's repo.")
@@ -45,6 +54,10 @@ class JobConfig(PPOConfig):
         super().__post_init__()
 
 
+def _word(value: Any) -> str:
+    return ("yes" if value else "no") if isinstance(value, bool) else str(value)
+
+
 class _Parser(TrlParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{message}. See hf-ppo train --help.")
@@ -57,9 +70,10 @@ class _Parser(TrlParser):
             name = key.replace("-", "_")
             if name in actions and value is not None and not isinstance(value, dict):
                 action, values = actions[name], value if isinstance(value, list) else [value]
-                words = [("yes" if item else "no") if isinstance(item, bool) else str(item) for item in values]
                 try:
-                    converted = [self._get_value(action, word) for word in words]
+                    converted = [
+                        item if isinstance(item, dict) else self._get_value(action, _word(item)) for item in values
+                    ]
                 except argparse.ArgumentError as error:
                     raise ValueError(f"In the config file, {error}.") from error
                 value = converted if action.nargs == "+" or isinstance(value, list) else converted[0]
@@ -85,50 +99,52 @@ def parse(arguments: list[str]) -> tuple[JobArguments, JobConfig, ModelConfig]:
         parser.error(f"Unknown settings: {', '.join(names or unknown)}")
     if job.ignore_bias_buffers:
         parser.error("--ignore_bias_buffers is not supported")
+    if job.max_eval_samples is not None and job.max_eval_samples < 1:
+        parser.error("--max_eval_samples must be at least 1")
+    if isinstance(job.reward_funcs, dict):  # factories in a config file, without the dashes of a list
+        job.reward_funcs = [{path: keywords} for path, keywords in job.reward_funcs.items()]
     return job, args, model
-
-
-def find_reward(path: str) -> Any:
-    """Import the function at a dotted path, which may start in the current folder."""
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-    module_name, _, name = path.rpartition(".")
-    if "/" in path or name == "py":
-        raise ValueError(f"--reward_funcs takes module.function, not {path}. For a model, use --reward_model_path.")
-    try:
-        function = getattr(importlib.import_module(module_name or "trl.rewards"), name)
-    except Exception as error:
-        raise ValueError(f"Cannot load the reward function {path}: {error!r}. Give it as module.function.") from error
-    if not callable(function):
-        raise ValueError(f"The reward {path} is not a function.")
-    return function
 
 
 def _is_file(name: str) -> bool:
     return os.path.isfile(name) or name.lower().endswith(SUFFIXES + SPREADSHEET_SUFFIXES)
 
 
-def load_prompts(name: str, split: str, job: JobArguments, processes: int | None) -> Any:
+def load_prompts(name: str, split: str, job: JobArguments, processes: int | None, limit: int | None = None) -> Any:
     if processes and (job.dataset_streaming or _is_file(name)):
         warnings.warn("One process reads a file or a stream. Remove --dataset_num_proc.", stacklevel=1)
         processes = None
+    renames = parse_renames(job.rename_columns)
     if _is_file(name):
         if job.dataset_config or job.dataset_train_split != "train":
             raise ValueError(f"{name} is one file. Remove --dataset_config and --dataset_train_split.")
-        dataset = read_prompt_file(Path(name))
-        return RowStream(dataset) if job.dataset_streaming else dataset
-    dataset = load_dataset(name, job.dataset_config, split=split, streaming=job.dataset_streaming, num_proc=processes)
-    if dataset.column_names and not {"prompt", "input_ids"} & {*dataset.column_names}:
-        raise ValueError(f"{name} has no `prompt` column, only {dataset.column_names}.")
-    return dataset
+        dataset: Any = read_prompt_file(Path(name), renames)
+    else:
+        options = {"split": split, "streaming": job.dataset_streaming, "num_proc": processes}
+        dataset = load_dataset(name, job.dataset_config, **options)
+        if renames:
+            renamed(dataset.column_names or next(iter(dataset)), renames)
+            dataset = dataset.rename_columns(renames)
+        if dataset.column_names and not {"prompt", "input_ids"} & {*dataset.column_names}:
+            raise ValueError(f"{name} has no `prompt` column, only {dataset.column_names}. Use --rename_columns.")
+    if limit is not None:
+        dataset = dataset.take(limit if is_stream(dataset) else min(limit, len(dataset)))
+    if job.as_chat or job.system_prompt is not None:
+        if is_stream(dataset):
+            return dataset.map(as_chat, fn_kwargs={"system_prompt": job.system_prompt})
+        dataset = ChatRows(dataset, job.system_prompt)
+    return RowStream(dataset) if job.dataset_streaming and _is_file(name) else dataset
 
 
 def load_held_out(job: JobArguments, args: JobConfig) -> Any:
     if job.eval_dataset_name is None and not (args.do_eval or args.eval_on_start):
+        if job.max_eval_samples is not None:
+            raise ValueError("--max_eval_samples needs held-out prompts. Give --eval_dataset_name, or remove it.")
         return None
     if job.eval_dataset_name is None and _is_file(job.dataset_name):
         raise ValueError(f"{job.dataset_name} has no test split. Name the held-out file with --eval_dataset_name.")
-    return load_prompts(job.eval_dataset_name or job.dataset_name, job.dataset_test_split, job, args.dataset_num_proc)
+    name = job.eval_dataset_name or job.dataset_name
+    return load_prompts(name, job.dataset_test_split, job, args.dataset_num_proc, job.max_eval_samples)
 
 
 def run(arguments: list[str]) -> None:
@@ -138,9 +154,11 @@ def run(arguments: list[str]) -> None:
         raise ValueError("Give --model_name_or_path and --dataset_name. See hf-ppo train --help.")
     if args.sft_model_path not in (None, policy_name):
         raise ValueError("--model_name_or_path and --sft_model_path both name the policy. Keep one.")
-    if not job.reward_funcs and not args.reward_model_path:
+    if not (job.reward_funcs or args.reward_model_path or job.environment_factory):
         raise ValueError("Give a reward: --reward_funcs module.function, or --reward_model_path.")
     rewards = [find_reward(path) for path in job.reward_funcs or []]
+    tools = [find_function(path, "tools") for path in job.tools or []]
+    environment = find_function(job.environment_factory, "environment_factory") if job.environment_factory else None
     with args.main_process_first():
         train_dataset = load_prompts(job.dataset_name, job.dataset_train_split, job, args.dataset_num_proc)
         eval_dataset = load_held_out(job, args)
@@ -176,6 +194,8 @@ def run(arguments: list[str]) -> None:
         peft_config=adapter,
         reward_funcs=rewards,
         value_peft_config=value_adapter,
+        tools=tools,
+        environment_factory=environment,
     )
     trainer.create_model_card(dataset_name=job.dataset_name)
     trainer.train()

@@ -6,14 +6,16 @@ import pytest
 import yaml
 
 from hf_ppo_ext import Critic, PolicyAndValueWrapper
+from hf_ppo_ext.cli.imports import find_reward
 from hf_ppo_ext.cli.main import main
-from hf_ppo_ext.cli.train import parse
-from tests.support import processes, tiny
+from hf_ppo_ext.cli.train import load_held_out, parse
+from tests.support import processes, tiny, tools
 
 REWARDS = """
 def holds_answer(completions, answer, **kwargs):
     return [float(expected in completion) for completion, expected in zip(completions, answer)]
 """
+RECIPES = processes.ROOT / "examples" / "recipes"
 FLAGS = "--model_name_or_path base --dataset_name prompts.csv --reward_funcs my_rewards.holds_answer"
 SETTINGS = {"output_dir": "out", "max_steps": 2, "response_length": 6, "learning_rate": 0.01, "use_cpu": True}
 SETTINGS |= {"per_device_train_batch_size": 4, "save_value_model": True, "num_sample_generations": 0}
@@ -84,7 +86,7 @@ def test_it_stops_at_eos_by_default(flags, expected):
 
 
 @pytest.mark.parametrize(
-    "recipe", sorted((processes.ROOT / "examples" / "recipes").glob("*.yaml")), ids=lambda path: path.stem
+    "recipe", sorted({*RECIPES.glob("*.yaml")} - {RECIPES / "gsm8k.yaml"}), ids=lambda path: path.stem
 )
 def test_recipes_run(recipe, project):
     smaller = "--max_steps 4 --response_length 4 --gradient_accumulation_steps 2"
@@ -120,6 +122,13 @@ def test_yaml_values_are_read_like_flags(project):
         ("--reward_funcs my_rewards.missing", "my_rewards.missing"),
         ("--model_name_or_path tester/missing", "tester/missing"),
         ("--ppo_epochs 2", "num_ppo_epochs"),
+        ("--beta 0.1", "kl_coef"),
+        ("--rename_columns answer", "old=new"),
+        ("--rename_columns reply=solution", "names .'reply'., but the columns are"),
+        ("--rename_columns answer=prompt", "two columns one name"),
+        ("--tools add", "--tools takes module.function"),
+        ("--reward_funcs {get_soft_overlong_punishment:}", "factory get_soft_overlong_punishment raised"),
+        ("--max_eval_samples 2", "needs held-out prompts"),
         ("--no_such_flag 2", "no_such_flag"),
         ("--max_steps many", "max_steps"),
         ("--temperature 0", "temperature"),
@@ -131,6 +140,55 @@ def test_yaml_values_are_read_like_flags(project):
 def test_users_errors_are_one_line(flags, message, project):
     with pytest.raises(SystemExit, match=f"^hf-ppo: error: [^\n]*{message}[^\n]*$"):
         main(f"train {FLAGS} --use_cpu {flags}".split())
+
+
+def test_the_gsm8k_recipe_scores_a_right_answer_1_and_a_wrong_one_0(project):
+    pytest.importorskip("math_verify")
+    (project / "test.jsonl").write_text('{"prompt": "What is 9 times 2?", "answer": "18"}')
+    job, args, _ = parse(f"--config {RECIPES / 'gsm8k.yaml'} --eval_dataset_name test.jsonl --use_cpu".split())
+    rows, rewards = load_held_out(job, args), [*map(find_reward, job.reward_funcs)]
+    assert "in \\boxed{}." in rows[0]["prompt"][0]["content"]
+    tokenizer = tiny.tokenizer([*tiny.WORDS[:-2], r"\boxed{18}", r"\boxed{19}"])
+    trainer = tiny.trainer(project, processing_class=tokenizer, eval_dataset=rows, reward_funcs=rewards)
+    trainer.collector.engine = tools.Script([[30, tiny.EOS], [31, tiny.EOS]])
+    assert [trainer.evaluate()["eval_score"] for _ in range(2)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "source", ["a.csv", "a.jsonl", "a.parquet", "a.jsonl --dataset_streaming", "hub", "hub --dataset_streaming"]
+)
+def test_columns_are_renamed_and_texts_become_chats(source, project):
+    answer = "7" if source == "a.csv" else [7]
+    rows = datasets.Dataset.from_dict({"question": ["w7", "w8", "w9"], "answer": [answer] * 3})
+    rows.to_csv("a.csv"), rows.to_json("a.jsonl"), rows.to_parquet("a.parquet"), rows.to_parquet("hub/test.parquet")
+    flags = f"--eval_dataset_name {source} --rename_columns question=prompt answer=solution --max_eval_samples 2"
+    for flag, opening in (("--as_chat", []), ("--system_prompt w6", [{"role": "system", "content": "w6"}])):
+        expected = [[*opening, {"role": "user", "content": text}] for text in ("w7", "w8")]
+        loaded = load_held_out(*parse(f"{flags} {flag}".split())[:2])
+        assert list(loaded) == [{"prompt": chat, "solution": answer} for chat in expected]
+
+
+def test_tools_an_environment_and_a_reward_factory_from_a_file(project):
+    tools.trainer(project).save_model("caller")
+    (project / "my_world.py").write_text("class World:\n def reset(self, **row): pass\n def get_reward(self): return 2")
+    factory = {"get_soft_overlong_punishment": {"max_completion_len": 0, "soft_punish_cache": 0}}
+    named = {"tools": ["tests.support.tools.add"], "environment_factory": "my_world.World", "reward_funcs": [factory]}
+    (project / "run.yaml").write_text(yaml.safe_dump(SETTINGS | named | {"as_chat": True, "response_length": 60}))
+    main(
+        [
+            "train",
+            "--config",
+            "run.yaml",
+            "--model_name_or_path",
+            "caller",
+            "--dataset_name",
+            "prompts.csv",
+            "--temperature",
+            "3",
+        ]
+    )
+    history = json.loads((project / "out/checkpoint-2/trainer_state.json").read_text())["log_history"]
+    assert history[0]["objective/scores"] == 2 - 1 and history[0]["tools/call_frequency"] > 0
 
 
 def test_value_prints_json_or_colours(project, capsys, monkeypatch):
