@@ -37,7 +37,7 @@ def test_trls_command_lines_publish_two_repos_and_delete_nothing(script, tmp_pat
 
 @pytest.mark.slow
 def test_the_tool_example_learns(tmp_path):
-    output = processes.python(EXAMPLES / "tool_use.py", "--output_dir", tmp_path, "--updates", 15).stdout
+    output = processes.python(EXAMPLES / "tool_use.py", "--output_dir", tmp_path, "--updates", 6).stdout
     before, after = map(int, re.findall(r"(\d+)%", output.splitlines()[-1]))
     assert before < 30 and after > before + 20
 
