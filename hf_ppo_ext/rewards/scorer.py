@@ -104,7 +104,9 @@ class Scorer:
 
         with backend.ranks.together():
             columns = dict.fromkeys(name for episode in episodes for name in episode.prompt.columns)
-            keywords = {name: [episode.prompt.columns.get(name) for episode in episodes] for name in columns}
+            keywords: dict[str, list] = {
+                name: [episode.prompt.columns.get(name) for episode in episodes] for name in columns
+            }
             keywords |= {"prompts": prompts, "completions": completions}
             keywords["completion_ids"] = [episode.response for episode in episodes]
             extras = {

@@ -21,7 +21,7 @@ async def _resolved(values: Sequence[Any]) -> list[Any]:
     return [next(awaited) if inspect.isawaitable(value) else value for value in values]
 
 
-def _reward_of(kind: type) -> Callable:
+def _reward_of(kind: Any) -> Callable:
     def get_reward(environments: list[Any]) -> Any:
         return _resolved([each.get_reward() if type(each) is kind else None for each in environments])
 

@@ -44,7 +44,8 @@ def test_three_turns_against_numbers_worked_by_hand(tmp_path):
     assert rollout.value_mask[0].nonzero().flatten().tolist() == [*chosen, 14]
     returns = [0.125, 0.25, 0.5, 1, 2, 4, 8]  # halved at each of the policy's tokens, and at none of a tool's
     assert seen["value"].returns[0, [*chosen, 14]].tolist() == returns
-    advantages = [(each - 1.3125) / math.sqrt(10.9921875 / 5) for each in returns[:-1]]  # less their mean, over their deviation
+    mean, deviation = 1.3125, math.sqrt(10.9921875 / 5)
+    advantages = [(each - mean) / deviation for each in returns[:-1]]
     assert seen["policy"].advantages[0, chosen].tolist() == pytest.approx(advantages, abs=1e-5)
     assert line["loss/policy_avg"] == pytest.approx(0, abs=1e-6)  # the ratio is 1, and the advantages sum to 0
     assert line["loss"] == pytest.approx(0.1 * 85.328125 / 2 / 7, abs=1e-4)  # the sum of the squared returns
