@@ -200,5 +200,5 @@ def run(arguments: list[str]) -> None:
     trainer.create_model_card(dataset_name=job.dataset_name)
     trainer.train()
     if args.do_eval and args.eval_strategy == "no":
-        trainer.evaluate()
+        trainer.log_metrics("eval", trainer.evaluate())  # the progress bar, which would print them, has closed
     trainer.save_model()

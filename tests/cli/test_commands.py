@@ -168,25 +168,15 @@ def test_columns_are_renamed_and_texts_become_chats(source, project):
         assert list(loaded) == [{"prompt": chat, "solution": answer} for chat in expected]
 
 
-def test_tools_an_environment_and_a_reward_factory_from_a_file(project):
+def test_tools_an_environment_and_a_reward_factory_from_a_file(project, capsys):
     tools.trainer(project).save_model("caller")
     (project / "my_world.py").write_text("class World:\n def reset(self, **row): pass\n def get_reward(self): return 2")
     factory = {"get_soft_overlong_punishment": {"max_completion_len": 0, "soft_punish_cache": 0}}
     named = {"tools": ["tests.support.tools.add"], "environment_factory": "my_world.World", "reward_funcs": [factory]}
     (project / "run.yaml").write_text(yaml.safe_dump(SETTINGS | named | {"as_chat": True, "response_length": 60}))
-    main(
-        [
-            "train",
-            "--config",
-            "run.yaml",
-            "--model_name_or_path",
-            "caller",
-            "--dataset_name",
-            "prompts.csv",
-            "--temperature",
-            "3",
-        ]
-    )
+    data = "--dataset_name prompts.csv --do_eval --eval_dataset_name prompts.csv --max_eval_samples 1"
+    main(f"train --config run.yaml --model_name_or_path caller {data} --temperature 3".split())
+    assert "eval_rewards/World/mean" in capsys.readouterr().out
     history = json.loads((project / "out/checkpoint-2/trainer_state.json").read_text())["log_history"]
     assert history[0]["objective/scores"] == 2 - 1 and history[0]["tools/call_frequency"] > 0
 
