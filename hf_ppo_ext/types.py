@@ -38,6 +38,22 @@ class Prompt:
         return isinstance(self.content, list)
 
 
+class Transcript(NamedTuple):
+    """The turns of a response that could call tools.
+
+    Attributes:
+        messages: The assistant's and the tools' chat messages.
+        calls: How many calls were answered.
+        failures: How many of those were answered with an error.
+        overflowed: Whether the episode ended because an answer did not fit.
+    """
+
+    messages: list[dict[str, Any]]
+    calls: int
+    failures: int
+    overflowed: bool
+
+
 @dataclass(frozen=True)
 class Episode:
     """A prompt and one response to it.
@@ -50,6 +66,9 @@ class Episode:
         logprobs: The policy's own log-probability of each response token, if sampling gave them.
         sampler_logprobs: The same from an outside sampler, whose distribution may differ from the policy's.
         misses_eos: Whether `missing_eos_penalty` applies.
+        group: The number that it shares with the other responses to its prompt, on any process.
+        is_trained: False if `mask_truncated_completions` leaves it out of the losses.
+        transcript: Its turns, in a run with tools.
     """
 
     prompt: Prompt
@@ -59,6 +78,9 @@ class Episode:
     logprobs: Tensor | None = None
     sampler_logprobs: Tensor | None = None
     misses_eos: bool = False
+    group: int | None = None
+    is_trained: bool = True
+    transcript: Transcript | None = None
 
 
 class TokenSequence(NamedTuple):
@@ -128,6 +150,11 @@ class Rollout:
 
     def __len__(self) -> int:
         return len(self.episodes)
+
+    @property
+    def trained(self) -> Tensor:
+        """`[episodes, 1]`, False for the episodes that are left out of the losses."""
+        return torch.tensor([episode.is_trained for episode in self.episodes], dtype=torch.bool)[:, None]
 
     def zeros(self) -> Tensor:
         """Return `[episodes, tokens]` zeros."""

@@ -2,15 +2,20 @@
 
 import warnings
 from collections.abc import Collection, Mapping
+from types import SimpleNamespace
 from typing import Any
 
-from transformers import Trainer
+from transformers import DataCollatorWithPadding, Trainer
 
 from ..config import PPOConfig
-from ..config_checks import refuse_old_keywords
+from ..config_checks import check_ranges, refuse_old_keywords
+from ..modeling.adapter import adapter_for
+from ..modeling.parts import Model
 from ..models.wrapper import PolicyAndValueWrapper
 from ..rollout.datasets import count_rows, is_stream, rows_to_check
+from ..rollout.engine import Filters
 from ..rollout.prompts import PromptEncoder
+from ..rollout.toolbox import Toolbox
 
 
 def refuse_keywords(args: Any, keywords: Mapping[str, Any]) -> None:
@@ -47,7 +52,24 @@ def check_wiring(args: PPOConfig, has_reward: bool, rollout_func: Any, train_dat
         raise ValueError("kl_horizon counts episodes, and one rollout would take kl_coef below 0. Raise it.")
 
 
-def check_datasets(encoder: PromptEncoder, train_dataset: Any, eval_dataset: Any, args: PPOConfig) -> None:
+def check_tools(toolbox: Toolbox, encoder: PromptEncoder, policy: Model, rollout_func: Any, args: PPOConfig) -> None:
+    if not toolbox.is_empty and rollout_func is not None:
+        raise ValueError("A rollout_func plays its own episodes. Remove it, or `tools` and environment_factory.")
+    if not toolbox.is_empty and encoder.collator is not None and type(encoder.collator) is not DataCollatorWithPadding:
+        raise ValueError("With tools or an environment, the trainer tokenizes the prompts. Remove data_collator.")
+    if toolbox.template is None:
+        for name in ("max_tool_calling_iterations", "tool_timeout", "tools_in_threads"):
+            if getattr(args, name) != getattr(PPOConfig, name):
+                raise ValueError(f"{name} acts only on tools. Pass `tools` or an environment with some, or remove it.")
+    elif args.stop_token == "none":
+        raise ValueError("A turn must end for its tool calls to run. Remove stop_token='none'.")
+    elif adapter_for(policy).has_encoder:
+        raise ValueError("An encoder-decoder cannot take turns with tools. Use a decoder-only model.")
+
+
+def check_datasets(
+    encoder: PromptEncoder, toolbox: Toolbox, train_dataset: Any, eval_dataset: Any, args: PPOConfig
+) -> None:
     if isinstance(train_dataset, str | Mapping):
         raise TypeError("train_dataset must be one dataset of rows, such as load_dataset(name, split='train').")
     if train_dataset is not None and is_stream(train_dataset) and args.dataloader_num_workers:
@@ -59,7 +81,7 @@ def check_datasets(encoder: PromptEncoder, train_dataset: Any, eval_dataset: Any
             continue
         if count_rows(dataset) == 0:
             raise ValueError(f"{name} has no rows.")
-        encoder.encode(rows_to_check(dataset), name)
+        encoder.encode(toolbox.advertised(rows_to_check(dataset), name), name)
 
 
 def check_optimizer(optimizer: Any, networks: PolicyAndValueWrapper, args: PPOConfig) -> None:
@@ -81,13 +103,22 @@ def check_optimizer(optimizer: Any, networks: PolicyAndValueWrapper, args: PPOCo
         warnings.warn(f"The optimizer holds no weight of the {role}, which will not train. {advice}.", stacklevel=1)
 
 
+def check_step(args: PPOConfig, episodes: int) -> None:
+    if episodes < args.num_mini_batches:
+        raise ValueError(f"step() got {episodes} episodes for {args.num_mini_batches} minibatches.")
+    if args.num_generations > 1:
+        raise ValueError("num_generations repeats the prompts of train(). Remove it, and repeat your queries yourself.")
+
+
 def check_generation_keywords(
     keywords: Mapping[str, Any], max_new_tokens: int | None, args: PPOConfig, stop_ids: Collection[int]
-) -> None:
-    """Accept only keywords that spell out our own sampling, as old scripts do. Others would bias the ratio."""
+) -> dict[str, Any]:
+    """Return the filters among `keywords`. The rest may only spell out our own sampling, as old scripts do."""
+    filters = {name: value for name, value in keywords.items() if name in Filters._fields}
+    check_ranges(SimpleNamespace(**filters))
     if max_new_tokens is not None and max_new_tokens < 1:
         raise ValueError(f"max_new_tokens must be at least 1, but is {max_new_tokens}.")
-    ours: dict[str, list[Any]] = {"do_sample": [True], "top_k": [0, None], "top_p": [1, None], "min_length": [-1, 0]}
+    ours: dict[str, list[Any]] = {"do_sample": [True], "min_length": [-1, 0]}
     ours |= {"temperature": [args.temperature], "eos_token_id": [*stop_ids] if stop_ids else [None, -1]}
     if isinstance(given := keywords.get("eos_token_id"), list) and {*given} == {*stop_ids}:
         ours["eos_token_id"].append(given)
@@ -99,6 +130,7 @@ def check_generation_keywords(
         "length_sampler": "Pass `max_new_tokens`",
     }
     for name, value in keywords.items():
-        if name != "pad_token_id" and value not in ours.get(name, ()):  # responses come without padding
-            advice = instead.get(name, "PPO samples from the plain tempered distribution, so remove it")
+        if name not in (*filters, "pad_token_id") and value not in ours.get(name, ()):  # responses come without padding
+            advice = instead.get(name, "Only top_k, top_p and min_p can change the sampling, so remove it")
             raise TypeError(f"generate() does not take {name}={value!r}. {advice}.")
+    return filters
