@@ -36,8 +36,8 @@ def ppo_mode(model: Model) -> Iterator[None]:
                 override(module, "_gradient_checkpointing_func", checkpoint)
             if type(module) is NewGELUActivation and "forward" not in vars(module):
                 override(module, "forward", fused_gelu)
-            if getattr(module, "rope_type", None) == "longrope" and "forward" not in vars(module):
-                switch = longrope_switch(module.config)
+            is_longrope = getattr(module, "rope_type", None) == "longrope" and "forward" not in vars(module)
+            if is_longrope and (switch := longrope_switch(module.config)):
                 override(module, "forward", partial(rotate_by_sequence, module.forward, switch))
             if isinstance(module, PreTrainedModel):
                 if vars(module.config).get("output_router_logits"):  # its own loss crashes with a cache or a packed row

@@ -36,7 +36,7 @@ class ModelAdapter:
 
     def __init__(self, model: Model) -> None:
         self.base = base_of(model)
-        config = getattr(self.base, "config", None)
+        config: Any = getattr(self.base, "config", None)
         self.config: Any = config.get_text_config(decoder=True) if _has_text_config(config) else config
 
     # Parts
@@ -60,6 +60,15 @@ class ModelAdapter:
     def unused_parts(self) -> list[nn.Module]:
         """List the modules that text does not train, such as a vision tower."""
         return []
+
+    def freeze_what_must_not_move(self) -> None:
+        """Freeze the unused parts, or weight decay would move them, and any weight that loading would reset."""
+        for part in self.unused_parts():
+            part.requires_grad_(False)
+        if self.config.model_type == "youtu":  # its `from_pretrained` zeroes the padding row, which a tied head trains
+            weight, row = self.base.get_input_embeddings().weight, self.config.pad_token_id
+            if weight.requires_grad and row is not None:
+                weight.register_hook(lambda grad: grad.index_fill(0, torch.tensor([row], device=grad.device), 0))
 
     # Limits
 

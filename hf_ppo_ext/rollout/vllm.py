@@ -38,8 +38,8 @@ class VLLMEngine:
             )
         self.backend, self.group_size, self.is_stale = backend, args.vllm_tensor_parallel_size, True
         self._folder = tempfile.TemporaryDirectory(prefix="hf-ppo-vllm-")
-        names = ("mode", "server_base_url", "server_host", "server_port", "server_timeout", "group_port", "model_impl")
-        names += ("tensor_parallel_size", "gpu_memory_utilization", "max_model_length", "enable_sleep_mode")
+        names = ["mode", "server_base_url", "server_host", "server_port", "server_timeout", "group_port", "model_impl"]
+        names += ["tensor_parallel_size", "gpu_memory_utilization", "max_model_length", "enable_sleep_mode"]
         settings = {name: getattr(args, f"vllm_{name}") for name in names}
         settings["max_num_seqs"] = (args.local_rollout_sampling_batch_size or MAX_SEQUENCES) * self.group_size
         settings["trust_remote_code"] = not type(base_of(policy)).__module__.startswith("transformers.")

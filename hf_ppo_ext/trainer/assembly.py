@@ -113,8 +113,7 @@ def adapt_policy(policy: Model, peft_config: Any, args: PPOConfig) -> Model:
         policy = get_peft_model(policy, peft_config, args.model_adapter_name or "default")
     elif args.model_adapter_name is not None:
         policy.set_adapter(args.model_adapter_name)
-    for part in adapter_for(policy).unused_parts():  # or weight decay would move them
-        part.requires_grad_(False)
+    adapter_for(policy).freeze_what_must_not_move()
     if not any(parameter.requires_grad for parameter in policy.parameters()):
         raise ValueError("The policy has no trainable weights. Load an adapter with is_trainable=True.")
     return policy

@@ -17,7 +17,7 @@ from tests.support import architectures, tiny
 from tests.support.architectures import build, inputs_of
 
 CURRENT = (
-    *("llama", "qwen3", "gemma3_text", "gemma4_text", "phi3", "olmo3", "granite", "cohere2", "glm4"),
+    *("llama", "qwen3", "gemma3_text", "gemma4_text", "phi3", "olmo3", "granite", "cohere2", "youtu"),
     *("qwen3_moe", "olmoe", "gpt_oss", "deepseek_v3", "llama4_text", "qwen3_5_moe_text"),
     *("qwen3_next", "jamba", "lfm2", "falcon_h1", "mamba2", "rwkv"),
     *("gemma3", "gemma4", "qwen3_5", "qwen2_5_vl", "mistral3", "t5", "bart"),

@@ -50,6 +50,7 @@ def observe(folder, go_stale, **settings):
     before = random_state()
     seen = {"samples": [response.tolist() for response in trainer.generate([[7]] * 8)]}
     seen["keeps_random_state"] = random_state() == before
+    seen["top_1"] = {tuple(response.tolist()) for response in trainer.generate([[7]] * 4, top_k=1)}
     trainer.train()
     seen |= {name: tiny.column(trainer, name) for name in ("sampling/logprob_gap_max", "val/ratio_deviation")}
     seen["evaluations"] = [trainer.evaluate()["eval_score"] for _ in range(2)]
@@ -67,7 +68,7 @@ def assert_sound(seen):
     assert max(*seen["sampling/logprob_gap_max"], seen["resumed"]) < 1e-3 < 1e-2 < seen["stale"]
     assert max(seen["val/ratio_deviation"]) < 2e-5
     assert seen["keeps_random_state"] and seen["evaluations"][0] == seen["evaluations"][1]
-    assert len({tuple(sample) for sample in seen["samples"]}) > 4
+    assert len({tuple(sample) for sample in seen["samples"]}) > 4 and len(seen["top_1"]) == 1
     stops = {tiny.EOS, STOP_WORD}
     assert all(not stops & {*ids[:-1]} and (ids[-1] in stops or len(ids) == 6) for ids in seen["responses"])
     assert stops <= {ids[-1] for ids in seen["responses"]}
