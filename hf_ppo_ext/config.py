@@ -314,6 +314,10 @@ class PPOConfig(OnPolicyConfig):
         checks.check_ppo_settings(self)
 
     @property
+    def _has_outside_engine(self) -> bool:
+        return self.use_vllm or self.use_transformers_continuous_batching
+
+    @property
     def _importance_weight_cap(self) -> float | None:
-        has_engine = self.use_vllm or self.use_transformers_continuous_batching
-        return self.importance_weight_cap or (2.0 if has_engine and self.vllm_importance_sampling_correction else None)
+        corrects = self._has_outside_engine and self.vllm_importance_sampling_correction
+        return self.importance_weight_cap or (2.0 if corrects else None)

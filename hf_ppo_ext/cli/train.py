@@ -172,7 +172,8 @@ def run(arguments: list[str]) -> None:
     extra, args.model_init_kwargs = args.model_init_kwargs, None
     critic = None
     if job.value_model_path:
-        critic = load_classifier(job.value_model_path, "critic", new_head=True, **{"dtype": "float32", **loading})
+        dtype = (job.value_use_peft and mixed_dtype(args)) or "float32"
+        critic = load_classifier(job.value_model_path, "critic", new_head=True, **{"dtype": dtype, **loading})
     value_adapter = None
     if job.value_use_peft:
         value_adapter = get_peft_config(ModelConfig(**{**vars(model), "use_peft": True, "lora_task_type": "SEQ_CLS"}))

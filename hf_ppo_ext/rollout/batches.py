@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicLayer
 
 from ..forward.packing import PackedBatch
 from ..forward.passes import logits_at
-from ..modeling.parts import Model, base_of
+from ..modeling.parts import Model, base_of, compute_dtype
 from ..types import Stem, TokenSequence
 
 
@@ -61,6 +61,7 @@ class CachedBatch:
         index = torch.tensor([packed.starts[place] for place in places], device=packed.device)[:, None] + offsets
 
         def unpack(states: Tensor) -> Tensor:
+            states = states.to(compute_dtype(states))  # RoPE gives fp32 keys, which autocast would cast for each token
             return states.transpose(1, 2).flatten(0, 1)[index.to(states.device)].transpose(1, 2)
 
         layers = []

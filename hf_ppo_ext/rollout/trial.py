@@ -82,4 +82,4 @@ class Trial:
 
     def _agree(self, first: list[Tensor], second: list[Tensor]) -> bool:
         gap = (torch.cat(first) - torch.cat(second)).abs().mean()
-        return not self.runner.most(bool(gap > (FULL_TOLERANCE if self.is_exact else HALF_TOLERANCE)))
+        return not self.runner.most(not gap <= (FULL_TOLERANCE if self.is_exact else HALF_TOLERANCE))

@@ -42,7 +42,7 @@ def check_wiring(args: PPOConfig, has_reward: bool, rollout_func: Any, train_dat
         raise ValueError("Evaluation needs a reward_model or reward_funcs to score with.")
     if args.eval_on_start and eval_dataset is None:
         raise ValueError("eval_on_start needs an eval_dataset.")
-    if args.importance_weight_cap and not (rollout_func or args.use_vllm or args.use_transformers_continuous_batching):
+    if args.importance_weight_cap and not (rollout_func or args._has_outside_engine):
         raise ValueError(
             "importance_weight_cap corrects for an outside sampler. Remove it, or use an engine or a rollout_func."
         )

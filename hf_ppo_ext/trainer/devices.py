@@ -57,7 +57,7 @@ def choose_engine(
         _ = builtin.uses_generate
     if backend.ranks.index == 0:
         logger.warning("The policy runs as %s.", describe_path(policy, backend.compute_dtype(policy), args.device))
-    if not (args.use_vllm or args.use_transformers_continuous_batching):
+    if not args._has_outside_engine:
         return builtin
     if adapter_for(policy).has_encoder:
         raise ValueError("vLLM and continuous batching serve no encoder-decoder. Leave both off.")
