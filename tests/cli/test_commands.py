@@ -96,7 +96,8 @@ def test_recipes_run(recipe, project):
         "response_length",
         "gradient_accumulation_steps",
     }
-    assert tiny.distance(PolicyAndValueWrapper.from_pretrained("out").policy, tiny.policy()) > 0
+    policy = PolicyAndValueWrapper.from_pretrained("out").policy
+    assert tiny.distance(policy.merge_and_unload() if wanted.get("use_peft") else policy, tiny.policy()) > 0
 
 
 @pytest.mark.parametrize(
