@@ -68,9 +68,9 @@ def test_it_trains_evaluates_saves_and_resumes(precision, lora, tmp_path):
     assert tiny.distance(whole, resumed) <= (0 if SIMULATED else 1e-2) and tiny.distance(whole, start) > 1e-3
     assert abs(tiny.column(whole, "objective/kl")[0]) < 0.1 and tiny.column(whole, "eval_score")
     whole.save_model()
-    with torch.autocast(DEVICE, whole.backend.compute_dtype(whole.policy_model)):
-        value = whole.model(input_ids=torch.tensor([[7, 8]], device=DEVICE))[1][0, -1].item()
-    assert Critic.from_pretrained(tmp_path / "run").score("w7 w8") == pytest.approx([value], abs=2e-3)
+    in_fp32 = type(whole.model).forward(whole.model.float(), input_ids=torch.tensor([[7, 8]], device=DEVICE))
+    value = in_fp32[1][0, -1].item()
+    assert Critic.from_pretrained(tmp_path / "run").score("w7 w8") == pytest.approx([value], abs=1e-4)
 
 
 def test_it_learns(tmp_path):

@@ -50,6 +50,7 @@ def observe(folder, go_stale, **settings):
     before = random_state()
     seen = {"samples": [response.tolist() for response in trainer.generate([[7]] * 8)]}
     seen["keeps_random_state"] = random_state() == before
+    responses += [response.tolist() for response in trainer.generate(tiny.ragged(48))]  # training soon unlearns to stop
     seen["top_1"] = {tuple(response.tolist()) for response in trainer.generate([[7]] * 4, top_k=1)}
     trainer.train()
     seen |= {name: tiny.column(trainer, name) for name in ("sampling/logprob_gap_max", "val/ratio_deviation")}
