@@ -314,6 +314,14 @@ class PPOConfig(OnPolicyConfig):
         checks.check_ppo_settings(self)
 
     @property
+    def _asks_for_fsdp(self) -> bool:
+        return bool(self.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+
+    @property
+    def _clip_high(self) -> float:
+        return self.cliprange if self.cliprange_high is None else self.cliprange_high
+
+    @property
     def _has_outside_engine(self) -> bool:
         return self.use_vllm or self.use_transformers_continuous_batching
 

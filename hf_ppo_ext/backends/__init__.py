@@ -1,7 +1,5 @@
 """What differs between one process, DDP, FSDP2 and DeepSpeed."""
 
-import os
-
 from accelerate import Accelerator
 from accelerate.utils import DistributedType
 
@@ -24,8 +22,7 @@ def choose_backend(accelerator: Accelerator, args: PPOConfig, models: list[Model
     kind = accelerator.distributed_type
     if kind in (DistributedType.XLA, DistributedType.MEGATRON_LM):
         raise ValueError(f"{kind.value} is not supported. Use DDP, FSDP2 or DeepSpeed.")
-    asks_for_fsdp = args.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-    if asks_for_fsdp and kind != DistributedType.FSDP:
+    if args._asks_for_fsdp and kind != DistributedType.FSDP:
         raise ValueError("FSDP is set, but accelerate does not shard on this device or with one process. Remove it.")
     if args.deepspeed_plugin is not None and kind != DistributedType.DEEPSPEED:
         raise ValueError("DeepSpeed is set but not active. Start the script with `accelerate launch` or `torchrun`.")

@@ -1,7 +1,6 @@
 """Which critic a run gets."""
 
 import copy
-import os
 import warnings
 from collections.abc import Sequence
 
@@ -82,8 +81,7 @@ def choose_critic(
 
 def _can_share_base(policy: Model, adapters: Sequence[PeftConfig | None], args: PPOConfig) -> bool:
     """Tell whether both networks are adapters that leave one base as it is, and no shard would belong to both."""
-    is_sharded = args.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-    if is_sharded or getattr(args.deepspeed_plugin, "zero_stage", 0) == 3:
+    if args._asks_for_fsdp or getattr(args.deepspeed_plugin, "zero_stage", 0) == 3:
         return False
     if is_quantized(policy) and not getattr(policy, "is_loaded_in_4bit", False):  # an 8-bit layer moves its weight
         return False

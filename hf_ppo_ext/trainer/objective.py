@@ -83,7 +83,7 @@ class Objective:
         ratio = probability_ratio(batch.logprobs.detach(), batch.old_logprobs)
         per_token = {"loss/policy_avg": loss, "policy/entropy_avg": batch.entropy, **metrics}
         per_token |= {"policy/approxkl_avg": log_ratio.square() / 2, "val/ratio": ratio}
-        per_token[OUTSIDE] = (ratio < 1 - args.cliprange) | (ratio > 1 + (args.cliprange_high or args.cliprange))
+        per_token[OUTSIDE] = (ratio < 1 - args.cliprange) | (ratio > 1 + args._clip_high)
         if args.entropy_coef:
             loss = loss - args.entropy_coef * batch.entropy
         if args.kl_loss_coef and batch.ref_logprobs is not None:

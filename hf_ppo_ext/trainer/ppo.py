@@ -276,8 +276,7 @@ class PPOTrainer(TrainerBridge):
             The `[episodes, tokens]` loss, alone or in a `TokenLoss` with metrics.
         """
         args, ratio = self.args, probability_ratio(batch.logprobs, batch.old_logprobs)
-        clip_high = args.cliprange if args.cliprange_high is None else args.cliprange_high
-        loss, clipped = policy_loss(ratio, batch.advantages, args.cliprange, clip_high, args.dual_clip)
+        loss, clipped = policy_loss(ratio, batch.advantages, args.cliprange, args._clip_high, args.dual_clip)
         return TokenLoss(loss, {"policy/clipfrac_avg": clipped})
 
     def compute_value_loss(self, batch: ValueBatch) -> TokenLoss | Tensor:
