@@ -23,9 +23,8 @@ from transformers.utils import cached_file, find_adapter_config_file
 from ..distributed.tensors import full_shape
 from .adapter import ModelAdapter, MultimodalAdapter, adapter_class
 from .critics import HEAD_FILE, BackboneCritic, critic_on, stock_class, without_pooler
+from .keywords import HUB_KEYWORDS, current_keywords
 from .parts import Model, base_of
-
-HUB_KEYWORDS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 
 def hub_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -42,6 +41,7 @@ def load_policy(name: str, *, adapted: bool = False, base_dtype: torch.dtype | N
         base_dtype: The default dtype of a base under an adapter. All else is fp32, in which small steps count.
         keywords: For `from_pretrained`.
     """
+    keywords = current_keywords(keywords)
     is_adapter = find_adapter_config_file(name, **hub_keywords(keywords)) is not None
     keywords.setdefault("dtype", base_dtype if base_dtype and (adapted or is_adapter) else torch.float32)
     if not is_adapter:
@@ -68,7 +68,7 @@ def load_classifier(name: str, role: str, *, new_head: bool = False, **keywords:
         new_head: Whether a checkpoint without a head, such as a language model's, gets a new one.
         keywords: For `from_pretrained`.
     """
-    source = hub_keywords(keywords)
+    keywords, source = current_keywords(keywords), hub_keywords(keywords)
     if find_adapter_config_file(name, **source) is not None:
         base_name, base_keywords, shapes = _adapter_source(name, keywords)
         labels = _labels(shapes)

@@ -38,6 +38,24 @@ def is_quantized(model: Model) -> bool:
     return bool(getattr(base_of(model), "is_quantized", False))
 
 
+def has_trainable_weights(model: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in model.parameters())
+
+
+def set_trainable(model: Model, trainable: bool) -> None:
+    """Freeze the model, or thaw one that is wholly frozen. Under PEFT that thaws the active adapter alone."""
+    if isinstance(model, PeftModel):
+        model.active_peft_config.inference_mode = not trainable
+    if not trainable:
+        model.requires_grad_(False)
+    elif has_trainable_weights(model):
+        return  # what the user froze stays so
+    elif isinstance(model, PeftModel):
+        model.set_adapter(model.active_adapter)
+    else:
+        model.requires_grad_(True)
+
+
 def block_names(*models: nn.Module) -> list[str]:
     """List the class names of the repeated layers, which are the units of sharding and compilation."""
     modules = [module for model in models for module in model.modules()]

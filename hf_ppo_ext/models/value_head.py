@@ -16,8 +16,9 @@ from transformers.utils import cached_file
 from ..distributed.tensors import whole_state
 from ..modeling.adapter import adapter_for, refuse_unsupported_policy
 from ..modeling.critics import HEAD_FILE
+from ..modeling.keywords import check_against_loaded, current_keywords
 from ..modeling.loading import hub_keywords, load_policy
-from ..modeling.parts import Model
+from ..modeling.parts import Model, set_trainable
 from ..modeling.precision import compute_in_fp32
 from ..saving.exports import CRITIC_FOLDER, write_policy
 from ..saving.hub import HubRepos
@@ -82,13 +83,23 @@ class PreTrainedModelWrapper(nn.Module):
         return isinstance(self.pretrained_model, PeftModel)
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, peft_config: Any = None, **kwargs: Any) -> Self:
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: Any,
+        peft_config: Any = None,
+        *,
+        is_trainable: bool | None = None,
+        **kwargs: Any,
+    ) -> Self:
         """Wrap a model, or load one with the value head that it was saved with, if any.
 
         Args:
             pretrained_model_name_or_path: A language model, its id or its folder.
             peft_config: An adapter to put on it.
-            kwargs: The constructor's settings of the head, and keywords for transformers' `from_pretrained`.
+            is_trainable: Whether the adapter, or without one the language model, is to be trained. Default: a model
+                stays as it is, and one that is loaded here is trainable.
+            kwargs: The constructor's settings of the head, and keywords for transformers' `from_pretrained`. A model
+                that is loaded already keeps its dtype and device, with a warning if these ask for others.
 
         Returns:
             The model with its head.
@@ -98,16 +109,23 @@ class PreTrainedModelWrapper(nn.Module):
             for name in ("summary_dropout_prob", "v_head_init_strategy", "v_head_initializer_range")
             if name in kwargs
         }
-        model, head_state = pretrained_model_name_or_path, None
+        if kwargs.pop("reward_adapter", None) is not None:
+            raise TypeError(
+                "reward_adapter is not supported. Pass that adapter's folder as the trainer's reward_model."
+            )
+        model, head_state, kwargs = pretrained_model_name_or_path, None, current_keywords(kwargs)
         if isinstance(model, str | os.PathLike):
             head_state = _read_head(os.fspath(model), hub_keywords(kwargs))
             model = load_policy(os.fspath(model), **kwargs)
-        elif kwargs:
-            raise TypeError(f"{sorted(kwargs)} only apply when loading by id or folder.")
+        else:
+            refuse_unsupported_policy(model)
+            check_against_loaded(model, kwargs)
         if peft_config is not None:
             if isinstance(model, PeftModel):
                 raise ValueError("The model already has an adapter. Remove peft_config.")
             model = get_peft_model(model, peft_config)
+        if is_trainable is not None:
+            set_trainable(model, is_trainable)
         wrapped = cls(model, **head_settings)
         if head_state is not None:
             wrapped.v_head.load_state_dict({key.removeprefix("v_head."): head_state[key] for key in HEAD_KEYS})

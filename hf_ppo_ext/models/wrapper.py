@@ -19,6 +19,7 @@ from ..distributed.ranks import Ranks
 from ..forward.modes import ppo_mode
 from ..forward.passes import forward_backbone, forward_policy, forward_scores
 from ..modeling.adapter import adapter_for
+from ..modeling.keywords import current_keywords
 from ..modeling.loading import find_tokenizer, hub_keywords, load_classifier, load_policy
 from ..modeling.parts import Model, base_of, block_names
 from ..saving.cards import CRITIC_KEY, CardFacts
@@ -217,7 +218,7 @@ class PolicyAndValueWrapper(nn.Module):
             The wrapper of both.
         """
         name, source = os.fspath(name_or_path), hub_keywords(kwargs)
-        kwargs.setdefault("dtype", torch.float32)
+        kwargs = {"dtype": torch.float32, **current_keywords(kwargs)}
         named = None if value_model_name_or_path is None else os.fspath(value_model_name_or_path)
         critic_name, revision = _find_critic(name, named, source)
         critic = load_classifier(critic_name, "critic", **{**kwargs, "revision": revision})
