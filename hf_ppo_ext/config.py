@@ -307,6 +307,11 @@ class PPOConfig(OnPolicyConfig):
     hub_value_model_id: str | None = setting(None, "The critic's repo. Default: `<hub_model_id>-value-model`.")
     max_shard_size: str = setting("50GB", "The largest weights file of a saved model.")
 
+    # Home-made reward modules
+    reward_padding_side: Literal["left", "right"] | None = setting(
+        None, "For a reward model that reads token ids. `left` pads prompts to one width, as TRL did. Default: `right`."
+    )
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.reward_label, str):

@@ -135,6 +135,7 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     ("a list of finite numbers", lambda x: all(map(math.isfinite, x)), "reward_weights"),
     ("'eos', 'none' or None (for another token set stop_token_id)", lambda x: x in ("eos", "none"), "stop_token"),
     ("random or sequential", lambda x: x in ("random", "sequential"), "train_sampling_strategy"),
+    ("left or right", lambda x: x in ("left", "right"), "reward_padding_side"),
     ("k1, k2 or k3", lambda x: x in KL_ESTIMATORS, "kl_estimator"),
     ("token-mean or sequence-mean", lambda x: x in ("token-mean", "sequence-mean"), "loss_aggregation"),
     ("a metric of PPO's, such as eval_score", lambda x: x not in ("loss", "eval_loss"), "metric_for_best_model"),

@@ -24,6 +24,7 @@ class Prompt:
         columns: The rest of its dataset row, for reward functions.
         truncated: Whether `max_prompt_length` cut it.
         is_decoded: Whether it came as ids, so that `content` is only their text.
+        padded_length: Its length with the padding that a dataset or a collator gave it, or 0.
     """
 
     ids: list[int]
@@ -31,6 +32,7 @@ class Prompt:
     columns: Mapping[str, Any] = field(default_factory=dict)
     truncated: bool = False
     is_decoded: bool = False
+    padded_length: int = 0
 
     @property
     def is_chat(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Protocol, TypeAlias
 
 import torch
@@ -63,20 +64,21 @@ def block_names(*models: nn.Module) -> list[str]:
     return sorted(declared & {type(module).__name__ for module in modules})
 
 
+def override_until(undo: ExitStack, owner: object, name: str, value: Any) -> None:
+    """Set an attribute of `owner` until `undo` is closed."""
+    attributes = vars(owner)
+    if name in attributes:
+        undo.callback(attributes.__setitem__, name, attributes[name])
+    else:
+        undo.callback(attributes.pop, name)
+    attributes[name] = value
+
+
 @contextmanager
 def overriding() -> Iterator[Callable[[object, str, Any], None]]:
     """Set attributes of objects until the block ends."""
     with ExitStack() as undo:
-
-        def override(owner: object, name: str, value: Any) -> None:
-            attributes = vars(owner)
-            if name in attributes:
-                undo.callback(attributes.__setitem__, name, attributes[name])
-            else:
-                undo.callback(attributes.pop, name)
-            attributes[name] = value
-
-        yield override
+        yield partial(override_until, undo)
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:

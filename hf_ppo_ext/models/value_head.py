@@ -11,6 +11,7 @@ from peft import PeftModel, get_peft_model
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.utils import cached_file
 
 from ..distributed.tensors import whole_state
@@ -25,6 +26,11 @@ from ..saving.hub import HubRepos
 from ..saving.weights import TENSORS_FILE
 
 HEAD_KEYS = ("v_head.summary.weight", "v_head.summary.bias")
+# The language model's members that scripts call on the wrapper
+PASSED_ON = (
+    *("gradient_checkpointing_enable", "gradient_checkpointing_disable", "enable_input_require_grads"),
+    "prepare_inputs_for_generation",
+)
 
 
 class ValueHead(nn.Module):
@@ -71,6 +77,9 @@ class PreTrainedModelWrapper(nn.Module):
         nn.init.normal_(self.v_head.summary.weight, std=v_head_initializer_range if v_head_init_strategy else 0.0)
         nn.init.zeros_(self.v_head.summary.bias)
         self.train(pretrained_model.training)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.pretrained_model, name) if name in PASSED_ON else super().__getattr__(name)
 
     @property
     def config(self) -> Any:
@@ -126,6 +135,8 @@ class PreTrainedModelWrapper(nn.Module):
             model = get_peft_model(model, peft_config)
         if is_trainable is not None:
             set_trainable(model, is_trainable)
+        if hasattr(model.config, "summary_dropout_prob"):
+            head_settings.setdefault("summary_dropout_prob", model.config.summary_dropout_prob)
         wrapped = cls(model, **head_settings)
         if head_state is not None:
             wrapped.v_head.load_state_dict({key.removeprefix("v_head."): head_state[key] for key in HEAD_KEYS})
@@ -206,12 +217,15 @@ class AutoModelForCausalLMWithValueHead(PreTrainedModelWrapper):
     """A decoder-only language model with a value head. `PreTrainedModelWrapper` has the arguments and methods."""
 
     is_encoder_decoder = False
+    transformers_parent_class = AutoModelForCausalLM
 
 
 class AutoModelForSeq2SeqLMWithValueHead(PreTrainedModelWrapper):
     """An encoder-decoder with a value head on its decoder. `PreTrainedModelWrapper` has the arguments and methods."""
 
     is_encoder_decoder = True
+    transformers_parent_class = AutoModelForSeq2SeqLM
+    lm_head_namings = ("lm_head", "embed_out", "output_projection")  # for scripts, which look for the head by name
 
 
 def _read_head(name: str, source: dict[str, Any]) -> dict[str, Tensor] | None:

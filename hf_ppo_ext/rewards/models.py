@@ -11,14 +11,16 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..forward.packing import embeddable
 from ..forward.passes import forward_scores
-from ..forward.runner import BatchLimits, Runner
+from ..forward.runner import FILLER, BatchLimits, Runner
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import duplicate, shares_weights
+from ..modeling.critics import BackboneCritic
 from ..modeling.parts import Model, base_of, has_score_head
 from ..modeling.vocabulary import vocabulary_mismatch
 from ..rollout.chats import encode_chat, has_prefill, message_text, template_keywords
 from ..rollout.tokenization import added_tokens, extend_text, tokenize, truncate
 from ..types import Episode, TokenSequence
+from .layout import AlignedLayout
 
 
 def _has_custom_forward(model: Model) -> bool:
@@ -41,6 +43,7 @@ class RewardModel:
         tokenizer: PreTrainedTokenizerBase,
         *,
         prefers_ids: bool,
+        padding_side: str | None = None,
     ) -> None:
         self.name = name
         self.model = duplicate(model) if shares_weights(model, policy) else model  # or training would change it
@@ -68,6 +71,10 @@ class RewardModel:
                 "called. Pass it in reward_funcs if it should be.",
                 stacklevel=1,
             )
+        self.is_plain = not isinstance(base_of(model), PreTrainedModel | BackboneCritic)
+        can_align = self.reads_ids and self._uses_head and not adapter_for(model).has_encoder
+        self.padding_side = padding_side if can_align else None
+        self._may_expect_alignment = can_align and self.is_plain and padding_side is None
         self._warned_of_truncation = False
 
     @property
@@ -80,6 +87,8 @@ class RewardModel:
     @property
     def can_start_critic(self) -> bool:
         """Whether a copy would serve as a critic. A rule in the form of a module has nothing to train."""
+        if self.is_plain and self.padding_side == "left":  # it counts on a layout that no critic gets
+            return False
         return self.shares_tokenizer and len(self.labels) == 1 and next(self.model.parameters(), None) is not None
 
     def choose_label(self, wanted: Sequence[str]) -> str | None:
@@ -108,16 +117,41 @@ class RewardModel:
                 ids.pop()
         return ids
 
-    def score(self, runner: Runner, sequences: Sequence[list[int]]) -> list[float]:
-        """Return the reward of each sequence that `encode` gave."""
+    def score(
+        self, runner: Runner, sequences: Sequence[list[int]], episodes: Sequence[Episode], response_length: int
+    ) -> list[float]:
+        """Return the reward of each sequence that `encode` gave for `episodes`."""
+        layout, prompt_lengths = AlignedLayout.of(episodes, response_length), [len(e.prompt.ids) for e in episodes]
+        if self.padding_side == "left":
+            return self._score_aligned(runner, layout, sequences, prompt_lengths)
+        if self._may_expect_alignment and any(length != layout.prompt_width for length in prompt_lengths):
+            self._may_expect_alignment = False
+            warnings.warn(
+                f"The reward model {self.name} gets right-padded rows, so its responses do not start in one column "
+                "as they did in TRL. If it slices them out, as in input_ids[:, prompt_width:], set "
+                "reward_padding_side='left'. If not, reward_padding_side='right' silences this.",
+                stacklevel=1,
+            )
         if self.is_custom:  # there is no telling what an unknown `forward` makes of padding
             runner = copy.copy(runner)
             runner.limits = BatchLimits(1)
         inputs = [TokenSequence(ids, values_at=[len(ids) - 1]) for ids in sequences]
         return [reward.item() for reward in runner.values(self.model, self._forward, inputs)]
 
+    def _score_aligned(
+        self, runner: Runner, layout: AlignedLayout, sequences: Sequence[list[int]], prompt_lengths: list[int]
+    ) -> list[float]:
+        def work(batch: list[TokenSequence]) -> list[float]:
+            return self._rewards(layout.forward_scores(self.model, batch)).tolist()
+
+        inputs = [TokenSequence(ids, prompt_length=n) for ids, n in zip(sequences, prompt_lengths, strict=True)]
+        with runner.autocast():
+            return runner.map(self.model, work, inputs, [layout.width] * len(inputs), FILLER)
+
     def _forward(self, sequences: list[TokenSequence]) -> Tensor:
-        logits = forward_scores(self.model, sequences) if self._uses_head else self._classify(sequences)
+        return self._rewards(forward_scores(self.model, sequences) if self._uses_head else self._classify(sequences))
+
+    def _rewards(self, logits: Tensor) -> Tensor:
         if self.label is None:
             if logits.shape[1] != 1:
                 raise ValueError(f"The reward model {self.name} gives {logits.shape[1]} scores for a text, not one.")

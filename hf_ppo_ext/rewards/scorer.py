@@ -71,7 +71,8 @@ class Scorer:
                     own_tokenizer = find_tokenizer(source_name(source))
                 elif own_tokenizer is None and source_name(source):
                     own_tokenizer = tokenizer
-                source = RewardModel(name, source, own_tokenizer, policy, tokenizer, prefers_ids=prefers_ids)
+                reading: dict[str, Any] = {"prefers_ids": prefers_ids, "padding_side": args.reward_padding_side}
+                source = RewardModel(name, source, own_tokenizer, policy, tokenizer, **reading)
             elif own_tokenizer is not None:
                 raise ValueError(f"{name} is a function. Give None for it in reward_processing_classes.")
             self.sources[name] = source
@@ -82,6 +83,8 @@ class Scorer:
         used_labels = {model.choose_label(args.reward_label or []) for model in self.models}
         if unused := set(args.reward_label or []) - used_labels:
             raise ValueError(f"reward_label names {sorted(unused)}, but no reward model with several labels has that.")
+        if args.reward_padding_side is not None and not any(model.padding_side for model in self.models):
+            raise ValueError("reward_padding_side acts only on a reward_model that reads the policy's ids. Remove it.")
         self._caller, self._eos_ids = FunctionCaller(toolbox.loop), end_of_turn_ids(tokenizer, policy)
         self._warned_of_abstention = self._warned_of_run_on = False
 
@@ -99,7 +102,8 @@ class Scorer:
         self._warn_of_text_beyond_eos(episodes)
         with backend.ranks.together():
             inputs = {model: [model.encode(episode, self._eos_ids) for episode in episodes] for model in self.models}
-        outputs = {model.name: model.score(backend, sequences) for model, sequences in inputs.items()}
+        length = self.args.response_length
+        outputs = {model.name: model.score(backend, ids, episodes, length) for model, ids in inputs.items()}
         functions = {name: source for name, source in self.sources.items() if not isinstance(source, RewardModel)}
 
         with backend.ranks.together():

@@ -194,9 +194,10 @@ class Collector:
         fields = {key: values[row] if isinstance(values, list | Tensor) else values for key, values in output.items()}
         response = token_ids(fields.pop("completion_ids"), self.encoder.vocabulary_size, what("completion_ids"))
         seen = self.encoder.from_ids(fields.pop("prompt_ids"), what("prompt_ids"), response_length=len(response))
+        padded_length = max(seen.padded_length, prompt.padded_length)
         mask, logprobs = fields.pop("env_mask", None), fields.pop("logprobs")
         episode = self._given_episode(
-            replace(seen, content=prompt.content, columns={**prompt.columns, **fields}),
+            replace(seen, content=prompt.content, columns={**prompt.columns, **fields}, padded_length=padded_length),
             response,
             mask,
             what("env_mask"),

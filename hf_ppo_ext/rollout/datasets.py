@@ -1,6 +1,7 @@
 """Which rows each process sees, and which are checked before training."""
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -134,6 +135,13 @@ class _Endless(IterableDataset):
         return _own_share(self._all_rows(), self.args, self.ranks)
 
 
+class DealtRows(ABC):
+    """Held-out rows that come in batches already, and are this process's alone."""
+
+    @abstractmethod
+    def batches(self) -> Iterator[list[Row]]: ...
+
+
 class _EveryRowOnce(IterableDataset):
     """This process's batches. All processes get as many, so some of the last may be empty."""
 
@@ -141,6 +149,10 @@ class _EveryRowOnce(IterableDataset):
         self.dataset, self.batch_size, self.ranks = dataset, batch_size, ranks
 
     def __iter__(self) -> Iterator[list[Row]]:
+        if isinstance(self.dataset, DealtRows):
+            batches = list(self.dataset.batches())
+            yield from batches + [[]] * (int(self.ranks.max(len(batches))) - len(batches))
+            return
         rows = each_row(self.dataset)
         while batch := list(itertools.islice(rows, self.batch_size * self.ranks.size)):
             yield batch[self.ranks.index :: self.ranks.size]

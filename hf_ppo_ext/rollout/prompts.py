@@ -71,6 +71,10 @@ def _refuse_media_inputs(batch: Mapping[str, Any]) -> None:
         )
 
 
+class CollatedRow(dict):
+    """A row that was cut from a loader's batch, so no collator has to see it again."""
+
+
 @dataclass
 class PromptEncoder:
     """Tokenizes prompts, and checks that they fit the models."""
@@ -96,11 +100,22 @@ class PromptEncoder:
             for (index, row), collated in zip(rows, inputs, strict=True)
         ]
         self.report_truncation(prompts)
+        if prompts and type(self.collator) is DataCollatorWithPadding and not isinstance(rows[0][1], CollatedRow):
+            width = self._collator_width(self.collator, max(max(len(each.ids), each.padded_length) for each in prompts))
+            prompts = [replace(prompt, padded_length=width) for prompt in prompts]
         return prompts
 
+    def _collator_width(self, collator: DataCollatorWithPadding, longest: int) -> int:
+        """Return the width that `collator`, which `_collate` skips, would have padded to."""
+        if collator.padding == "max_length":
+            longest = max(longest, collator.max_length or self.tokenizer.model_max_length)
+        return longest + -longest % (collator.pad_to_multiple_of or 1)
+
     def from_ids(self, ids: Any, what: str, mask: Any = None, response_length: int | None = None) -> Prompt:
-        ids = token_ids(self._without_padding(token_ids(ids, None, what), mask), self.vocabulary_size, what)
-        return self._fit(ids, self.tokenizer.decode(ids, skip_special_tokens=True), what, response_length)
+        padded = token_ids(ids, None, what)
+        ids = token_ids(self._without_padding(padded, mask), self.vocabulary_size, what)
+        prompt = self._fit(ids, self.tokenizer.decode(ids, skip_special_tokens=True), what, response_length)
+        return replace(prompt, padded_length=min(len(padded), self.max_length or len(padded)))
 
     def report_truncation(self, prompts: Sequence[Prompt]) -> None:
         count = sum(prompt.truncated for prompt in prompts)
@@ -114,9 +129,9 @@ class PromptEncoder:
 
     def _collate(self, rows: list[Mapping]) -> list[Mapping]:
         """Apply the user's collator, and split its batch into rows. One that only pads has nothing to add."""
-        if not rows or self.collator is None:
+        if not rows or (self.collator is None and not isinstance(rows[0], CollatedRow)):
             return rows
-        if type(self.collator) is DataCollatorWithPadding:
+        if self.collator is None or type(self.collator) is DataCollatorWithPadding or isinstance(rows[0], CollatedRow):
             _refuse_media_inputs(rows[0])
             return rows
         batch = self.collator(private_copy(rows))

@@ -21,6 +21,7 @@ class Purpose(IntEnum):
     ROLLOUT = 0
     MINIBATCHES = 1
     EVALUATION = 2
+    LOADER = 3
 
 
 @dataclass

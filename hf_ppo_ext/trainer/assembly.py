@@ -13,7 +13,7 @@ from ..config import PPOConfig
 from ..modeling.adapter import adapter_for, refuse_unsupported_peft, refuse_unsupported_policy
 from ..modeling.copies import frozen_snapshot, shares_weights
 from ..modeling.loading import find_tokenizer, hub_keywords, load_policy, source_name
-from ..modeling.parts import Model, is_quantized
+from ..modeling.parts import Model, has_trainable_weights, is_quantized
 from ..modeling.precision import should_widen, widen
 from ..modeling.vocabulary import vocabulary_mismatch
 from ..models.value_head import PreTrainedModelWrapper, ValueHead
@@ -114,7 +114,7 @@ def adapt_policy(policy: Model, peft_config: Any, args: PPOConfig) -> Model:
     elif args.model_adapter_name is not None:
         policy.set_adapter(args.model_adapter_name)
     adapter_for(policy).freeze_what_must_not_move()
-    if not any(parameter.requires_grad for parameter in policy.parameters()):
+    if not has_trainable_weights(policy):
         raise ValueError("The policy has no trainable weights. Load an adapter with is_trainable=True.")
     return policy
 

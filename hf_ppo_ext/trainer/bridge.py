@@ -57,7 +57,7 @@ class TrainerBridge(Trainer):
         storage.optimizer_class = None if self.optimizer is None else type(self.optimizer).__name__
         protect_tokens(self.args)
         self.callback_handler = GuardedCallbacks(self.callback_handler, storage.is_private)
-        self.averaging = WeightAveraging(lambda: self.optimizer)
+        self.averaging = WeightAveraging(lambda: vars(self)["optimizer"])  # which builds none
         self.add_callback(self.averaging)
         self.callback_handler.model = self.model.view_for_callbacks()
         if stock := self.pop_callback(JITCheckpointCallback):
@@ -91,7 +91,7 @@ class TrainerBridge(Trainer):
         self, resume_from_checkpoint: Any = None, trial: Any = None, ignore_keys_for_eval: Any = None
     ) -> TrainOutput:
         """Run Trainer's loop, with our own search for a checkpoint before it and the last push after it."""
-        if self.train_dataset is None:
+        if not self._has_prompts:
             raise ValueError("train() needs a train_dataset. Without one, call generate() and step() yourself.")
         self.args._derive(count_rows(self.train_dataset))  # the script may have changed the settings since
         if self.args.num_total_batches is None:
@@ -112,6 +112,10 @@ class TrainerBridge(Trainer):
             keep_freed_memory(self.args.device, False)
         self._finish_run()
         return output
+
+    @property
+    def _has_prompts(self) -> bool:
+        return self.train_dataset is not None
 
     def _pending_checkpoint(self) -> str | None:
         return None if self._started else self.args.resume_from_checkpoint
@@ -160,10 +164,13 @@ class TrainerBridge(Trainer):
         if self.state.global_step >= self.state.max_steps:  # resumed from the last checkpoint
             self.control.should_training_stop = True
             return [], None
-        rows = [row for _ in range(num_batches) for row in next(epoch_iterator)]
+        rows = self._draw_rows(epoch_iterator, num_batches)
         nothing = torch.zeros(0, dtype=torch.long)  # for Trainer's count of input tokens, which we keep ourselves
         batches = [{"input_ids": nothing, "attention_mask": nothing} for _ in range(num_batches)]
         return [*batches[:-1], {**batches[-1], "rows": rows}], None
+
+    def _draw_rows(self, epoch_iterator: Iterator, num_batches: int) -> list[Row]:
+        return [row for _ in range(num_batches) for row in next(epoch_iterator)]
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         """Run the update if `inputs` has the rollout's rows, and return its loss."""

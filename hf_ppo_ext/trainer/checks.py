@@ -10,7 +10,7 @@ from transformers import DataCollatorWithPadding, Trainer
 from ..config import PPOConfig
 from ..config_checks import check_ranges, refuse_old_keywords
 from ..modeling.adapter import adapter_for
-from ..modeling.parts import Model
+from ..modeling.parts import Model, has_trainable_weights
 from ..models.wrapper import PolicyAndValueWrapper
 from ..rollout.datasets import count_rows, is_stream, rows_to_check
 from ..rollout.engine import Filters
@@ -95,6 +95,7 @@ def check_optimizer(optimizer: Any, networks: PolicyAndValueWrapper, args: PPOCo
     trained = {
         role: any(id(weight) in held for weight in model.parameters() if weight.requires_grad)
         for role, model in (("policy", networks.policy), ("critic", networks.value_model))
+        if has_trainable_weights(model)
     }
     advice = "Build the models and their adapters before the optimizer, and pass them in"
     if not any(trained.values()):

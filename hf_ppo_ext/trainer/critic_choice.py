@@ -12,7 +12,7 @@ from ..config import PPOConfig
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import critic_beside, duplicate, merged_copy, shares_weights
 from ..modeling.critics import BackboneCritic, critic_on
-from ..modeling.parts import Model, base_of, has_score_head, is_quantized
+from ..modeling.parts import Model, base_of, has_score_head, has_trainable_weights, is_quantized
 from ..models.value_head import ValueHead
 from ..rewards.models import RewardModel
 from .assembly import refuse_other_vocabulary
@@ -39,6 +39,7 @@ def choose_critic(
         if value_model is not None or value_peft_config is not None:
             raise ValueError("The model's value head is the critic. Remove value_model and value_peft_config.")
         shared_head.summary.bias.requires_grad_(False)  # the exported classifier has no place for one
+        _accept_if_frozen(shared_head, args)
         return shared_head
     starts = [reward.model for reward in rewards if reward.can_start_critic]
     if value_model is None and not starts:
@@ -60,8 +61,6 @@ def choose_critic(
         refuse_other_vocabulary("value_model", value_model, policy, tokenizer)
         is_reward = any(shares_weights(value_model, reward.model) for reward in rewards)
         critic = duplicate(value_model) if is_reward else value_model
-        if not any(weight.requires_grad for weight in critic.parameters()):
-            raise ValueError("value_model has no trainable weights. Call value_model.requires_grad_(True).")
 
     if value_peft_config is not None:
         if isinstance(critic, PeftModel) or not isinstance(critic, PreTrainedModel | BackboneCritic):
@@ -76,7 +75,18 @@ def choose_critic(
             f"{size * BYTES_PER_TRAINED_WEIGHT / 1e9:.1f} GB. Pass value_peft_config to give it an adapter too.",
             stacklevel=3,
         )
+    _accept_if_frozen(critic, args)
     return critic
+
+
+def _accept_if_frozen(critic: nn.Module, args: PPOConfig) -> None:
+    if has_trainable_weights(critic):
+        return
+    remedy = "To train it, call requires_grad_(True) on it."
+    for name in ("value_warmup_steps", "value_learning_rate"):
+        if getattr(args, name):
+            raise ValueError(f"The critic has no trainable weights, so {name} has nothing to act on. {remedy}")
+    warnings.warn(f"The critic has no trainable weights, so only the policy is trained. {remedy}", stacklevel=4)
 
 
 def _can_share_base(policy: Model, adapters: Sequence[PeftConfig | None], args: PPOConfig) -> bool:

@@ -19,6 +19,7 @@ from ..forward.modes import ppo_mode
 from ..forward.packing import is_packed
 from ..forward.passes import forward_policy
 from ..forward.runner import BatchLimits
+from ..modeling.parts import has_trainable_weights
 from ..models.wrapper import PolicyAndValueWrapper
 from ..reporting.metrics import DEVIATION, OUTSIDE
 from ..rollout.randomness import Purpose
@@ -74,7 +75,8 @@ class OptimizerLoop:
         options: dict[str, Any] = {"temperature": self.args.temperature, "with_router": with_router}
         if self.update < self.args.value_warmup_steps:
             return [networks.forward_critic]
-        if networks.shares_backbone or not self.backend.allows_separate_passes():
+        has_own_gradient = not networks.shares_backbone and has_trainable_weights(networks.value_model)
+        if not (has_own_gradient and self.backend.allows_separate_passes()):
             return [partial(networks.forward_both, **options)]
         return [networks.forward_critic, partial(forward_policy, networks.policy, **options)]
 

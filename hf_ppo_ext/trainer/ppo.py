@@ -33,7 +33,6 @@ from ..saving.exports import Exporter
 from ..types import Experience, PolicyBatch, Rollout, RolloutEvaluation, Scores, TokenLoss, ValueBatch
 from . import assembly
 from .balancing import RouterBalancing, balancing_coef
-from .bridge import TrainerBridge
 from .checks import (
     check_datasets,
     check_generation_keywords,
@@ -52,11 +51,12 @@ from .objective import Objective
 from .optimizer_loop import OptimizerLoop
 from .precision import settle_precision
 from .storage import Storage
+from .trl_attributes import TRLAttributes
 
 FIXED_MODELS = ("policy_model", "value_model", "ref_model", "reward_model")
 
 
-class PPOTrainer(TrainerBridge):
+class PPOTrainer(TRLAttributes):
     """Proximal Policy Optimization for language models. The positional parameters are TRL 1.12's.
 
     Args:
@@ -168,6 +168,7 @@ class PPOTrainer(TrainerBridge):
         self.ref_model = None if self.is_peft_model and ref_model is None else reference
         self.reward_model = frozen[0] if frozen else None
         self.stop_token_id = tokenizer.eos_token_id if args.stop_token == "eos" else args.stop_token_id
+        self._finish_construction()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in FIXED_MODELS and vars(self).get(name, value) is not value:  # the new model would be ignored
@@ -445,7 +446,7 @@ class PPOTrainer(TrainerBridge):
         """
         self.prepare_models()
         args, step = self.args, self.state.global_step
-        records = self._held_out.completions(self.train_dataset, self.eval_dataset, self.state, sampling)
+        records = self._held_out.completions(self.train_dataset, self._eval_rows, self.state, sampling)
         if records and self.is_world_process_zero():
             completions.print_records(records[: args.num_completions_to_print], step)
             completions.write_records(records, args.output_dir, step)

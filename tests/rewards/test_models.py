@@ -58,6 +58,21 @@ def test_roberta_reads_as_much_as_it_has_positions_for(tmp_path):
         assert scores_of(tmp_path, train_dataset=rows, **parts) == pytest.approx([expected.item()], abs=1e-5)
 
 
+def test_a_plain_module_is_told_once_of_the_padding(tmp_path):
+    with pytest.warns(UserWarning, match="reward_padding_side='left'") as caught:
+        tiny.trained(tmp_path, reward_model=PlainModule(), num_ppo_epochs=1)
+    assert sum("reward_padding_side" in str(each.message) for each in caught) == 1
+    with pytest.raises(ValueError, match="reward_padding_side acts only"):
+        tiny.trainer(tmp_path, reward_padding_side="left")
+
+
+def test_a_stock_model_scores_alike_with_either_padding(tmp_path):
+    left, right = (
+        scores_of(tmp_path, reward_model=tiny.classifier(), reward_padding_side=side) for side in ("left", "right")
+    )
+    assert left == pytest.approx(right, abs=1e-5)
+
+
 def test_a_rule_without_weights_gets_the_default_critic(tmp_path):
     rule = PlainModule()
     rule.body.embed, rule.score = nn.Unflatten(1, (-1, 1)), nn.Identity()  # the sum of the ids

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import torch
 from datasets import Dataset
+from peft import get_peft_model
 
-from tests.support import architectures, tiny
+from tests.support import architectures, tiny, trl_habits
 
 CASES = [
     *(
@@ -46,8 +47,8 @@ def parts():
     }
 
 
-def train(ppo, folder, case):
-    sampler, rollouts, inputs = ppo.ppo_trainer.batch_generation, [], parts()
+def train(ppo, folder, case, inputs=None):
+    sampler, rollouts, inputs = ppo.ppo_trainer.batch_generation, [], inputs or parts()
     pad = inputs["processing_class"].pad_token_id
 
     def recording(model, queries, *rest):
@@ -65,6 +66,32 @@ def train(ppo, folder, case):
     ppo.ppo_trainer.batch_generation = sampler
     state = {name: tensor for name, tensor in trainer.model.state_dict().items() if "critic_backbone" not in name}
     return {"rollouts": rollouts, "weights": state, "logs": trainer.state.log_history}
+
+
+def habits(ppo, folder):
+    case = {"stop_token": "eos", "total_episodes": 8}
+    sliced = trl_habits.with_slicing_reward(parts())
+    return {
+        "sliced": train(ppo, folder, case, sliced) | {"batches": sliced["reward_model"].batches},
+        "frozen": train(ppo, folder, case, trl_habits.with_frozen_critic(parts())),
+        "own_train": [trls_train_on_both(ppo, folder, adapted) for adapted in (False, True)],
+    }
+
+
+def trls_train_on_both(ppo, folder, adapted):
+    """TRL's trainer, and a subclass of ours whose `train` is TRL's very function."""
+    import hf_ppo_ext
+
+    settings = SETTINGS | {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "total_episodes": 16}
+    settings |= {"num_ppo_epochs": 1, "lr_scheduler_type": "linear", "num_sample_generations": 1}
+    settings |= {"save_strategy": "steps", "save_steps": 2, "gradient_checkpointing": False}
+    ours, weights = type("Ours", (hf_ppo_ext.PPOTrainer,), {"train": ppo.PPOTrainer.train}), []
+    for kind, config in ((ppo.PPOTrainer, ppo.PPOConfig), (ours, hf_ppo_ext.PPOConfig)):
+        inputs = parts()
+        if adapted:
+            inputs |= {"ref_model": None, "model": get_peft_model(inputs["model"], tiny.lora(fan_in_fan_out=True))}
+        weights.append(trl_habits.seeded_train(kind(config(str(folder / kind.__name__), **settings), **inputs)))
+    return weights
 
 
 def save_value_heads(ppo, folder):
@@ -101,6 +128,7 @@ if __name__ == "__main__":
             for field in dataclasses.fields(ppo.PPOConfig)
             if field.default is not dataclasses.MISSING
         },
+        "habits": habits(ppo, folder),
         "value_heads": save_value_heads(ppo, folder),
     }
     torch.save(record, folder / "record.pt")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hf_ppo_ext import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead, PPOConfig, PPOTrainer
-from tests.support import architectures, processes, tiny, trl_oracle
+from tests.support import architectures, processes, tiny, trl_habits, trl_oracle
 
 UNAFFECTED_BY_PADDING = (
     *("objective/kl", "objective/entropy", "objective/scores", "objective/non_score_reward", "objective/rlhf_reward"),
@@ -22,17 +22,18 @@ def oracle(trl_1_12, tmp_path_factory):
     return torch.load(folder / "record.pt", weights_only=False) | {"folder": folder}
 
 
-@pytest.mark.parametrize("case", trl_oracle.CASES, ids=lambda case: "-".join(map(str, case.values())))
-def test_same_episodes_give_trls_weights_and_metrics(oracle, case, tmp_path):
-    run = oracle["runs"][trl_oracle.CASES.index(case)]
-
+def replaying(run, tmp_path, case, parts):
     def replay(prompts, trainer):
         rollout = run["rollouts"][trainer.state.global_step]
         return {"prompt_ids": rollout["queries"], "completion_ids": rollout["responses"], "logprobs": None}
 
-    trainer = PPOTrainer(
-        PPOConfig(str(tmp_path), **trl_oracle.SETTINGS | case), **trl_oracle.parts(), rollout_func=replay
-    )
+    return PPOTrainer(PPOConfig(str(tmp_path), **trl_oracle.SETTINGS | case), **parts, rollout_func=replay)
+
+
+@pytest.mark.parametrize("case", trl_oracle.CASES, ids=lambda case: "-".join(map(str, case.values())))
+def test_same_episodes_give_trls_weights_and_metrics(oracle, case, tmp_path):
+    run = oracle["runs"][trl_oracle.CASES.index(case)]
+    trainer = replaying(run, tmp_path, case, trl_oracle.parts())
     start = tiny.weights(trainer)
     trainer.train()
 
@@ -48,6 +49,35 @@ def test_same_episodes_give_trls_weights_and_metrics(oracle, case, tmp_path):
             names += ("policy/approxkl_avg", "policy/entropy_avg", "val/ratio", "val/ratio_var", "val/num_eos_tokens")
         for name in names:
             assert our_line[name] == pytest.approx(their_line[name], rel=1e-3, abs=1e-4), name
+
+
+ONE_UPDATE = {"stop_token": "eos", "total_episodes": 8}
+
+
+@pytest.mark.filterwarnings("error:The reward model")
+def test_left_padding_gives_a_reward_module_trls_very_batch(oracle, tmp_path):
+    run, parts = oracle["habits"]["sliced"], trl_habits.with_slicing_reward(trl_oracle.parts())
+    trainer = replaying(run, tmp_path, ONE_UPDATE | {"reward_padding_side": "left"}, parts)
+    trainer.train()
+    torch.testing.assert_close(parts["reward_model"].batches, run["batches"])
+    assert tiny.distance(trainer, run["weights"]) < 2e-5
+
+
+def test_a_frozen_critic_leaves_the_policy_to_train_as_in_trl(oracle, tmp_path):
+    run, parts = oracle["habits"]["frozen"], trl_habits.with_frozen_critic(trl_oracle.parts())
+    with pytest.warns(UserWarning, match="only the policy is trained"):
+        trainer = replaying(run, tmp_path, ONE_UPDATE, parts)
+    start = tiny.weights(trainer)
+    trainer.train()
+    assert tiny.distance(trainer, run["weights"]) < 2e-5 < 1e-3 < tiny.distance(trainer, start)
+    with pytest.raises(ValueError, match="value_warmup_steps has nothing to act on"):
+        replaying(run, tmp_path, {"value_warmup_steps": 1}, parts)
+
+
+def test_trls_own_train_runs_on_a_subclass_of_ours_as_on_trl(oracle):
+    for theirs, ours in oracle["habits"]["own_train"]:
+        assert tiny.distance(theirs, ours) < 1e-6
+    assert (oracle["folder"] / "Ours/checkpoint-2/optimizer.pt").exists()
 
 
 def test_constructor_takes_trls_parameters_in_order(oracle):
