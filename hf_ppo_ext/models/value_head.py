@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.utils import cached_file
 
+from ..distributed.ranks import Ranks
 from ..distributed.tensors import whole_state
 from ..modeling.adapter import adapter_for, refuse_unsupported_policy
 from ..modeling.critics import HEAD_FILE
@@ -184,8 +185,11 @@ class PreTrainedModelWrapper(nn.Module):
             save_directory: The folder.
             max_shard_size: The largest weights file.
         """
-        write_policy(self.pretrained_model, Path(save_directory), max_shard_size)
-        save_file(whole_state(self.v_head.state_dict(prefix="v_head.")), Path(save_directory) / HEAD_FILE)
+        folder = Path(save_directory)
+        write_policy(self.pretrained_model, folder, max_shard_size)
+        save_file(whole_state(self.v_head.state_dict(prefix="v_head.")), folder / HEAD_FILE)
+        if not self.is_peft_model and Ranks.current().writes and any(folder.glob("model-*-of-*.safetensors")):
+            (folder / "model.safetensors").unlink(missing_ok=True)  # an earlier save's, which loaders would prefer
 
     def push_to_hub(
         self,
@@ -242,7 +246,8 @@ def _read_head(name: str, source: dict[str, Any]) -> dict[str, Tensor] | None:
         with safe_open(path, "pt") as file:
             return {key: file.get_tensor(key) for key in {*HEAD_KEYS} & {*file.keys()}}
 
-    if (trained := Path(name) / CRITIC_FOLDER / TENSORS_FILE).exists():
+    trained = Path(name) / CRITIC_FOLDER / TENSORS_FILE
+    if trained.exists() and not (Path(name) / HEAD_FILE).exists():  # a trainer's save removes an older head file
         state = {f"v_head.{key}": tensor for key, tensor in load_file(trained).items()}
         if state.keys() == {*HEAD_KEYS}:
             return state

@@ -54,3 +54,9 @@ def test_the_keywords_of_transformers_4_are_honoured(tmp_path):
         tmp_path, load_in_4bit=True, bnb_4bit_quant_type="nf4", device_map="cpu"
     )
     assert quantized.pretrained_model.model.layers[0].mlp.up_proj.weight.quant_type == "nf4"
+
+
+def test_the_wrapper_follows_its_language_model():
+    model = AutoModelForCausalLMWithValueHead.from_pretrained(tiny.policy(summary_dropout_prob=0.3))
+    model.gradient_checkpointing_enable()
+    assert model.v_head.dropout.p == 0.3 and model.pretrained_model.is_gradient_checkpointing

@@ -142,6 +142,15 @@ def test_an_adapter_on_a_tied_head_stays_out_of_the_critics_embeddings(tmp_path)
     assert_close(critic(IDS).logits, outputs(trainer.model)[1][:, -1])
 
 
+def test_a_value_head_model_is_not_hidden_by_an_earlier_save(tmp_path):
+    first = AutoModelForCausalLMWithValueHead(tiny.policy())
+    PolicyAndValueWrapper(first.pretrained_model, first.v_head).save_pretrained(tmp_path)
+    for seed, size in ((1, "20KB"), (2, "1GB")):
+        model = AutoModelForCausalLMWithValueHead(tiny.policy(seed=seed), v_head_init_strategy="normal")
+        model.save_pretrained(tmp_path, max_shard_size=size)
+        assert tiny.distance(AutoModelForCausalLMWithValueHead.from_pretrained(tmp_path), model) == 0
+
+
 def test_an_adapter_never_replaces_its_base_and_a_stale_critic_is_announced(tmp_path, repo_id):
     base = tmp_path / "base"
     tiny.trainer(base, save_value_model=True).save_model()
