@@ -184,6 +184,8 @@ class TRLAttributes(TrainerBridge):
 
     def _finish_construction(self) -> None:
         args, self._is_building = self.args, False
+        if args.data_seed is None:  # or `accelerator.prepare` would share out a different shuffle on each process
+            self.accelerator.dataloader_config.data_seed = args.seed
         self.train_dataset_len = count_rows(self.train_dataset)
         self.local_dataloader_batch_size = args.local_batch_size
         self.model_adapter_name, self.ref_adapter_name = args.model_adapter_name, args.ref_adapter_name

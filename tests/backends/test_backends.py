@@ -151,6 +151,11 @@ def test_two_minibatches_each_take_a_share_from_both_processes(folder):
         assert steps == 2 and tiny.distance(weights, expected) < 1e-6
 
 
+def test_a_prepared_loader_deals_out_each_prompt_once(folder):
+    (first, weights), (second, same_weights) = (rank["own_loader"] for rank in launched("ddp", folder))
+    assert sorted(first + second) == tiny.WORDS[-16:] and tiny.distance(weights, same_weights) == 0
+
+
 @pytest.mark.slow
 def test_fsdp2_gathers_once_for_a_rollout_if_asked(folder):
     (each_token, *plain, weights), (once, *gathered, same_weights) = launched("fsdp2", folder)[0]["gathers"]

@@ -11,6 +11,7 @@ import torch
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 from torch.distributed.tensor import DTensor
+from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PPOTrainer
@@ -212,6 +213,21 @@ def step_on_twins(folder, pairs, **settings):
     return weights(trainer.model), metrics["optimizer_steps"]
 
 
+def train_on_a_prepared_loader(folder):
+    """One pass over a user's shuffled loader, with a frozen critic. Returns this process's prompts, and the weights."""
+    seen, critic = [], tiny.classifier().requires_grad_(False)
+
+    def reward(prompts, completion_ids, **keywords):
+        seen.extend(prompts)
+        return tiny.high_tokens(completion_ids)
+
+    trainer = tiny.trainer(folder, reward_funcs=reward, value_model=critic, response_length=2, num_ppo_epochs=1)
+    loader = DataLoader([{"prompt": word} for word in tiny.WORDS[-16:]], batch_size=4, shuffle=True)
+    trainer.dataloader = trainer.accelerator.prepare(loader)
+    trainer.train()
+    return seen, weights(trainer.model)
+
+
 def count_gathers(folder, once):
     """The all-gathers of sampling 2 and 5 tokens, the samples, and what the process holds afterwards."""
     trainer, counts = build("fsdp2", "full", folder, "gathers", fsdp_gather_for_generation=once, stop_token_id=None), []
@@ -291,6 +307,7 @@ if __name__ == "__main__":
         share = (slice(0, 1), slice(1, None))[rank]
         results["hooks"] = {name: extensions.stepped(name, folder, share)[0] for name in extensions.SETTINGS}
         results["tools"] = tools.uneven_turns(folder)
+        results["own_loader"] = train_on_a_prepared_loader(folder)
         results["minibatches"] = step_on_twins(folder, [rank], num_mini_batches=2, num_ppo_epochs=1)
     torch.save(results, folder / f"{backend}-{os.environ['RANK']}.pt")
     torch.distributed.barrier()
