@@ -15,6 +15,7 @@ from ..distributed.ranks import Ranks
 from ..forward.runner import Result, Runner
 from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model, block_names, is_quantized
+from ..modeling.precision import MIXED_DTYPES
 
 
 class Backend(Runner):
@@ -33,8 +34,7 @@ class Backend(Runner):
 
     def compute_dtype(self, model: Model) -> torch.dtype:
         """Return the dtype that the model's products run in."""
-        mixed = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.accelerator.mixed_precision)
-        return mixed or adapter_for(model).backbone.dtype
+        return MIXED_DTYPES.get(self.accelerator.mixed_precision) or adapter_for(model).backbone.dtype
 
     def most(self, count: int) -> int:
         return int(self.ranks.max(count)) if self.sharded else count

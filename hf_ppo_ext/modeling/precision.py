@@ -13,7 +13,8 @@ from torch.nn import functional
 from ..distributed.tensors import is_partitioned
 from .parts import Model, is_quantized
 
-HALF = (torch.bfloat16, torch.float16)
+MIXED_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}  # by the name of the `mixed_precision` setting
+HALF = tuple(MIXED_DTYPES.values())
 
 
 def half_trainable_weights(model: nn.Module) -> list[nn.Parameter]:

@@ -17,15 +17,12 @@ from ..modeling.loading import find_tokenizer, load_classifier, source_name
 from ..modeling.parts import Model
 from ..rollout.stopping import end_of_turn_ids
 from ..rollout.toolbox import Toolbox
+from ..rollout.user_code import as_list
 from ..saving.text import quote
 from ..types import Episode, Rollout, Scores
 from .functions import FunctionCaller
 from .models import RewardModel
 from .scores import check_scores
-
-
-def _as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _name_of(source: Any) -> str:
@@ -48,8 +45,8 @@ class Scorer:
         args: PPOConfig,
     ) -> None:
         self.tokenizer, self.args = tokenizer, args
-        given = _as_list(reward_model) + _as_list(reward_funcs)
-        own_tokenizers = _as_list(tokenizers) or [None] * len(given)
+        given = as_list(reward_model) + as_list(reward_funcs)
+        own_tokenizers = as_list(tokenizers) or [None] * len(given)
         self.weights = [1.0] * len(given) if args.reward_weights is None else args.reward_weights
         for setting, values in (("reward_processing_classes", own_tokenizers), ("reward_weights", self.weights)):
             if len(values) != len(given):

@@ -12,21 +12,18 @@ from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model
 from .prompts import token_ids
 from .tokenization import any_token
+from .user_code import as_list
 
 MAX_CHARACTER_BYTES = 4
 
 
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else [value] if isinstance(value, int | str) else list(value)
-
-
 def _generation_setting(policy: Model, name: str) -> list[Any]:
-    return _listed(getattr(getattr(policy, "generation_config", None), name, None))
+    return as_list(getattr(getattr(policy, "generation_config", None), name, None))
 
 
 def eos_ids(tokenizer: PreTrainedTokenizerBase, policy: Model) -> frozenset[int]:
     """Return the tokenizer's EOS and those of the policy's generation config."""
-    return frozenset(_listed(tokenizer.eos_token_id) + _generation_setting(policy, "eos_token_id"))
+    return frozenset(as_list(tokenizer.eos_token_id) + _generation_setting(policy, "eos_token_id"))
 
 
 def end_of_turn_ids(tokenizer: PreTrainedTokenizerBase, policy: Model) -> frozenset[int]:
@@ -74,7 +71,7 @@ class StopRules:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, policy: Model, args: OnPolicyConfig) -> None:
         self.args, self.eos = args, tokenizer.eos_token_id
-        chosen = _listed(args.stop_token_id)
+        chosen = as_list(args.stop_token_id)
         if chosen:
             chosen = token_ids(chosen, adapter_for(policy).vocabulary_size, "The stop token")
         self._text_ids = self._chat_ids = frozenset(chosen)
@@ -85,7 +82,7 @@ class StopRules:
             if not self._text_ids:
                 raise ValueError("stop_token='eos', but the tokenizer has no EOS token. Set stop_token_id instead.")
         elif args.stop_token is None and tokenizer.pad_token_id == self.eos:  # TRL took EOS for the start of padding
-            self._text_ids |= {*_listed(self.eos)}
+            self._text_ids |= {*as_list(self.eos)}
         if args.stop_token != "none":
             self._chat_ids |= end_of_turn_ids(tokenizer, policy)
             strings = _generation_setting(policy, "stop_strings") if strings is None else strings

@@ -16,6 +16,11 @@ from torch import Tensor
 FAILURES = (Exception, SystemExit, asyncio.CancelledError)  # generated code that a function runs may call `exit`
 
 
+def as_list(value: Any) -> list[Any]:
+    """Return as a list what a user may give as None, as one item or as several."""
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
 def private_copy(value: Any) -> Any:
     """Copy nested containers and arrays. Other objects, such as clients and environments, stay the same ones."""
     if isinstance(value, dict):

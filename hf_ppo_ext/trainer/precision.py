@@ -8,6 +8,7 @@ import torch
 from ..config import PPOConfig
 from ..modeling.parts import Model, base_of, has_score_head
 from ..modeling.precision import (
+    MIXED_DTYPES,
     compute_in_fp32,
     half_trainable_weights,
     trains_in_half_precision,
@@ -52,4 +53,4 @@ def _accept_half_precision(dtypes: set[torch.dtype], args: PPOConfig) -> None:
 
 def mixed_dtype(args: PPOConfig) -> torch.dtype | None:
     """Return the dtype of mixed precision, or None. Autocast would cast a frozen weight of another at every use."""
-    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision)
+    return MIXED_DTYPES.get(args.mixed_precision)
