@@ -27,7 +27,7 @@ SIGNATURES = {
     "KLRewardTransform": "actor coef estimator target horizon temperature ref_model batch_size",
     "KLRewardTransform.__call__": "queries responses rewards response_masks",
     "KLRewardTransform.update": "kl episodes",
-    "AutoModelForCausalLMWithValueHead.from_pretrained": "pretrained_model_name_or_path peft_config",
+    "AutoModelForCausalLMWithValueHead.from_pretrained": "pretrained_model_name_or_path peft_config is_trainable",
     "AutoModelForCausalLMWithValueHead.push_to_hub": "repo_id commit_message private token revision",
     "AutoModelForSeq2SeqLMWithValueHead.from_pretrained": "pretrained_model_name_or_path peft_config",
     "Critic.from_pretrained": "name_or_path batch_size",
@@ -41,7 +41,7 @@ FIELDS_BEYOND_TRL = (
     "kl_loss_coef lam_value lam_length_alpha cliprange_high dual_clip entropy_coef loss_aggregation max_approx_kl "
     "importance_weight_cap value_learning_rate value_warmup_steps save_value_model hub_value_model_id max_shard_size "
     "keep_model_dtype stop_strings num_generations num_generations_eval eval_temperature pass_threshold top_p top_k "
-    "min_p mask_truncated_completions max_tool_calling_iterations tool_timeout tools_in_threads"
+    "min_p mask_truncated_completions max_tool_calling_iterations tool_timeout tools_in_threads reward_padding_side"
 )
 
 
