@@ -1,5 +1,6 @@
 """Points the Hub client at a server on loopback. That has to happen before huggingface_hub is imported."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -29,6 +30,10 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     MKL_NUM_THREADS="1",
 )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each `train()` collects garbage, and would walk through all that the libraries made on import
 
 
 def pytest_unconfigure():

@@ -1,6 +1,7 @@
 """Runs TRL 1.12 and records what it sampled and learned: `python -m tests.support.trl_oracle FOLDER`."""
 
 import dataclasses
+import gc
 import inspect
 import itertools
 import sys
@@ -118,6 +119,7 @@ if __name__ == "__main__":
     from trl.experimental import ppo
 
     assert trl.__version__ == "1.12.0"
+    gc.freeze()  # TRL collects garbage several times in each update
     folder = Path(sys.argv[1])
     tiny.policy().save_pretrained(folder / "base")
     record = {

@@ -29,14 +29,14 @@ def test_an_assigned_loader_trains_like_a_dataset_of_its_rows(tmp_path):
 
 
 def test_a_shuffled_loader_resumes_where_it_was(tmp_path):
-    def run(checkpoint=None):
-        trainer, seen = recording(tmp_path, max_steps=3, save_steps=1)
+    def run(checkpoint=None, **settings):
+        trainer, seen = recording(tmp_path, max_steps=3, **settings)
         trainer.dataloader = DataLoader([{"prompt": f"w{n}"} for n in range(6, 14)], batch_size=4, shuffle=True)
         torch.rand(5 if checkpoint else 1)
         trainer.train(checkpoint)
         return seen
 
-    whole = run()
+    whole = run(save_steps=1)
     assert sorted(whole[0] + whole[1]) == sorted(f"w{n}" for n in range(6, 14)) and whole[2] != whole[0]
     assert run(str(tmp_path / "checkpoint-1")) == whole[1:]
 
@@ -71,8 +71,9 @@ def test_an_assigned_eval_loader_is_evaluated_and_shown(tmp_path):
 
 
 def test_a_look_at_the_optimizer_changes_no_run(tmp_path):
-    settings = QUICK | {"max_steps": 3, "warmup_steps": 1, "value_learning_rate": 0.03, "save_steps": 2}
-    plain, seen, resumed = (tiny.trainer(tmp_path, "gpt2", **settings) for _ in range(3))
+    settings = QUICK | {"max_steps": 3, "warmup_steps": 1, "value_learning_rate": 0.03}
+    plain = tiny.trainer(tmp_path, "gpt2", save_steps=2, **settings)
+    seen, resumed = (tiny.trainer(tmp_path, "gpt2", **settings) for _ in range(2))
     optimizer, scheduler = seen.optimizer, seen.lr_scheduler
     assert {*resumed.lr_scheduler.base_lrs} == {0.01, 0.03}
     plain.train()
