@@ -1,12 +1,13 @@
-"""TRL-default PPO, our verifiable-reward recipe and trl's GRPOTrainer on a task with a delayed reward.
+"""TRL-default PPO, our recipe with and without a stronger critic, and GRPO, on a task with a delayed reward.
 
     python examples/compare_grpo.py
 
 The task is a walk. The prompt names a goal on a line, each response token steps left, right or not at all, and the
 only reward comes after the last step: 1 at the goal, falling to 0 four places away.
 
-Every method gets the same model, episodes, rollout size and temperature, and the same tuning: three learning rates
-on one seed. The best is then run on three other seeds. The final reward is the mean of the last tenth of the updates.
+Every method gets the same model, rollout size, temperature and number of episodes, those of value pre-training
+included. Each is tuned on one seed, on a grid of learning rates that grows until the best is not at its edge. That
+rate is then run on three other seeds. The final reward is the mean of the last tenth of the episodes.
 """
 
 import argparse
@@ -26,25 +27,27 @@ from hf_ppo_ext import PPOConfig, PPOTrainer
 
 GOALS = [-9, -6, -3, 0, 3, 6, 9]
 STEPS, ROLLOUT, REACH = 16, 32, 4
-LEARNING_RATES, TUNING_SEED, SEEDS = (3e-4, 1e-3, 3e-3), 0, (1, 2, 3)
+LEARNING_RATES, FIRST_RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1), (3e-4, 1e-3, 3e-3)
+TUNING_SEED, SEEDS = 0, (1, 2, 3)
+PRETRAINING_SHARE, VALUE_EPOCHS = 1 / 15, 12
 SMOOTHING = 5  # updates
 RECIPE = yaml.safe_load((Path(__file__).parent / "recipes" / "verifiable.yaml").read_text())
-DEFAULT, OURS, GRPO = "PPO, TRL's defaults", "PPO, verifiable recipe", "GRPO"
+DEFAULT, OURS, FITTED, GRPO = "PPO, TRL's defaults", "PPO, verifiable recipe", "PPO, stronger critic", "GRPO"
 
 
 def learning_curve(method, learning_rate, seed, updates, folder):
-    """The mean reward of each rollout."""
-    curve = []
+    """The mean reward of each rollout's worth of episodes."""
+    sampled, pretraining = [], max(1, round(updates * PRETRAINING_SHARE)) if method == FITTED else 0
 
     def near_goal(completions, goal, **kwargs):
         ends = [text.split().count("right") - text.split().count("left") for text in completions]
         rewards = [max(0.0, 1 - abs(end - target) / REACH) for end, target in zip(ends, goal, strict=True)]
-        curve.append(float(np.mean(rewards)))
+        sampled.extend(rewards)
         return rewards
 
     model, tokenizer = word_model(["left", "right", "wait", *(f"goal{goal}" for goal in GOALS)], seed)
     prompts = Dataset.from_list([{"prompt": f"goal{goal}", "goal": goal} for goal in GOALS] * ROLLOUT)
-    shared = {"output_dir": folder, "max_steps": updates, "seed": seed, "learning_rate": learning_rate}
+    shared = {"output_dir": folder, "max_steps": updates - pretraining, "seed": seed, "learning_rate": learning_rate}
     shared |= {"per_device_train_batch_size": ROLLOUT, "gradient_accumulation_steps": 1, "temperature": 1.0}
     shared |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True}
     parts = {"model": model, "processing_class": tokenizer, "reward_funcs": near_goal, "train_dataset": prompts}
@@ -54,12 +57,26 @@ def learning_curve(method, learning_rate, seed, updates, folder):
         )
     else:
         critic_rate = learning_rate * RECIPE["value_learning_rate"] / RECIPE["learning_rate"]
-        settings = (RECIPE | {"value_learning_rate": critic_rate} if method == OURS else {}) | shared
+        settings = (RECIPE | {"value_learning_rate": critic_rate} if method != DEFAULT else {}) | shared
+        if method == FITTED:
+            settings |= {"value_warmup_steps": 0, "num_value_epochs": VALUE_EPOCHS}
         settings |= {"response_length": STEPS, "stop_token": "eos", "num_sample_generations": 0}
         trainer = PPOTrainer(args=PPOConfig(**settings), **parts)
     trainer.remove_callback(PrinterCallback)
+    if pretraining:
+        trainer.fit_critic(pretraining * ROLLOUT)
     trainer.train()
-    return curve
+    return np.reshape(sampled, (updates, ROLLOUT)).mean(axis=1).tolist()
+
+
+def tune(method, updates, folder):
+    """The final reward at each rate that was tried."""
+    tried, wanted = {}, FIRST_RATES
+    while rates := [rate for rate in wanted if rate not in tried]:
+        tried |= {rate: float(final(learning_curve(method, rate, TUNING_SEED, updates, folder))) for rate in rates}
+        best = LEARNING_RATES.index(max(tried, key=tried.get))
+        wanted = LEARNING_RATES[max(0, best - 1) : best + 2]
+    return dict(sorted(tried.items()))
 
 
 def final(curves):
@@ -72,7 +89,7 @@ def smooth(curve):
 
 
 def report(results, folder):
-    bar = final(results[DEFAULT]["curves"]).mean()
+    bar = final(results[GRPO]["curves"]).mean()
     figure, panel = plt.subplots(figsize=(7, 4), layout="constrained")
     print(f"\nmethod                   rate    final reward by seed   episodes to reach {bar:.2f}")
     for method, result in results.items():
@@ -96,11 +113,8 @@ def main():
 
     results = {}
     with tempfile.TemporaryDirectory() as folder:
-        for method in (DEFAULT, OURS, GRPO):
-            tuning = {
-                rate: final(learning_curve(method, rate, TUNING_SEED, options.updates, folder))
-                for rate in LEARNING_RATES
-            }
+        for method in (DEFAULT, OURS, FITTED, GRPO):
+            tuning = tune(method, options.updates, folder)
             rate = max(tuning, key=tuning.get)
             print(
                 f"{method}: final reward by learning rate",

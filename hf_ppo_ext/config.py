@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import torch
 from transformers import TrainingArguments
@@ -312,6 +312,12 @@ class PPOConfig(OnPolicyConfig):
         None, "For a reward model that reads token ids. `left` pads prompts to one width, as TRL did. Default: `right`."
     )
 
+    # More work on the critic
+    num_value_epochs: int | None = setting(None, "The critic's passes over each rollout. Default: `num_ppo_epochs`.")
+    final_value_episodes: int = setting(0, "When training ends, fit the critic to this many episodes of the policy.")
+
+    _trains_policy: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.reward_label, str):
@@ -321,6 +327,10 @@ class PPOConfig(OnPolicyConfig):
     @property
     def _asks_for_fsdp(self) -> bool:
         return bool(self.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+
+    @property
+    def _extra_value_epochs(self) -> int:
+        return (self.num_value_epochs or self.num_ppo_epochs) - self.num_ppo_epochs
 
     @property
     def _clip_high(self) -> float:

@@ -102,6 +102,8 @@ def are_ids(value: Any) -> bool:
     return len(value) > 0 and all(map(is_count, value)) if isinstance(value, list | tuple) else is_count(value)
 
 
+MIN_FIT_EPISODES = 8
+
 # What a value must be, the test of that, and the fields that it holds for unless they are None.
 RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     (
@@ -129,7 +131,8 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     ("0 or more", lambda x: 0 <= x < math.inf, "kl_coef kl_loss_coef vf_coef entropy_coef value_learning_rate"),
     ("0 or more", lambda x: x >= 0, "cliprange cliprange_high cliprange_value"),
     ("0 or more", lambda x: 0 <= x < math.inf, "router_aux_loss_coef eval_temperature tool_timeout"),
-    ("a whole number", is_count, "max_tool_calling_iterations"),
+    ("a whole number", is_count, "max_tool_calling_iterations final_value_episodes"),
+    ("a whole number of at least 1", lambda x: is_count(x) and x > 0, "num_value_epochs"),
     ("between 0 and 1", lambda x: 0 <= x <= 1, "gamma lam lam_value min_p"),
     ("a finite number", math.isfinite, "missing_eos_penalty pass_threshold"),
     ("a list of finite numbers", lambda x: all(map(math.isfinite, x)), "reward_weights"),
@@ -211,5 +214,11 @@ def check_ppo_settings(config: Any) -> None:
             raise ValueError("hub_value_model_id names the critic's repo. Set save_value_model=True to publish it.")
         if config.hub_value_model_id.lower() == (config.hub_model_id or "").lower():
             raise ValueError("hub_value_model_id and hub_model_id must differ: each repo holds one model.")
-    if config.value_warmup_steps and config.ddp_find_unused_parameters is False:
-        raise ValueError("value_warmup_steps leaves the policy unused. Remove ddp_find_unused_parameters=False.")
+    if config._extra_value_epochs < 0:
+        raise ValueError(f"num_value_epochs must be at least num_ppo_epochs, which is {config.num_ppo_epochs}.")
+    if 0 < config.final_value_episodes < MIN_FIT_EPISODES:
+        raise ValueError(f"final_value_episodes must be 0, or at least {MIN_FIT_EPISODES} so that some are held out.")
+    critic_alone = {"value_warmup_steps": config.value_warmup_steps, "num_value_epochs": config._extra_value_epochs}
+    for name, is_set in critic_alone.items():
+        if is_set and config.ddp_find_unused_parameters is False:
+            raise ValueError(f"{name} leaves the policy unused. Remove ddp_find_unused_parameters=False.")

@@ -100,6 +100,12 @@ class TokenSequence(NamedTuple):
     values_at: Sequence[int] = ()
     prompt_length: int | None = None
 
+    @classmethod
+    def after(cls, stem: Stem) -> "TokenSequence":
+        """Return the sequence that asks for the value after the last token of `stem`."""
+        prompt, response = stem
+        return cls(prompt + response, (), [len(prompt) + len(response) - 1], len(prompt))
+
     @property
     def length(self) -> int:
         """How many tokens a causal model has to see."""

@@ -9,11 +9,17 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from torch import Tensor
+from transformers import PreTrainedModel
 from trl.models import prepare_deepspeed
 
 from ..config import PPOConfig
-from ..distributed.tensors import is_partitioned
-from ..modeling.parts import Model, is_quantized
+from ..distributed.tensors import full_shape, is_partitioned, overwrite, whole_state, without_zero3
+from ..modeling.copies import whole_copy
+from ..modeling.critics import BackboneCritic
+from ..modeling.parts import Model, base_of, is_quantized
+from ..modeling.precision import compute_in_fp32, upcast_trainable_weights
+from ..models.value_head import ValueHead
+from ..models.wrapper import PolicyAndValueWrapper
 from .replicated import Backend, FrozenRoot
 
 
@@ -39,6 +45,8 @@ class DeepSpeed(Backend):
             raise ValueError("DeepSpeed cannot export a schedule-free optimizer's averaged weights. Change `optim`.")
         if args.value_warmup_steps and args.weight_decay:
             raise ValueError("DeepSpeed would decay the policy during value_warmup_steps. Set weight_decay=0.")
+        if args._extra_value_epochs:
+            raise ValueError("DeepSpeed would move the policy in the critic's extra passes. Remove num_value_epochs.")
 
     def place_frozen(self, model: Model) -> None:
         self.frozen.append(model)  # the config's `auto` entries are unresolved until the engine exists
@@ -93,6 +101,35 @@ class DeepSpeed(Backend):
 
     def backward(self, loss: Tensor) -> None:
         self.accelerator.backward(loss, scale_wrt_gas=False)  # after the last micro-batch, this also steps
+
+    @contextmanager
+    def fitting(self, networks: PolicyAndValueWrapper) -> Iterator[PolicyAndValueWrapper]:
+        """Lend a whole copy of the critic, since the engine owns the real one's gradients and master weights."""
+        from deepspeed.utils import safe_set_full_fp32_param
+
+        critic = networks.value_model
+        trained = {name: weight for name, weight in critic.named_parameters() if weight.requires_grad}
+        if networks.shares_backbone:
+            with without_zero3():
+                twin: Model = ValueHead(full_shape(critic.summary.weight)[1], 0.0)
+            twin.load_state_dict(whole_state(critic.state_dict(keep_vars=True)))
+        elif isinstance(base_of(critic), PreTrainedModel | BackboneCritic):
+            twin = whole_copy(critic)
+            compute_in_fp32(base_of(twin).score)
+        else:
+            raise ValueError("Under DeepSpeed only a critic on a transformers model can be fitted. Use DDP or FSDP2.")
+        for name, weight in twin.named_parameters():
+            weight.requires_grad_(name in trained)
+        upcast_trainable_weights(twin.to(self.accelerator.device))
+        fitted = PolicyAndValueWrapper(networks.policy, twin)
+        if networks.is_activation_checkpointing and not networks.shares_backbone:
+            fitted.activation_checkpointing_enable()
+        yield fitted
+        state = {name: twin.get_parameter(name).detach() for name in trained}
+        overwrite(trained, state if self.ranks.index == 0 else {})
+        for name, weight in trained.items():
+            if hasattr(weight, "_hp_mapping") or is_partitioned(weight):
+                safe_set_full_fp32_param(weight, state[name])
 
     def save_optimizer(self, folder: Path, model: Model, optimizer: Any) -> None:
         model.save_checkpoint(str(folder), exclude_frozen_parameters=True)

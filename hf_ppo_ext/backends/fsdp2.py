@@ -1,7 +1,7 @@
 """FSDP2: weights, gradients and optimizer state are sharded."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -72,6 +72,9 @@ class FSDP2(Backend):
             for layer in layers:
                 layer.set_reshard_after_forward(bool(self.plugin.reshard_after_forward), recurse=False)
             _reshard(self.roots[policy])
+
+    def average_gradients(self, weights: Sequence[Tensor]) -> None:
+        """The backward pass has done so."""
 
     def save_optimizer(self, folder: Path, model: Model, optimizer: Any) -> None:
         """Each process writes its shard. torch's own formats need a state for every weight, which warm-up lacks."""

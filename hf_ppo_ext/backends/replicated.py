@@ -1,6 +1,6 @@
 """One process, or DDP. The other back ends extend this one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from ..distributed.ranks import Ranks
 from ..forward.runner import Result, Runner
 from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model, block_names, is_quantized
+from ..models.wrapper import PolicyAndValueWrapper
 
 
 class Backend(Runner):
@@ -74,6 +75,16 @@ class Backend(Runner):
 
     def backward(self, loss: Tensor) -> None:
         self.accelerator.backward(loss)
+
+    def fitting(self, networks: PolicyAndValueWrapper) -> AbstractContextManager[PolicyAndValueWrapper]:
+        """Return a context with networks whose critic a plain optimizer can train, outside Trainer's wrapper."""
+        return nullcontext(networks)
+
+    def average_gradients(self, weights: Sequence[Tensor]) -> None:
+        """Give each of those networks' `weights` the mean of its gradients on all processes."""
+        for weight in weights:
+            gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            weight.grad = gradient if self.ranks.size == 1 else self.ranks.sum(gradient).div_(self.ranks.size)
 
     def save_optimizer(self, folder: Path, model: Model, optimizer: Any) -> None:
         with self.ranks.together():

@@ -4,9 +4,10 @@ import os
 import sys
 
 from ..saving.text import for_console
-from . import train, value
+from . import fit_critic, train, value
 
 USAGE = """usage: hf-ppo train [--config run.yaml] [flags]    train a policy with PPO
+       hf-ppo fit-critic [flags]                   make a critic for any policy
        hf-ppo value CRITIC TEXT [--json]           show a critic's value at each token
 
 Add --help to a command for its flags."""
@@ -14,7 +15,7 @@ Add --help to a command for its flags."""
 
 def main(arguments: list[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
-    command = {"train": train.run, "value": value.run}.get(name)
+    command = {"train": train.run, "fit-critic": fit_critic.run, "value": value.run}.get(name)
     if name in ("-h", "--help"):
         print(USAGE)
         return

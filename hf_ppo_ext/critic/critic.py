@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ..distributed.ranks import Ranks
 from ..forward.passes import forward_scores
 from ..forward.runner import Runner
 from ..modeling.adapter import adapter_for
@@ -16,13 +15,14 @@ from ..modeling.loading import find_tokenizer, hub_keywords, load_classifier
 from ..modeling.parts import Model, has_score_head
 from ..modeling.precision import compute_in_fp32
 from ..modeling.vocabulary import vocabulary_mismatch
-from ..rollout.builtin import BuiltinEngine
-from ..rollout.engine import SamplingParams
+from ..reports import CriticReport
 from ..rollout.prompts import encode_text, token_ids
-from ..rollout.randomness import EpisodeSeeds
-from ..rollout.stopping import end_of_turn_ids
+from ..rollout.randomness import global_random_state_kept
+from ..rollout.stopping import ResponseEnd, end_of_turn_ids
 from ..saving.exports import CRITIC_FOLDER
 from ..types import Stem, TokenSequence
+from .guidance import Guidance
+from .standalone import PARTS, CriticJob
 
 Text = str | list[dict[str, Any]]  # plain text, or chat messages
 
@@ -30,6 +30,12 @@ Text = str | list[dict[str, Any]]  # plain text, or chat messages
 class TokenValues(NamedTuple):
     tokens: list[str]  # joined, they give the text
     values: list[float]  # the value once each token has been read
+
+
+class Ranked(NamedTuple):
+    response: str | list[int]
+    value: float  # after its last token
+    position: int  # among the responses as they were given
 
 
 class Critic:
@@ -45,6 +51,7 @@ class Critic:
         if not has_score_head(model) or getattr(model.score, "out_features", 1) != 1:
             raise ValueError("A critic is a model with a one-label `score` head, as save_value_model writes it.")
         self.model, self.tokenizer = model, tokenizer
+        self.report: CriticReport | None = None  # from `fit`
         self._runner = Runner(batch_size)
 
     @classmethod
@@ -69,6 +76,32 @@ class Critic:
             raise ValueError(f"{name} has no tokenizer. Use Critic(model, tokenizer).")
         critic = cls(model, tokenizer, batch_size)
         compute_in_fp32(model.score)
+        return critic
+
+    @classmethod
+    def fit(
+        cls, model: Any, dataset: Any, output_dir: str | os.PathLike, *, eval_dataset: Any = None, **settings: Any
+    ) -> "Critic":
+        """Make a critic of the final score for any policy, measure it, and save it with its card.
+
+        Args:
+            model: The policy, or its id or folder. Its weights do not change.
+            dataset: Prompts, as for `PPOTrainer`. Without a reward, each row also has a `completion` and its `score`.
+            output_dir: The critic's folder.
+            eval_dataset: Rows like those, for the report. Default: a tenth of the prompts is held out.
+            settings: The reward, as `reward_funcs` or `reward_model`; the `value_model` to start from; the arguments of
+                `PPOTrainer.fit_critic`; and `PPOConfig`'s settings for sampling, memory and the Hub.
+
+        Returns:
+            The critic, on the device that it was fitted on. Its `report` has the figures of its card.
+        """
+        parts = {name: settings.pop(name) for name in PARTS if name in settings}
+        job = CriticJob(output_dir, settings)
+        with global_random_state_kept(job.args.device):
+            facts = job.run(model, dataset, eval_dataset, parts)
+        critic = cls.from_pretrained(output_dir)
+        critic.model.to(job.args.device)
+        critic.report = facts.critic_report
         return critic
 
     def score(self, texts: Text | Sequence[Text], responses: str | Sequence[str] | None = None) -> list[float]:
@@ -105,6 +138,32 @@ class Critic:
             results.append(TokenValues(["".join(pieces[:joined]), *pieces[joined:]], values.tolist()))
         return results
 
+    def rank(self, prompt: Text, responses: Sequence[str | Sequence[int]]) -> list[Ranked]:
+        """Order finished responses to one prompt, the best first, by the value after the last token.
+
+        Args:
+            prompt: A text or a chat.
+            responses: Token ids, which are read as they are, or texts. A text gets back the stop token that the
+                policy ends with, unless it has the full `response_length` of training.
+
+        Returns:
+            For each its `response`, its `value` and its `position` in `responses`.
+        """
+        if isinstance(responses, str):
+            raise TypeError("responses must be a list of texts or of token ids, and not one text.")
+        stored = getattr(self.model.config, "response_end", None)
+        end = ResponseEnd(**stored) if stored else ResponseEnd.usual(self.tokenizer)
+        given, ends, size = [], [], adapter_for(self.model).vocabulary_size
+        for position, response in enumerate(responses):
+            ids: Any = response
+            if isinstance(response, str):
+                ids = end.finished(self._tokenize(response), response, isinstance(prompt, list))
+            ends.append(token_ids(ids, size, f"Response {position}") if len(ids) else [])
+            given.append(response if isinstance(response, str) else ends[-1])
+        [start] = self._encode([prompt], new_tokens=max(map(len, ends), default=0))
+        values = self._last_values([(start, ids) for ids in ends])
+        return sorted(map(Ranked, given, values, range(len(ends))), key=lambda ranked: -ranked.value)
+
     def generate(
         self,
         policy: Model,
@@ -116,7 +175,7 @@ class Critic:
         temperature: float = 0.7,
         seed: int | None = None,
     ) -> list[str]:
-        """Continue each prompt: sample several chunks, keep the one of highest value, and repeat until EOS.
+        """Continue each prompt: sample several chunks, keep the one of highest value, and repeat until a stop.
 
         Args:
             policy: The language model that the critic belongs to.
@@ -136,20 +195,10 @@ class Critic:
         if evidence := vocabulary_mismatch(self.model, None, policy, self.tokenizer):
             raise ValueError(f"The critic belongs to another policy: {evidence}.")
         starts = self._encode(prompts, new_tokens=max_new_tokens)
-        responses: list[list[int]] = [[] for _ in starts]
-        seeds = EpisodeSeeds((int(torch.randint(2**31, ())) if seed is None else seed,), Ranks())
-        engine, stop_ids = BuiltinEngine(policy, self._runner), end_of_turn_ids(self.tokenizer, policy)
-        for written in range(0, max_new_tokens, chunk_tokens):
-            rows = [row for row, response in enumerate(responses) if not stop_ids & {*response[-1:]}]
-            stems = [(starts[row], responses[row]) for row in rows for _ in range(num_candidates)]
-            params = SamplingParams(min(chunk_tokens, max_new_tokens - written), temperature, stop_ids)
-            chunks = engine.extend(stems, params, seeds.take(len(stems)))
-            values = self._last_values(
-                [(ids, so_far + chunk.tokens) for (ids, so_far), chunk in zip(stems, chunks, strict=True)]
-            )
-            for number, row in enumerate(rows):
-                candidates = range(number * num_candidates, (number + 1) * num_candidates)
-                responses[row] += chunks[max(candidates, key=values.__getitem__)].tokens
+        seed = int(torch.randint(2**31, ())) if seed is None else seed
+        stop_ids = end_of_turn_ids(self.tokenizer, policy)
+        guidance = Guidance(max_new_tokens, num_candidates, chunk_tokens, temperature, seed, stop_ids)
+        responses = guidance.generate(policy, self.model, starts, self._runner.limits.sequences)
         return [self.tokenizer.decode(response, skip_special_tokens=True) for response in responses]
 
     def _encode(self, texts: Any, new_tokens: int = 0) -> list[list[int]]:
@@ -166,11 +215,14 @@ class Critic:
                 )
         return sequences
 
+    def _tokenize(self, response: str) -> list[int]:
+        return self.tokenizer.encode(response, add_special_tokens=False)
+
     def _pairs(self, texts: Any, responses: str | Sequence[str] | None) -> list[Stem]:
         if responses is None:
             return [(ids, []) for ids in self._encode(texts)]
         responses = [responses] if isinstance(responses, str) else responses
-        ends = [self.tokenizer.encode(response, add_special_tokens=False) for response in responses]
+        ends = [self._tokenize(response) for response in responses]
         starts = self._encode(texts, new_tokens=max(map(len, ends), default=0))
         if len(starts) != len(ends):
             raise ValueError(f"Got {len(ends)} responses for {len(starts)} texts. Give one each.")
@@ -183,8 +235,7 @@ class Critic:
         )
 
     def _last_values(self, pairs: list[Stem]) -> list[float]:
-        sequences = [TokenSequence(ids + response, (), [len(ids + response) - 1], len(ids)) for ids, response in pairs]
-        return [value.item() for value in self._values(sequences)]
+        return [value.item() for value in self._values([TokenSequence.after(pair) for pair in pairs])]
 
     def _pieces(self, ids: list[int]) -> list[str]:
         """Return what each token adds to the text. Decoding one by one would lose spaces and split characters."""

@@ -44,6 +44,10 @@ class Ranks:
             distributed.all_gather_object(values, value)
         return values
 
+    def merge(self, numbered: dict[int, Any]) -> dict[int, Any]:
+        """Return the items of all processes, in the order of their numbers."""
+        return dict(sorted(item for share in self.gather(numbered) for item in share.items()))
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """Run a block that may fail on one process alone, and raise on all if it did.

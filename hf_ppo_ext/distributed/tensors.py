@@ -62,6 +62,11 @@ def overwrite(tensors: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> Non
                 torch.distributed.broadcast(tensor.detach(), src=0)
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    """Return a view of what this process holds of a tensor that FSDP2 may have split."""
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
 def full_shape(tensor: Tensor) -> torch.Size:
     return getattr(tensor, "ds_shape", tensor.shape)
 

@@ -72,10 +72,21 @@ def critic_beside(policy: Model) -> Model:
 
 
 def merged_copy(model: Model, *, keep: bool = True, in_fp32: bool = False) -> Model:
-    """Copy the model to the CPU with its weights gathered, dequantized, and merged with any adapter.
+    """Return a `whole_copy` that is merged with any adapter.
+
+    `in_fp32` is for exports, since an adapter's small changes round away in a 16-bit base.
+    """
+    if (merged := whole_copy(model, keep=keep)) is None:
+        return None
+    if in_fp32:
+        merged.float()
+    return (merged.merge_and_unload() if isinstance(merged, PeftModel) else merged).requires_grad_(True).eval()
+
+
+def whole_copy(model: Model, *, keep: bool = True) -> Model:
+    """Build the model anew on the CPU, with its weights gathered and dequantized.
 
     Every process must call this. Those that pass `keep=False` only help to gather, and get None.
-    `in_fp32` is for exports, since an adapter's small changes round away in a 16-bit base.
     """
     state = whole_state(model.state_dict(keep_vars=True), keep=keep, clone=True)
     if not keep:
@@ -91,13 +102,11 @@ def merged_copy(model: Model, *, keep: bool = True, in_fp32: bool = False) -> Mo
         for name, module in model.named_modules():
             if type(module).__module__.startswith("bitsandbytes.") and f"{name}.weight" in state:
                 state[f"{name}.weight"] = dequantize_module_weight(module).to("cpu", dtype)
-    merged = empty_like(base, config)
+    twin = empty_like(base, config)
     with without_zero3(), init_empty_weights(include_buffers=False):
         if isinstance(model, PeftModel):
             adapter = copy.deepcopy(model.active_peft_config)
             adapter.init_lora_weights = True  # other initialisers read weights, which are not there yet
-            merged = get_peft_model(merged, adapter, model.active_adapter, low_cpu_mem_usage=True)
-    assign(merged, state)
-    if in_fp32:
-        merged.float()
-    return (merged.merge_and_unload() if isinstance(merged, PeftModel) else merged).requires_grad_(True).eval()
+            twin = get_peft_model(twin, adapter, model.active_adapter, low_cpu_mem_usage=True)
+    assign(twin, state)
+    return twin

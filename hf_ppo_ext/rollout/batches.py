@@ -109,5 +109,4 @@ def _distinct(stems: Sequence[Stem]) -> tuple[list[Stem], list[int]]:
 
 
 def _at_last_tokens(policy: Model, stems: Sequence[Stem]) -> PackedBatch:
-    sequences = [TokenSequence(ids + response, (), [len(ids + response) - 1], len(ids)) for ids, response in stems]
-    return PackedBatch(policy, sequences)
+    return PackedBatch(policy, [TokenSequence.after(stem) for stem in stems])

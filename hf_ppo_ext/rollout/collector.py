@@ -13,6 +13,7 @@ from ..config import PPOConfig
 from ..distributed.ranks import Ranks
 from ..saving.text import quote
 from ..types import Episode, Prompt, Rollout
+from .builtin import BuiltinEngine
 from .datasets import Row
 from .engine import Completion, Filters, RolloutEngine, SamplingParams, Seed
 from .prompts import PromptEncoder, one_mask_each, read_mask, token_ids
@@ -65,10 +66,12 @@ class Collector:
         self._sampled: dict[tuple[tuple[int, ...], ...], Tensor] = {}  # the log-probabilities that `generate` found
 
     @contextmanager
-    def evaluating(self, first_episode: int, temperature: float, group_size: int = 1) -> Iterator[None]:
-        """Sample with the same seeds each time, and leave no trace in training."""
+    def evaluating(
+        self, first_episode: int, temperature: float, group_size: int = 1, key: Seed = (Purpose.EVALUATION,)
+    ) -> Iterator[None]:
+        """Sample with the same seeds each time for one `key`, and leave no trace in training."""
         training = self.seeds, self._sampled, self._eval_temperature, self._eval_group_size
-        self.seeds = EpisodeSeeds((self.args.seed, Purpose.EVALUATION), self.ranks, first_episode, group_size)
+        self.seeds = EpisodeSeeds((self.args.seed, *key), self.ranks, first_episode, group_size)
         self._sampled, self._eval_temperature, self._eval_group_size = {}, temperature, group_size
         try:
             with global_random_state_kept(self.args.device):
@@ -92,6 +95,17 @@ class Collector:
             replace(each, group=self.seeds.number(row) // self._group_size) for row, each in enumerate(episodes)
         ]
         return Rollout.of(episodes, self.args.response_length)
+
+    def branch(self, episodes: Sequence[Episode], kept: int, seeds: Sequence[Seed]) -> Rollout:
+        """Keep the first `kept` tokens of each response, which has more, and sample the rest anew."""
+        prompts, begun = [each.prompt for each in episodes], [each.response[:kept] for each in episodes]
+        samples = self._sample(prompts, self.args.response_length - kept, seeds, begun)
+        branches, strings = [], self.stops.strings
+        for prompt, start, (tokens, _) in zip(prompts, begun, samples, strict=True):
+            response = start + tokens  # a stop string may lie across the cut, where the engine did not see it
+            ends = (end for end in range(kept + 1, len(response)) if strings and strings.end(response[:end]))
+            branches.append(self._episode(prompt, response[: next(ends, None)], None))
+        return Rollout.of(branches, self.args.response_length)
 
     def generate(self, queries: Sequence[Any], length: int, filters: Mapping[str, Any]) -> list[list[int]]:
         """Sample at most `length` tokens after each query, and remember their log-probabilities for `from_tensors`."""
@@ -133,16 +147,31 @@ class Collector:
         return Filters(int(top_k or 0), float(top_p or 1), float(min_p or 0))
 
     def _sample(
-        self, prompts: Sequence[Prompt], length: int, seeds: Sequence[Seed], **filters: Any
+        self,
+        prompts: Sequence[Prompt],
+        length: int,
+        seeds: Sequence[Seed],
+        begun: Sequence[list[int]] = (),
+        **filters: Any,
     ) -> list[Completion]:
-        """Call the engine once for each set of stop tokens that a prompt on any process has."""
+        """Call the engine once for each set of stop tokens that a prompt on any process has.
+
+        `begun` has the tokens that each response starts with, if it has any.
+        """
         temperature, grouped = self._eval_temperature or self.args.temperature, self._group_size > 1
         stop_ids = [self.stops.ids(prompt.is_chat or self._serves_chats) for prompt in prompts]
         samples: dict[int, Completion] = {}
         for ids in sorted(set().union(*self.ranks.gather({*stop_ids})), key=sorted):
             rows = [row for row, own in enumerate(stop_ids) if own == ids]
             params = SamplingParams(length, temperature, ids, self.stops.strings, self._filters(filters), grouped)
-            completions = self.engine.generate([prompts[row].ids for row in rows], params, [seeds[row] for row in rows])
+            stems, own_seeds = (
+                [(prompts[row].ids, begun[row] if begun else []) for row in rows],
+                [seeds[row] for row in rows],
+            )
+            if begun and isinstance(self.engine, BuiltinEngine):  # the one engine that serves encoder-decoders
+                completions = self.engine.extend(stems, params, own_seeds)
+            else:
+                completions = self.engine.generate([ids + start for ids, start in stems], params, own_seeds)
             samples.update(zip(rows, completions, strict=True))
         return [samples[row] for row in range(len(prompts))]
 

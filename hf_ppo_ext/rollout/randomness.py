@@ -22,6 +22,9 @@ class Purpose(IntEnum):
     MINIBATCHES = 1
     EVALUATION = 2
     LOADER = 3
+    CRITIC_FIT = 4
+    CRITIC_REPORT = 5
+    VALUE_MINIBATCHES = 6
 
 
 @dataclass

@@ -29,16 +29,49 @@ def eos_ids(tokenizer: PreTrainedTokenizerBase, policy: Model) -> frozenset[int]
     return frozenset(_listed(tokenizer.eos_token_id) + _generation_setting(policy, "eos_token_id"))
 
 
-def end_of_turn_ids(tokenizer: PreTrainedTokenizerBase, policy: Model) -> frozenset[int]:
-    """Return every EOS, and the special token with which the chat template closes the assistant's turn."""
+def turn_closers(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Return the special token with which the chat template closes the assistant's turn, if there is one."""
     chat = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Last words"}]
     try:
         _, found, closing = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(chat[-1]["content"])
     except Exception:  # there is no template, or it demands another kind of chat
-        return eos_ids(tokenizer, policy)
+        return []
     added = tokenizer.added_tokens_decoder.items() if found else ()
-    closers = {index for index, token in added if token.special and closing.lstrip().startswith(token.content)}
-    return eos_ids(tokenizer, policy) | closers
+    return [index for index, token in added if token.special and closing.lstrip().startswith(token.content)]
+
+
+def end_of_turn_ids(tokenizer: PreTrainedTokenizerBase, policy: Model) -> frozenset[int]:
+    """Return every EOS, and the token that closes the assistant's turn."""
+    return eos_ids(tokenizer, policy) | {*turn_closers(tokenizer)}
+
+
+@dataclass(frozen=True)
+class ResponseEnd:
+    """How a policy's finished responses end, so that one given as text can be read as it was sampled.
+
+    Attributes:
+        text_ids: The stop tokens after a plain prompt, with the usual one first.
+        chat_ids: The same after a chat.
+        strings: The stop strings.
+        max_tokens: The length at which a response was cut off.
+    """
+
+    text_ids: Sequence[int]
+    chat_ids: Sequence[int]
+    strings: Sequence[str] = ()
+    max_tokens: int | None = None
+
+    @classmethod
+    def usual(cls, tokenizer: PreTrainedTokenizerBase) -> "ResponseEnd":
+        """Return the end of responses that stop where the tokenizer says."""
+        eos = _listed(tokenizer.eos_token_id)
+        return cls(eos, list(dict.fromkeys(turn_closers(tokenizer) + eos)))
+
+    def finished(self, ids: list[int], text: str, is_chat: bool) -> list[int]:
+        """Add to the `ids` of a response the stop token that decoding left out of its `text`."""
+        stops = self.chat_ids if is_chat else self.text_ids
+        has_ended = (ids and ids[-1] in stops) or any(string in text for string in self.strings)
+        return ids if has_ended or len(ids) == self.max_tokens else [*ids, *stops[:1]]
 
 
 @dataclass(frozen=True)
@@ -94,6 +127,15 @@ class StopRules:
     def ids(self, is_chat: bool) -> frozenset[int]:
         """Return the tokens that end the response to a chat, or to any other prompt."""
         return self._chat_ids if is_chat else self._text_ids
+
+    def response_end(self, tokenizer: PreTrainedTokenizerBase) -> ResponseEnd:
+        """Return these rules in the form that a critic keeps."""
+        usual = ResponseEnd.usual(tokenizer)
+        text_ids, chat_ids = (
+            [*(token for token in first if token in ids), *sorted(ids.difference(first))]
+            for ids, first in ((self._text_ids, usual.text_ids), (self._chat_ids, usual.chat_ids))
+        )
+        return ResponseEnd(text_ids, chat_ids, self.strings.strings if self.strings else (), self.args.response_length)
 
     def has_stopped(self, response: list[int], is_chat: bool) -> bool:
         """Tell whether a response ended by itself, and not at the length limit."""

@@ -4,7 +4,7 @@ import copy
 import os
 import shutil
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,9 @@ from ..modeling.critics import BackboneCritic, critic_from, critic_on, empty_cla
 from ..modeling.loading import source_name, source_revision
 from ..modeling.parts import Model, base_of, has_score_head, is_quantized
 from .bases import find_revision, needs_merging, sample_base
-from .cards import AdapterBase, CardFacts, critic_card, policy_card
+from .cards import Card, CardFacts, critic_card, policy_card
 from .folders import CARD, is_users_card, move_in, replacing_model
+from .snippets import AdapterBase
 from .weights import is_finite, write_tensors
 
 CRITIC_FOLDER = "_value_model"
@@ -103,9 +104,19 @@ def _has_stock_head(model: Model) -> bool:
     return isinstance(head, nn.Linear) and head.bias is None
 
 
+def _write_card(card: Card, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in (card.pictures | ({} if is_users_card(folder / CARD) else {CARD: card.text})).items():
+        (folder / name).write_text(text, encoding="utf-8")
+
+
 @dataclass
 class Exporter:
-    """Writes the policy and the critic. Every process calls these methods, since weights may be sharded."""
+    """Writes the policy and the critic. Every process calls these methods, since weights may be sharded.
+
+    Attributes:
+        critic_settings: Further entries for the critic's config.
+    """
 
     policy: Model
     value_model: Model
@@ -113,6 +124,7 @@ class Exporter:
     ranks: Ranks
     with_critic: bool
     max_shard_size: str
+    critic_settings: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.shares_backbone = not has_score_head(self.value_model)
@@ -162,6 +174,14 @@ class Exporter:
         with replacing_model(folder, self.ranks) as staging:
             self.write(staging, facts)
 
+    def export_critic(self, folder: Path, facts: CardFacts) -> None:
+        """Write the critic alone to `folder`, replacing the model that is there and nothing else."""
+        with replacing_model(folder, self.ranks) as staging:
+            self.write_critic(staging)
+            with self.ranks.together():
+                if self.ranks.writes:
+                    _write_card(self._critic_card(facts), staging)
+
     def write(self, folder: Path, facts: CardFacts) -> None:
         for role, model in (("policy", self.policy), ("critic", self.value_model)):
             if self.ranks.max(not is_finite(model)):
@@ -191,8 +211,7 @@ class Exporter:
             config = critic.config
             config.id2label, config.label2id = {0: "value"}, {"value": 0}
             config.problem_type = "regression"  # so that pipelines return the raw number
-            if self.offset:
-                config.value_offset = self.offset
+            vars(config).update(self.critic_settings | ({"value_offset": self.offset} if self.offset else {}))
             if (tokenizer := self._critic_tokenizer()) is not None:
                 config.pad_token_id = tokenizer.pad_token_id
                 tokenizer.save_pretrained(folder)
@@ -200,23 +219,19 @@ class Exporter:
 
     def write_cards(self, folder: Path, facts: CardFacts) -> None:
         policy, auto_class = self.policy, adapter_for(self.policy).auto_class
-        cards = {folder: policy_card(facts, source_name(policy), _adapter_base(policy), _tags(policy), auto_class)}
+        _write_card(policy_card(facts, source_name(policy), _adapter_base(policy), _tags(policy), auto_class), folder)
         if self.with_critic:
-            tokenizer = self.tokenizer
-            pads_with_eos = tokenizer is not None and self._critic_pad_token() == tokenizer.eos_token
-            card = critic_card(
-                facts,
-                self.critic_source,
-                offset=self.offset,
-                pads_with_eos=pads_with_eos,
-                tags=_tags(self.value_model),
-                backbone=self.bare_backbone,
-            )
-            cards[folder / CRITIC_FOLDER] = card
-        for place, card in cards.items():
-            place.mkdir(parents=True, exist_ok=True)
-            if not is_users_card(place / CARD):
-                (place / CARD).write_text(card, encoding="utf-8")
+            _write_card(self._critic_card(facts), folder / CRITIC_FOLDER)
+
+    def _critic_card(self, facts: CardFacts) -> Card:
+        return critic_card(
+            facts,
+            self.critic_source,
+            offset=self.offset,
+            pads_with_eos=self.tokenizer is not None and self._critic_pad_token() == self.tokenizer.eos_token,
+            tags=_tags(self.value_model),
+            backbone=self.bare_backbone,
+        )
 
     def _standalone_critic(self) -> Model:
         keep = self.ranks.writes

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from ..distributed.ranks import Ranks
 from ..modeling.critics import HEAD_FILE
 from .cards import MARKER
+from .plots import CALIBRATION_PLOT, TRAINING_CURVE
 from .weights import TENSORS_FILE
 
 CARD = "README.md"
@@ -29,6 +30,7 @@ def list_files(folder: Path) -> dict[str, int]:
 def stale_files(old: Collection[str], new: Collection[str]) -> set[str]:
     """Pick the paths in `old` that a loader would take for part of the model in `new`. None is in a subfolder."""
     own = {"adapter_model.safetensors", "adapter_config.json", HEAD_FILE, TENSORS_FILE, PAIR_FILE}
+    own |= {TRAINING_CURVE, CALIBRATION_PLOT}
     if weights := set(filter(WHOLE_WEIGHTS.fullmatch, old)):  # beside no weights, a config is not a model's
         own |= {*weights, "config.json", "generation_config.json"}
     return own.intersection(old).difference(new)

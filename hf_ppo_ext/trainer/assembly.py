@@ -32,7 +32,7 @@ def open_policy(
     name, head = None, None
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
-        model = load_policy(name, adapted=adapted, base_dtype=mixed_dtype(args), **keywords)
+        model = load_policy(name, adapted=adapted or not args._trains_policy, base_dtype=mixed_dtype(args), **keywords)
     elif keywords:
         raise ValueError("model_init_kwargs only applies to a `model` given by id. Remove it.")
     if isinstance(model, PreTrainedModelWrapper):
@@ -98,7 +98,7 @@ def check_adapters(policy: Model, peft_config: Any, value_peft_config: Any, args
         )
     else:
         adapters = [] if peft_config is None else [args.model_adapter_name or "default"]
-        if peft_config is None and is_quantized(policy):
+        if peft_config is None and is_quantized(policy) and args._trains_policy:
             raise ValueError("Quantized weights cannot be trained. Pass a peft_config to train an adapter on them.")
     for setting in ("model_adapter_name", "ref_adapter_name"):
         if getattr(args, setting) not in (None, *adapters):
@@ -106,6 +106,8 @@ def check_adapters(policy: Model, peft_config: Any, value_peft_config: Any, args
 
 
 def adapt_policy(policy: Model, peft_config: Any, args: PPOConfig) -> Model:
+    if not args._trains_policy:
+        return policy.requires_grad_(False)
     if peft_config is not None:
         if peft_config.task_type in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):  # flags give the first whatever the model
             peft_config = copy.copy(peft_config)

@@ -1,9 +1,10 @@
 """The two sets of weights of a schedule-free optimizer: those it trains at, and their average."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
 from transformers import TrainerCallback
 
 
@@ -20,6 +21,13 @@ class WeightAveraging(TrainerCallback):
         self.is_training = training
         if callable(switch := getattr(self.optimizer(), "train" if training else "eval", None)):
             switch()
+
+    def restart(self, weights: Iterable[Tensor]) -> None:
+        """Go on from the present values of `weights`, which were changed from outside while averaged."""
+        states = getattr(self.optimizer(), "state", {})
+        for weight in weights:
+            if "z" in states.get(weight, {}):
+                states[weight]["z"].copy_(weight.detach())
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.switch(training=False)

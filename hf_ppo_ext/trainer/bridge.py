@@ -37,7 +37,7 @@ from .storage import Storage
 class TrainerBridge(Trainer):
     """A Trainer whose every step is one on-policy update.
 
-    A subclass calls `attach`, and supplies the four methods that raise. It shares no private state.
+    A subclass calls `attach`, and supplies the five methods that raise. It shares no private state.
     """
 
     args: PPOConfig
@@ -71,6 +71,10 @@ class TrainerBridge(Trainer):
 
     def run_update(self, rows: list[Row]) -> Mapping[str, float]:
         """Train on the prompts in `rows`, but for the last optimizer step. Returns metrics that include `loss`."""
+        raise NotImplementedError
+
+    def after_training(self) -> None:
+        """Do what is left between the last update and the last push."""
         raise NotImplementedError
 
     def weights_changed(self) -> None:
@@ -181,6 +185,7 @@ class TrainerBridge(Trainer):
         """Run an update, and leave no gradient behind if it fails."""
         self.averaging.switch(training=True)
         self._resumed_from = None
+        self.storage.forget_critic_facts()
         try:
             metrics = update()
         except BaseException:
@@ -367,6 +372,8 @@ class TrainerBridge(Trainer):
         self.storage.facts.update({"tags": getattr(self.callback_handler.model, "model_tags", None)})
 
     def _finish_run(self) -> None:
+        if not any(getattr(callback, "has_stopped_run", False) for callback in self.callback_handler.callbacks):
+            self.after_training()  # a signal leaves no time for it
         if self.args.push_to_hub:
             self._push("End of training", raises=False)
 
@@ -388,6 +395,7 @@ class TrainerBridge(Trainer):
         self, resume_from_checkpoint: str, model: Any = None, with_reference: bool = True
     ) -> None:
         self.storage.checkpoints.load_weights(Path(resume_from_checkpoint), with_reference=with_reference)
+        self.storage.forget_critic_facts()
         self.weights_changed()
         if self.is_deepspeed_enabled:  # its optimizer holds master weights, which would undo that at the next step
             deepspeed_load_checkpoint(self.model_wrapped, resume_from_checkpoint, load_module_strict=False)

@@ -85,9 +85,11 @@ class CheckpointOnSignal(TrainerCallback):
 
     def __init__(self, stock: JITCheckpointCallback, ranks: Ranks) -> None:
         self.stock, self.ranks = stock, ranks
+        self.has_stopped_run = False
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.ranks.max(self.stock.jit_manager.is_checkpoint_requested):
+        self.has_stopped_run = bool(self.ranks.max(self.stock.jit_manager.is_checkpoint_requested))
+        if self.has_stopped_run:
             self.stock.jit_manager.is_checkpoint_requested = False
             control.should_save = control.should_training_stop = True
 

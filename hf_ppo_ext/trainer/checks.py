@@ -40,6 +40,8 @@ def warn_of_unused_overrides(trainer_class: type) -> None:
 def check_wiring(args: PPOConfig, has_reward: bool, rollout_func: Any, train_dataset: Any, eval_dataset: Any) -> None:
     if not has_reward and (args.eval_strategy != "no" or args.eval_on_start):
         raise ValueError("Evaluation needs a reward_model or reward_funcs to score with.")
+    if args.final_value_episodes and (not has_reward or train_dataset is None):
+        raise ValueError("final_value_episodes needs a train_dataset, and a reward_model or reward_funcs.")
     if args.eval_on_start and eval_dataset is None:
         raise ValueError("eval_on_start needs an eval_dataset.")
     if args.importance_weight_cap and not (rollout_func or args._has_outside_engine):

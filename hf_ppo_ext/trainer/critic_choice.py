@@ -83,7 +83,7 @@ def _accept_if_frozen(critic: nn.Module, args: PPOConfig) -> None:
     if has_trainable_weights(critic):
         return
     remedy = "To train it, call requires_grad_(True) on it."
-    for name in ("value_warmup_steps", "value_learning_rate"):
+    for name in ("value_warmup_steps", "value_learning_rate", "num_value_epochs", "final_value_episodes"):
         if getattr(args, name):
             raise ValueError(f"The critic has no trainable weights, so {name} has nothing to act on. {remedy}")
     warnings.warn(f"The critic has no trainable weights, so only the policy is trained. {remedy}", stacklevel=4)

@@ -48,14 +48,20 @@ class OptimizerLoop:
 
     def run(self, objective: Objective) -> dict[str, float]:
         """Minimise `objective`, and return its metrics, averaged over the optimizer steps."""
+        args, episodes = self.args, len(objective.experience.rollout)
         steps: list[dict[str, float]] = []
         norms = GradientNorms(self.networks, self.backend.accelerator)
         with torch.enable_grad(), ppo_mode(self.networks), norms.watching():
-            for minibatch in self._minibatches(len(objective.experience.rollout)):
+            # The critic's own passes come first, so that the gradient that is left for Trainer is the policy's too.
+            for minibatch in self._minibatches(episodes, args._extra_value_epochs, Purpose.VALUE_MINIBATCHES):
+                self._reduce(self._accumulate_gradient(objective, minibatch, critic_alone=True), norms.take())
+                self.optimizer_step()
+            for minibatch in self._minibatches(episodes, args.num_ppo_epochs, Purpose.MINIBATCHES):
                 if steps:
                     self.optimizer_step()
-                steps.append(self._reduce(self._accumulate_gradient(objective, minibatch), norms.take()))
-                if steps[-1].get("policy/approxkl_avg", 0) > (self.args.max_approx_kl or math.inf):
+                passes = self._accumulate_gradient(objective, minibatch, self.update < args.value_warmup_steps)
+                steps.append(self._reduce(passes, norms.take()))
+                if steps[-1].get("policy/approxkl_avg", 0) > (args.max_approx_kl or math.inf):
                     break
         metrics = {name: fmean(step[name] for step in steps) for name in steps[0]}
         metrics["optimizer_steps"] = len(steps)
@@ -64,23 +70,21 @@ class OptimizerLoop:
             metrics["val/ratio_var"] = variance(step["val/ratio"] for step in steps) if len(steps) > 1 else 0.0
         return metrics
 
-    def _minibatches(self, episodes: int) -> Iterator[Tensor]:
-        shuffle = np.random.default_rng([self.args.seed, Purpose.MINIBATCHES, self.update, self.backend.ranks.index])
-        for _ in range(self.args.num_ppo_epochs):
+    def _minibatches(self, episodes: int, epochs: int, purpose: Purpose) -> Iterator[Tensor]:
+        shuffle = np.random.default_rng([self.args.seed, purpose, self.update, self.backend.ranks.index])
+        for _ in range(epochs):
             yield from torch.from_numpy(shuffle.permutation(episodes)).tensor_split(self.args.num_mini_batches)
 
     def _forwards(self, with_router: bool) -> list[Forward]:
         """List the passes over a micro-batch. Where critic and policy take turns, only one holds activations."""
         networks = self.networks
         options: dict[str, Any] = {"temperature": self.args.temperature, "with_router": with_router}
-        if self.update < self.args.value_warmup_steps:
-            return [networks.forward_critic]
         has_own_gradient = not networks.shares_backbone and has_trainable_weights(networks.value_model)
         if not (has_own_gradient and self.backend.allows_separate_passes()):
             return [partial(networks.forward_both, **options)]
         return [networks.forward_critic, partial(forward_policy, networks.policy, **options)]
 
-    def _accumulate_gradient(self, objective: Objective, minibatch: Tensor) -> list[Terms]:
+    def _accumulate_gradient(self, objective: Objective, minibatch: Tensor, critic_alone: bool) -> list[Terms]:
         """Run forward and backward over the minibatch, and return the terms of each pass."""
         sequences, ranks = objective.experience.rollout.sequences, self.backend.ranks
         weights = objective.weights(minibatch, ranks.sum)
@@ -92,7 +96,8 @@ class OptimizerLoop:
         micro_batches = [(minibatch[rows], 1) for rows in limits.split(lengths, padded=not packs)]
         # Most back ends communicate in every pass, so a process with fewer runs fillers that count for nothing.
         micro_batches += [(minibatch[:1], 0)] * (int(ranks.max(len(micro_batches))) - len(micro_batches))
-        passes, results = list(itertools.product(self._forwards(weights.experts is not None), micro_batches)), []
+        forwards = [self.networks.forward_critic] if critic_alone else self._forwards(weights.experts is not None)
+        passes, results = list(itertools.product(forwards, micro_batches)), []
         for number, (forward, (rows, counts)) in enumerate(passes, start=1):
             with self.backend.accumulating(self.wrapped, last=number == len(passes)):
                 outputs = self.wrapped(work=partial(self._forward, forward, [sequences[row] for row in rows]))

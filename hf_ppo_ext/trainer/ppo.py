@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -44,6 +45,8 @@ from .checks import (
     warn_of_unused_overrides,
 )
 from .critic_choice import choose_critic
+from .critic_methods import CriticMethods
+from .critic_work import CriticWork
 from .devices import apply_liger, choose_engine, use_one_device
 from .evaluator import RolloutEvaluator, check_per_token
 from .held_out import HeldOutSampler
@@ -51,12 +54,11 @@ from .objective import Objective
 from .optimizer_loop import OptimizerLoop
 from .precision import settle_precision
 from .storage import Storage
-from .trl_attributes import TRLAttributes
 
 FIXED_MODELS = ("policy_model", "value_model", "ref_model", "reward_model")
 
 
-class PPOTrainer(TRLAttributes):
+class PPOTrainer(CriticMethods):
     """Proximal Policy Optimization for language models. The positional parameters are TRL 1.12's.
 
     Args:
@@ -142,6 +144,7 @@ class PPOTrainer(TRLAttributes):
         frozen = [source.model for source in self.scorer.models]
         backend = choose_backend(self.accelerator, args, [policy, critic, *frozen, ref_model])
         exporter = Exporter(policy, critic, tokenizer, backend.ranks, args.save_value_model, args.max_shard_size)
+        exporter.critic_settings = {"response_end": asdict(stops.response_end(tokenizer)), "value_offset": 0.0}
         reference = assembly.choose_reference(ref_model, policy, args, sharded=backend.sharded)
         apply_liger(args, [*networks.networks, reference])
         backend.adopt(networks)
@@ -198,10 +201,7 @@ class PPOTrainer(TRLAttributes):
         with self._timer("appraise"):
             old = self.evaluator.evaluate(rollout)
             self.scaler.observe(scores, ranks.sum)
-            rewards = self.compute_rewards(rollout, self.scaler.scale(scores), old)
-            check_per_token({"compute_rewards": rewards}, rollout, ranks)
-            if args.whiten_rewards:
-                rewards = self.whiten(rewards, rollout.value_mask & rollout.trained, keep_mean=True)
+            rewards = self._rewards(rollout, self.scaler.scale(scores), old)
             advantages, returns = self.compute_advantages(rollout, rewards, old)
             check_per_token({"compute_advantages": advantages, "compute_advantages (returns)": returns}, rollout, ranks)
             refuse_huge_scores(scores, returns, rollout, ranks)
@@ -212,6 +212,12 @@ class PPOTrainer(TRLAttributes):
                 Objective(experience, args, self.compute_policy_loss, self.compute_value_loss, self.balancing)
             )
         return self._report(experience, scores, metrics)
+
+    def _rewards(self, rollout: Rollout, scores: Scores, old: RolloutEvaluation) -> Tensor:
+        rewards = self.compute_rewards(rollout, scores, old)
+        check_per_token({"compute_rewards": rewards}, rollout, self.backend.ranks)
+        mask = rollout.value_mask & rollout.trained
+        return self.whiten(rewards, mask, keep_mean=True) if self.args.whiten_rewards else rewards
 
     def _report(self, experience: Experience, scores: Scores, metrics: dict[str, float]) -> dict[str, float]:
         rollout, ranks = experience.rollout, self.backend.ranks
@@ -385,6 +391,10 @@ class PPOTrainer(TRLAttributes):
     def weights_changed(self) -> None:
         """Have the engine take up the policy's weights again. Call it if you change them between updates yourself."""
         self.collector.weights_changed()
+
+    def critic_work(self) -> CriticWork:
+        """Return what fits and measures the critic, with the run's present state."""
+        return CriticWork(self._held_out, self.evaluator, self._rewards, self.scaler, self.state)
 
     def run_state(self) -> dict[str, Any]:
         """Return the counters and running statistics that a checkpoint keeps, as JSON values."""

@@ -30,6 +30,7 @@ CARD_SETTINGS = (
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay", "max_grad_norm"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "bf16", "fp16", "seed"),
 )
+CURVES = ("objective/scores", "val/explained_variance")
 NOT_FOR_CARDS = ("_path", "_kwargs", "completions", "sample_generations", "value_model", "shard_size", "num_proc")
 
 
@@ -94,6 +95,14 @@ class Storage:
         self.facts.hyperparameters = {
             name: settings[name] for name in (*CARD_SETTINGS, *own) if settings[name] is not None
         }
+        self.facts.defaults = {
+            field.name
+            for field in fields(PPOConfig)
+            if settings.get(field.name) == field.default or field.metadata.get("help", "").startswith("Derived")
+        }
+        self.facts.curves = {
+            name: [(line["step"], line[name]) for line in state.log_history if name in line] for name in CURVES
+        }
         latest = {name: value for line in state.log_history for name, value in line.items()}
         self.facts.metrics = {
             name: value
@@ -103,6 +112,10 @@ class Storage:
             and isinstance(value, int | float)
         }
         return self.facts
+
+    def forget_critic_facts(self) -> None:
+        """Take the critic's fit and report off its card, since the networks change."""
+        self.facts.critic_fit = self.facts.critic_report = None
 
     def open_repos(self, token: str | None, private: bool | None, revision: str | None) -> str:
         """Create the repos, check write access, and return the policy's id. None stands for the value in `args`."""

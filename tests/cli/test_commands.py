@@ -8,6 +8,8 @@ import yaml
 from hf_ppo_ext import Critic, PolicyAndValueWrapper
 from hf_ppo_ext.cli.imports import find_reward
 from hf_ppo_ext.cli.main import main
+from hf_ppo_ext.cli.prompt_files import read_prompt_file
+from hf_ppo_ext.cli.scored_files import scored_rows
 from hf_ppo_ext.cli.train import load_held_out, parse
 from tests.support import processes, tiny, tools
 
@@ -193,3 +195,36 @@ def test_value_prints_json_or_colours(project, capsys, monkeypatch):
     colours = ["244;165;130", "146;197;222"][:: 1 if result["values"][0] < result["values"][1] else -1]
     printed = capsys.readouterr().out
     assert f"{colours[0]}mw7" in printed and f"{colours[1]}m [/INST]" in printed
+
+
+def test_fit_critic_equals_the_method(project, capsys):
+    tiny.prompts(24).add_column("answer", ["w2"] * 24).to_csv("prompts.csv")
+    flags = "--output_dir critic --episodes 64 --response_length 4 --stop_token NONE --value_use_peft --lora_r 2"
+    main(f"fit-critic {FLAGS} {flags} --lora_target_modules q_proj --lora_dropout 0 --use_cpu".split())
+    assert "middle (2 tokens)" in capsys.readouterr().out
+    rewards = {}
+    exec(REWARDS, rewards)
+    settings = {"episodes": 64, "response_length": 4, "stop_token": "none", "reward_funcs": rewards["holds_answer"]}
+    adapter = tiny.lora(r=2, lora_alpha=32, target_modules=["q_proj"])
+    script = Critic.fit(
+        "base", datasets.Dataset.from_csv("prompts.csv"), "script", value_peft_config=adapter, **settings
+    )
+    assert (
+        tiny.distance(script.model, Critic.from_pretrained("critic").model) == 0 < script.model.score.weight.abs().max()
+    )
+    for flag, message in (("--kl_coef 0.1", "Unknown settings: kl_coef"), ("--use_peft", "--value_use_peft")):
+        with pytest.raises(SystemExit, match=message):
+            main(f"fit-critic {FLAGS} {flags} {flag}".split())
+
+
+def test_fit_critic_reads_scored_responses_as_people_save_them(project):
+    rows = [{"prompt": f"w{n}", "completion": f" w{n + 1}", "score": n / 4} for n in range(6, 30)]
+    (project / "clean.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    lines = [f"{row['prompt']};{row['completion']}; {row['score']}".replace(".", ",") for row in rows]
+    (project / "typed.csv").write_text("\r\n".join(["My ratings", "Prompt;RESPONSE;Reward", ";;", *lines]), "utf-8-sig")
+    assert scored_rows(read_prompt_file(project / "typed.csv"), "typed.csv") == rows
+    main("fit-critic --model_name_or_path base --dataset_name clean.jsonl --output_dir critic".split())
+    assert "on 22 episodes" in (project / "critic/README.md").read_text()
+    for score, message in (("1,000", "thousands or decimals"), ("", "Give a finite number"), ("nan", "finite")):
+        with pytest.raises(ValueError, match=f"Record 1 of x.csv .*{message}"):
+            scored_rows([{"prompt": "w7", "completion": "w8", "score": score}], "x.csv")

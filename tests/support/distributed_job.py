@@ -160,6 +160,8 @@ def observe(backend, scenario, folder):
     resumed = build(backend, scenario, folder, "resumed", reward)
     resumed.train(str(checkpoint))
     seen["resumed"] = weights(resumed.model), tiny.logs(resumed)
+    if scenario in ("full", "lora", "shared"):
+        seen["fitted"] = fit_critic(resumed)
     if scenario != "full":
         return seen
 
@@ -195,6 +197,14 @@ def observe(backend, scenario, folder):
     return seen
 
 
+def fit_critic(trainer):
+    """The fit, the report and the weights, and the critic after a step of rate 0, which master weights would undo."""
+    fit = trainer.fit_critic(9, batch_size=3, max_epochs=1, held_out_share=0.3, learning_rate=3e-3)
+    report, fitted = trainer.evaluate_critic(tiny.prompts(3), prefixes=3, continuations=2), weights(trainer.model)
+    trainer.step([[7]] * 2, [[8], [10]], [0.0, 1.0])  # the schedule has ended
+    return fit, report, fitted, weights(trainer.model)
+
+
 def probe(trainer):
     def read():
         output, values = type(trainer.model).forward(trainer.model, input_ids=torch.tensor([PROBE]))
@@ -210,6 +220,12 @@ def step_on_twins(folder, pairs, **settings):
     episodes = [([7, 8], [9, 10, 11], 1.0), ([12], [13], -2.0)]
     metrics = trainer.step(*zip(*(episodes[pair] for pair in pairs for _ in range(2)), strict=True))
     return weights(trainer.model), metrics["optimizer_steps"]
+
+
+def extra_value_epochs(backend, folder):
+    trainer = build(backend, "full", folder, "value-epochs", num_value_epochs=3, max_steps=2, save_strategy="no")
+    trainer.train()
+    return weights(trainer.model)
 
 
 def count_gathers(folder, once):
@@ -284,6 +300,8 @@ if __name__ == "__main__":
     results["failure"] = fail_on_one_process(backend, folder)
     results["rollout_failure"] = fail_in_rollout_func(backend, folder)
     results["poisoned"] = poison_one_gradient(backend, folder)
+    if backend in ("ddp", "fsdp2"):
+        results["value_epochs"] = extra_value_epochs(backend, folder)
     if backend == "fsdp2":
         results["gathers"] = [count_gathers(folder, once) for once in (False, True)]
     if backend == "ddp":

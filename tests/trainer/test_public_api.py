@@ -31,6 +31,10 @@ SIGNATURES = {
     "AutoModelForCausalLMWithValueHead.push_to_hub": "repo_id commit_message private token revision",
     "AutoModelForSeq2SeqLMWithValueHead.from_pretrained": "pretrained_model_name_or_path peft_config",
     "Critic.from_pretrained": "name_or_path batch_size",
+    "PPOTrainer.fit_critic": "episodes dataset target learning_rate batch_size max_epochs held_out_share",
+    "PPOTrainer.evaluate_critic": "eval_dataset prefixes continuations target",
+    "Critic.fit": "model dataset output_dir eval_dataset",
+    "Critic.rank": "prompt responses",
     "Critic.score": "texts responses",
     "Critic.token_values": "texts",
     "Critic.generate": "policy prompts max_new_tokens num_candidates chunk_tokens temperature seed",
@@ -41,7 +45,8 @@ FIELDS_BEYOND_TRL = (
     "kl_loss_coef lam_value lam_length_alpha cliprange_high dual_clip entropy_coef loss_aggregation max_approx_kl "
     "importance_weight_cap value_learning_rate value_warmup_steps save_value_model hub_value_model_id max_shard_size "
     "keep_model_dtype stop_strings num_generations num_generations_eval eval_temperature pass_threshold top_p top_k "
-    "min_p mask_truncated_completions max_tool_calling_iterations tool_timeout tools_in_threads"
+    "min_p mask_truncated_completions max_tool_calling_iterations tool_timeout tools_in_threads "
+    "num_value_epochs final_value_episodes"
 )
 
 

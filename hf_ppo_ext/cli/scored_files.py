@@ -1,0 +1,44 @@
+"""Files of scored responses: what their cells mean, once `prompt_files` has read them as text."""
+
+import math
+import re
+from typing import Any
+
+from ..fitting.examples import RESPONSE_COLUMNS, SCORE_COLUMNS, find_column
+from ..rollout.datasets import each_row
+from ..saving.text import quote
+
+THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")  # or three decimals after a comma
+FIRST_UNSPACED = 0x0E00  # Thai, Chinese and Japanese come after the alphabets that put spaces between words
+
+
+def scored_rows(rows: Any, name: str) -> list[dict[str, Any]]:
+    """Give each row a `completion` and a numeric `score`, under whichever of their names the file has them."""
+    scored = []
+    for index, row in each_row(rows):
+        what = f"Record {index + 1} of {name}"
+        response_column, score_column = (find_column(row, names, what) for names in (RESPONSE_COLUMNS, SCORE_COLUMNS))
+        row = dict(row)
+        response, score = row.pop(response_column), row.pop(score_column)
+        if name.lower().endswith((".csv", ".tsv")) and _run_together(row.get("prompt"), response):
+            response = f" {response}"
+        scored.append(row | {"completion": response, "score": _number(score, what)})
+    return scored
+
+
+def _run_together(prompt: Any, response: str) -> bool:
+    """Tell whether a space belongs before the response. A table's cells lose theirs, and some scripts have none."""
+    return isinstance(prompt, str) and response[:1].isalnum() and ord(response[0]) < FIRST_UNSPACED
+
+
+def _number(cell: Any, what: str) -> float:
+    text = str(float(cell) if isinstance(cell, bool) else cell).strip().replace("\N{MINUS SIGN}", "-")
+    if THOUSANDS.fullmatch(text):
+        raise ValueError(f"{what} has the score {text}, whose comma may mark thousands or decimals. Use a point.")
+    try:
+        number = float({"true": "1", "false": "0"}.get(text.lower(), text.replace(",", ".")))
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(f"{what} has the score {quote(cell)}. Give a finite number, or remove the record.")
+    return number

@@ -1,0 +1,80 @@
+"""Guided generation: sample several chunks, keep the one that the critic values most, and repeat."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..forward.cpu import blocked_products
+from ..forward.logits import fp32_logits
+from ..forward.modes import ppo_mode
+from ..modeling.parts import Model, base_of
+from ..rollout.decoding import draw
+from ..rollout.randomness import uniform_noise
+from .readers import Reader, choose_reader
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """The settings of `Critic.generate`, and its search."""
+
+    max_new_tokens: int
+    num_candidates: int
+    chunk_tokens: int
+    temperature: float
+    seed: int
+    stop_ids: frozenset[int]
+
+    def generate(self, policy: Model, critic: Model, prompts: Sequence[list[int]], batch_size: int) -> list[list[int]]:
+        """Return a response to each prompt. A pass holds `batch_size` candidates, or else those of one prompt."""
+        size, longest = max(1, batch_size // self.num_candidates), max(map(len, prompts), default=0)
+        responses: list[list[int]] = []
+        with torch.no_grad(), ppo_mode(policy), ppo_mode(critic), fp32_logits(policy), blocked_products(policy):
+            kinds = [choose_reader(model, longest + self.max_new_tokens) for model in (policy, critic)]
+            for model in (model for model, kind in zip((policy, critic), kinds, strict=True) if kind is Reader):
+                logger.warning("%s runs without a cache here, which is slow.", type(base_of(model)).__name__)
+            for first in range(0, len(prompts), size):
+                batch = prompts[first : first + size]
+                responses += self._search(kinds[0](policy, batch), kinds[1](critic, batch), first, len(batch))
+        return responses
+
+    def _search(self, policy: Reader, critic: Reader, first: int, prompts: int) -> list[list[int]]:
+        responses: list[list[int]] = [[] for _ in range(prompts)]
+        rows, count = {prompt: prompt for prompt in range(prompts)}, self.num_candidates  # of unfinished responses
+        for number, written in enumerate(range(0, self.max_new_tokens, self.chunk_tokens), start=1):
+            for reader in (policy, critic):
+                reader.select([row for row in rows.values() for _ in range(count)])
+            length = min(self.chunk_tokens, self.max_new_tokens - written)
+            seeds = [(self.seed, number, (first + prompt) * count + each) for prompt in rows for each in range(count)]
+            chunks, values = self._sample(policy, critic, torch.stack([uniform_noise(seed, length) for seed in seeds]))
+            for place, prompt in enumerate(list(rows)):
+                rows[prompt] = best = max(range(place * count, (place + 1) * count), key=values.__getitem__)
+                responses[prompt] += chunks[best]
+                if chunks[best][-1] in self.stop_ids:
+                    del rows[prompt]
+            if not rows:
+                break
+        return responses
+
+    def _sample(self, policy: Reader, critic: Reader, noise: torch.Tensor) -> tuple[list[list[int]], list[float]]:
+        """Add a chunk to each row. Returns the chunks up to any stop token, and the value at the end of each."""
+        chunks: list[list[int]] = [[] for _ in noise]
+        values, running = [0.0] * len(noise), set(range(len(noise)))
+        for step, token_noise in enumerate(noise.unbind(dim=1), start=1):
+            logits = policy.output()
+            drawn, logprobs = draw(logits, self.temperature, token_noise.to(logits.device))
+            if not logprobs.isfinite().all():
+                raise FloatingPointError("The policy's logits are not finite. Load it in bf16 or fp32.")
+            tokens = drawn.tolist()
+            policy.append(tokens)
+            critic.append(tokens)
+            for row in running:
+                chunks[row].append(tokens[row])
+            if ending := {row for row in running if tokens[row] in self.stop_ids or step == noise.shape[1]}:
+                latest, running = critic.output()[:, 0].tolist(), running - ending
+                for row in ending:
+                    values[row] = latest[row]
+        return chunks, values

@@ -1,0 +1,146 @@
+"""A critic for a policy that PPO does not train."""
+
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from huggingface_hub import HfApi
+from torch import nn
+
+from ..config import PPOConfig
+from ..fitting.loop import FitSettings
+from ..modeling.loading import is_hub_id, load_classifier, source_name
+from ..rollout.datasets import each_row, is_stream
+from ..saving.cards import CardFacts
+from ..saving.exports import CRITIC_FOLDER
+from ..saving.hub import HubRepos
+from ..trainer.ppo import PPOTrainer
+
+# The fields of PPOConfig that act on a fit
+SETTINGS = (
+    *("response_length", "temperature", "top_p", "top_k", "min_p", "stop_token", "stop_token_id", "stop_strings"),
+    *("max_prompt_length", "chat_template_kwargs", "model_init_kwargs", "seed", "disable_tqdm", "use_cpu"),
+    *("reward_weights", "reward_label", "missing_eos_penalty", "max_tool_calling_iterations", "tool_timeout"),
+    *("per_device_train_batch_size", "local_rollout_forward_batch_size", "local_rollout_sampling_batch_size"),
+    *("max_tokens_per_micro_batch", "bf16", "fp16", "gradient_checkpointing", "fsdp", "fsdp_config", "max_shard_size"),
+    *("push_to_hub", "hub_model_id", "hub_private_repo", "hub_token", "hub_revision"),
+    *(field.name for field in fields(PPOConfig) if "vllm" in field.name and "importance" not in field.name),
+)
+# The arguments of PPOTrainer that do
+PARTS = (
+    *("processing_class", "reward_model", "reward_funcs", "reward_processing_classes", "value_model"),
+    *("value_peft_config", "tools", "environment_factory"),
+)
+SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "missing_eos_penalty", "use_vllm")
+HELD_OUT_SHARE, MAX_HELD_OUT_PROMPTS, MIN_PROMPTS = 0.1, 200, 20
+
+
+@dataclass
+class FitConfig(PPOConfig):
+    """The settings of a trainer that only fits a critic, so its policy may be frozen or quantized."""
+
+    _trains_policy: ClassVar[bool] = False
+
+
+class CriticJob:
+    """Fits a critic, measures it, and writes it as a repo of its own. `Critic.fit` has the arguments."""
+
+    def __init__(self, output_dir: str | os.PathLike, settings: Mapping[str, Any]) -> None:
+        own = {field.name for field in fields(FitSettings)} - {"target"}
+        if unknown := sorted(settings.keys() - own - {*SETTINGS}):
+            raise TypeError(f"Fitting a critic has no use for {', '.join(unknown)}. docs/critic.md lists its settings.")
+        self.folder, self.given = Path(output_dir), settings.keys()
+        _refuse_other_model(self.folder)
+        self.fitting = FitSettings(**{name: settings[name] for name in own & settings.keys()}, target="score")
+        config: dict[str, Any] = {"stop_token": None if settings.get("stop_token_id") else "eos"}
+        config |= {name: value for name, value in settings.items() if name not in own}
+        self.pushes = config.pop("push_to_hub", False)  # the trainer would push the policy
+        if not self.pushes and (idle := [name for name in config if name.startswith("hub_")]):
+            raise ValueError(f"{idle[0]} acts only with push_to_hub=True. Set that, or remove it.")
+        self.args = FitConfig(str(output_dir), kl_coef=0.0, save_value_model=True, report_to="none", **config)
+
+    def run(
+        self, model: Any, dataset: Any, eval_dataset: Any, parts: Mapping[str, Any], name: str | None = None
+    ) -> CardFacts:
+        """Do the job, and return what the card says. `name` is the dataset's, for the card."""
+        args, parts = self.args, dict(parts)
+        has_reward = any(
+            parts.get(part) is not None for part in ("reward_model", "reward_funcs", "environment_factory")
+        )
+        if not has_reward and (idle := [name for name in SAMPLING_SETTINGS if name in self.given]):
+            raise ValueError(f"{idle[0]} acts on sampling, and without a reward nothing is sampled. Remove it.")
+        if isinstance(dataset, str | os.PathLike | Mapping):
+            raise TypeError("dataset must be one dataset of rows, such as load_dataset(name, split='train').")
+        if eval_dataset is None:
+            dataset, eval_dataset = _hold_out_prompts(dataset, args.seed)
+        if isinstance(start := parts.get("value_model"), str | os.PathLike):
+            parts["value_model"] = load_classifier(os.fspath(start), "critic", new_head=True, dtype="float32")
+        with ExitStack() as undo:
+            for weight in (
+                getattr(model, "pretrained_model", model).parameters() if isinstance(model, nn.Module) else ()
+            ):
+                undo.callback(weight.requires_grad_, weight.requires_grad)
+            trainer = PPOTrainer(args, model=model, train_dataset=dataset, eval_dataset=eval_dataset, **parts)
+        policy, ranks, repos = source_name(trainer.policy_model), trainer.backend.ranks, None
+        with ranks.together():
+            if self.pushes and ranks.index == 0:
+                repos = self._open_repo(policy)
+        trainer.fit_critic(**asdict(self.fitting))
+        if eval_dataset is not None:
+            trainer.evaluate_critic()
+
+        facts = trainer.storage.card_facts(trainer.state)
+        shown = {*SETTINGS} - (set() if has_reward else {*SAMPLING_SETTINGS, "response_length"})
+        facts.hyperparameters = {name: value for name, value in facts.hyperparameters.items() if name in shown}
+        facts.hyperparameters |= {name: value for name, value in asdict(self.fitting).items() if name in self.given}
+        facts.defaults -= self.given
+        facts.policy_repo = policy if is_hub_id(policy) else None
+        facts.update({"dataset_name": name, "model_name": None if facts.policy_repo else "Policy"})
+        facts.critic_repo, facts.critic_revision = repos.policy if repos else None, args.hub_revision
+        trainer.storage.exporter.export_critic(self.folder, facts)
+        with ranks.together():
+            if repos is not None:
+                repos.upload_export(self.folder, "Fit the critic", generated=False)
+        return facts
+
+    def _open_repo(self, policy: str) -> HubRepos:
+        args, private = self.args, self.args.hub_private_repo
+        if private is None and is_hub_id(policy):  # the critic may start from the policy's weights
+            info = HfApi(token=args.hub_token).repo_info(policy)
+            private = bool(info.private or info.gated) or None
+        name = args.hub_model_id or self.folder.absolute().name
+        repos = HubRepos.open(name, None, token=args.hub_token, private=private, revision=args.hub_revision)
+        if repos.policy.lower() == policy.lower():
+            raise ValueError(f"The critic would replace its policy in {policy}. Give it a hub_model_id of its own.")
+        return repos
+
+
+def _refuse_other_model(folder: Path) -> None:
+    config = folder / "config.json"
+    is_other = config.exists() and json.loads(config.read_bytes()).get("label2id") != {"value": 0}
+    if is_other or (folder / "adapter_config.json").exists():
+        raise ValueError(
+            f"{folder} holds a model that is no critic. Write to another, such as {folder / CRITIC_FOLDER}."
+        )
+
+
+def _hold_out_prompts(dataset: Any, seed: int) -> tuple[Any, Any]:
+    """Set aside all rows of some prompts, for the report."""
+    rows = [] if dataset is None or is_stream(dataset) else [row for _, row in each_row(dataset)]
+    keys = [repr((row.get("prompt"), row.get("input_ids")) if isinstance(row, Mapping) else row) for row in rows]
+    if len(prompts := list(dict.fromkeys(keys))) < MIN_PROMPTS:
+        warnings.warn(
+            f"The critic's card gets no report, which needs an eval_dataset or {MIN_PROMPTS} prompts or more.",
+            stacklevel=4,
+        )
+        return dataset, None
+    count = min(MAX_HELD_OUT_PROMPTS, int(len(prompts) * HELD_OUT_SHARE))
+    held = {prompts[index] for index in np.random.default_rng(seed).permutation(len(prompts))[:count]}
+    pairs = list(zip(rows, keys, strict=True))
+    return [row for row, key in pairs if key not in held], [row for row, key in pairs if key in held]

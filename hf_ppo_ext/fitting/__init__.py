@@ -1,0 +1,1 @@
+"""Fitting a critic to a frozen policy, and measuring it."""

@@ -1,0 +1,286 @@
+"""Fitting a critic to a frozen policy, and measuring it, against values that are worked out exactly."""
+
+import random
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from transformers import AutoModelForSequenceClassification
+
+from hf_ppo_ext import AutoModelForCausalLMWithValueHead, Critic
+from hf_ppo_ext.fitting.agreement import Prefix, measure_agreement
+from hf_ppo_ext.fitting.examples import Example
+from hf_ppo_ext.fitting.selection import split, thinned
+from hf_ppo_ext.forward.modes import ppo_mode
+from hf_ppo_ext.types import TokenSequence
+from tests.support import architectures, tiny
+
+VOCABULARY, LENGTH, GOOD = 5, 2, 4
+PROMPTS = [[2], [3], [4]]
+
+
+def reward(prompt, response):
+    return (response.count(GOOD) + (prompt == [3])) / 3
+
+
+def small_policy(seed=0):
+    """With learnt positions, since under RoPE alone a run of equal tokens cannot be counted."""
+    return tiny.policy("gpt2", seed, vocab_size=VOCABULARY, initializer_range=0.05, tie_word_embeddings=False)
+
+
+def small_task(folder, **overrides):
+    def rewards(completion_ids, ids, **_):
+        return list(map(reward, ids, completion_ids))
+
+    rows = [{"input_ids": ids, "ids": ids} for ids in PROMPTS]
+    parts = {"model": small_policy(), "processing_class": tiny.tokenizer(tiny.WORDS[:VOCABULARY])}
+    parts |= {"train_dataset": rows, "eval_dataset": rows, "reward_funcs": rewards}
+    sizes = {"response_length": LENGTH, "local_rollout_forward_batch_size": 512, "per_device_train_batch_size": 64}
+    return tiny.trainer(folder, **parts | sizes | overrides)
+
+
+def exact_states(policy, reference=None, kl_coef=0.0, gamma=1.0):
+    """Each prompt and beginning of a response, with its probability and its true value."""
+    states = {}
+
+    @torch.no_grad()
+    def next_token(model, ids):
+        return (model(input_ids=torch.tensor([ids])).logits[0, -1] / 0.7).log_softmax(dim=0)
+
+    def visit(prompt, response, probability):
+        value = reward(prompt, response)
+        if len(response) < LENGTH and tiny.EOS not in response:
+            logprobs, value = next_token(policy, prompt + response), 0.0
+            penalties = kl_coef * (logprobs - next_token(reference or policy, prompt + response))
+            for token, chance in enumerate(logprobs.exp().tolist()):
+                later = visit(prompt, [*response, token], probability * chance)
+                value += chance * (later * (gamma if len(response) < LENGTH - 1 else 1) - penalties[token].item())
+        states[(*prompt, *response)] = probability, value
+        return value
+
+    for prompt in PROMPTS:
+        visit(prompt, [], 1 / len(PROMPTS))
+    return states
+
+
+def errors(trainer, states):
+    with torch.no_grad():
+        return [abs(tiny.plain_values(trainer.value_model, ids)[-1].item() - x) for ids, (_, x) in states.items()]
+
+
+def true_correlation(trainer, states, tokens):
+    kept = [ids for ids in states if len(ids) == 1 + tokens and tiny.EOS not in ids]
+    values = [tiny.plain_values(trainer.value_model, ids)[-1].item() for ids in kept]
+    covariance = np.cov(values, [states[ids][1] for ids in kept], aweights=[states[ids][0] for ids in kept])
+    return covariance[0, 1] / (covariance[0, 0] * covariance[1, 1]) ** 0.5
+
+
+def test_the_fit_finds_the_true_values_and_the_report_the_true_correlation(tmp_path):
+    trainer = small_task(tmp_path, value_model=tiny.classifier("gpt2", vocab_size=VOCABULARY), save_value_model=True)
+    states = exact_states(trainer.policy_model)
+    before = trainer.evaluate_critic(target="score")
+    low, high = before.middle.true_interval
+    assert low < true_correlation(trainer, states, 1) < high < low + 0.35
+    assert "middle" in before.warning
+
+    fit = trainer.fit_critic(3000, target="score", batch_size=32, max_epochs=3)
+    assert max(errors(trainer, states)) < 0.05 and fit.error < fit.constant_error < fit.errors[0][1]
+    report = trainer.evaluate_critic()
+    low, high = report.middle.true_interval
+    assert low <= true_correlation(trainer, states, 1) <= high and report.warning is None
+    assert report.middle.correlation == pytest.approx(report.middle.ceiling, abs=0.02) and report.middle.ceiling < 0.99
+    assert report.end.correlation > 0.99 and report.start.mean_absolute_error < 0.05
+    assert all(abs(value - outcome) < 0.03 for value, outcome, _ in report.middle.calibration)
+
+    trainer.save_model()
+    card = ModelCard.load(tmp_path / "_value_model/README.md").text
+    assert "KL penalty is not in it" in card and f"{report.middle.correlation:.2f} (" in card and "Warning" not in card
+    for picture in ("critic_calibration.svg", "ppo_training_curve.svg"):
+        assert f"]({picture})" in card and ElementTree.parse(tmp_path / "_value_model" / picture).findall("{*}polyline")
+    trainer.train()  # after which those figures no longer hold
+    trainer.save_model()
+    card = ModelCard.load(tmp_path / "_value_model/README.md").text
+    assert "KL penalty is in it" in card and "ceiling" not in card
+    assert not (tmp_path / "_value_model/critic_calibration.svg").exists()
+
+
+def test_pretraining_aims_at_ppos_returns(tmp_path):
+    reference = small_policy(seed=3)
+    trainer = small_task(tmp_path, ref_model=reference, kl_coef=0.4, gamma=0.5)
+    assert trainer.fit_critic(2000, batch_size=32).target == "returns"
+
+    def mean_error(states):
+        return np.average(errors(trainer, states), weights=[probability for probability, _ in states.values()])
+
+    right, *wrong = (exact_states(trainer.policy_model, reference, *each) for each in ((0.4, 0.5), (0.4, 1), (0, 0.5)))
+    assert mean_error(right) < 0.025 and all(mean_error(states) > 0.05 for states in wrong)
+
+
+def test_a_fit_leaves_the_policy_and_the_run_as_they_were(tmp_path):
+    def noisy(completion_ids, **_):
+        return [random.random() + np.random.random() + torch.rand(()).item() for _ in completion_ids]
+
+    def run(fits):
+        trainer = tiny.trainer(tmp_path, reward_funcs=noisy, max_steps=3, normalize_scores=True)
+
+        def fit_and_undo(state):
+            policy, critic = tiny.weights(trainer.policy_model), tiny.weights(trainer.value_model)
+            trainer.fit_critic(32, target="returns", held_out_share=0.3)
+            trainer.evaluate_critic(tiny.prompts(4), prefixes=4, continuations=2)
+            assert tiny.distance(policy, trainer.policy_model) == 0
+            moved.append(tiny.distance(critic, trainer.value_model))
+            trainer.value_model.load_state_dict(critic)
+
+        trainer.add_callback(tiny.on_step_end(fit_and_undo if fits else lambda state: None))
+        trainer.train()
+        return trainer
+
+    moved = []
+    assert tiny.distance(run(fits=True), run(fits=False)) == 0 < max(moved)
+
+
+KINDS = {
+    "shared": lambda: {"model": AutoModelForCausalLMWithValueHead(tiny.policy())},
+    "adapters": lambda: {"peft_config": tiny.lora(), "value_peft_config": tiny.lora(), "gradient_checkpointing": True},
+    "encoder-decoder": lambda: {"model": architectures.build("t5")},
+    "fp16": lambda: {"fp16": True},
+    "schedule-free": lambda: {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant"},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_final_fit_moves_the_critic_alone_and_is_what_gets_published(kind, tmp_path, hub, repo_id):
+    def shifted(completion_ids, **_):
+        return [3 + score for score in tiny.high_tokens(completion_ids)]
+
+    settings = {"max_steps": 1, "learning_rate": 1e-4, "reward_funcs": shifted, "eval_dataset": tiny.prompts(3)}
+    publishing = {"save_value_model": True, "push_to_hub": True, "hub_model_id": repo_id}
+    plain = tiny.trained(tmp_path / "plain", **settings, **KINDS[kind]())
+    if kind == "adapters":  # the hub is asked about an adapter's base
+        publishing = {}
+    fitted = tiny.trained(tmp_path, final_value_episodes=48, **settings, **publishing, **KINDS[kind]())
+    assert tiny.distance(plain.policy_model, fitted.policy_model) == 0
+    fit = fitted.storage.facts.critic_fit
+    assert fit.target == "score" and fit.error < fit.errors[0][1]
+    if publishing:
+        files = hub.repos[f"{repo_id}-value-model"].files
+        assert b"on 48 episodes" in files["README.md"] and "critic_calibration.svg" in files
+        [value] = Critic.from_pretrained(f"{repo_id}-value-model").score("w7 w8", "w9")
+        with ppo_mode(fitted.model):
+            live = fitted.model.forward_critic([TokenSequence.after(([7, 8], [9]))]).values.item()
+        assert value == pytest.approx(live, abs=1e-4) and value > 0.02
+
+
+def test_a_fit_that_only_does_harm_stops_early_and_keeps_the_first_weights(tmp_path):
+    trainer = tiny.trainer(tmp_path, save_value_model=True)
+    before = tiny.weights(trainer)
+    fit = trainer.fit_critic(64, learning_rate=1e3, max_epochs=20, held_out_share=0.25)
+    assert tiny.distance(before, trainer) == 0 and fit.error == fit.errors[0][1] and len(fit.errors) == 4
+    trainer.save_model()
+    assert "no better than a constant" in (tmp_path / "_value_model/README.md").read_text()
+
+
+def test_a_rollout_func_is_measured_at_the_start_and_the_end(tmp_path):
+    trainer = tiny.trainer(
+        tmp_path, rollout_func=tiny.replay([[20, 7, 8], [9, 21]] * 40), value_model=tiny.classifier()
+    )
+    report = trainer.evaluate_critic(tiny.prompts(4), prefixes=8, continuations=2, target="score")
+    assert list(report.places) == ["start", "end"] and report.end.prefixes == 8
+    prompts = tiny.tokenizer()(list(tiny.prompts(4)["prompt"]))["input_ids"]
+    start = np.mean([tiny.plain_values(trainer.value_model, ids)[-1].item() for ids in prompts])
+    assert report.start.mean_error == pytest.approx(start - (1 / 3 + 1 / 2) / 2, abs=1e-5)
+
+
+def test_a_stop_string_across_a_cut_ends_the_branch(tmp_path):
+    trainer = tiny.trainer(tmp_path, stop_token="none", stop_strings="w7 w", rollout_func=tiny.replay([[7, 3, 3]]))
+    [parent] = trainer.collector.collect([(0, {"prompt": "w8"})], "prompts").episodes
+    branches = trainer.collector.branch([parent] * 20, 1, [(seed,) for seed in range(20)]).episodes
+    assert all(each.response[0] == 7 and (len(each.response) == 2) == (each.response[1] >= 6) for each in branches)
+    assert len({each.response[1] for each in branches}) > 3
+
+
+def test_agreement_by_hand():
+    outcomes = [[0, 0], [0, 2], [2, 4], [4, 4]]  # means 0 1 3 4, of variance 10/3 and a mean noise of 1/2
+    found = measure_agreement([Prefix(x, each, x) for x, each in zip([0.0, 2.0, 2.0, 5.0], outcomes, strict=True)])
+    assert found.correlation == pytest.approx(10 / (10 * 12.75) ** 0.5) and found.ceiling == pytest.approx(0.85**0.5)
+    assert (found.mean_error, found.mean_absolute_error, found.beats_constant) == (0.25, 0.75, True)
+    assert found.calibration == ((0, 0, 1), (2, 1, 1), (2, 3, 1), (5, 4, 1))
+    constant = measure_agreement([Prefix(2.0, each[:1], 0) for each in outcomes])
+    assert (constant.correlation, constant.ceiling, constant.beats_constant) == (0, None, False)
+
+
+def test_thinning_keeps_every_rare_outcome_and_the_mean():
+    examples = [Example(TokenSequence([n % 150, 7], (), [0], 1), [float(n % 20 > 0)], n) for n in range(3000)]
+    kept = thinned(examples, examples, np.random.default_rng(0))
+    assert sum(each.targets == [0] for each, _ in kept) == 150 and len(kept) < 900
+    assert sum(each.targets[0] * weight for each, weight in kept) == pytest.approx(2850, abs=4)
+    training, held_out = split(examples, 0.1, np.random.default_rng(0))
+    assert len(held_out) == 300 and {each.prompt for each in training}.isdisjoint(each.prompt for each in held_out)
+
+
+@pytest.mark.parametrize(
+    ("act", "message"),
+    [
+        (lambda trainer: trainer.fit_critic(3), "episodes must be"),
+        (lambda trainer: trainer.fit_critic(target="reward"), "target must be"),
+        (lambda trainer: trainer.fit_critic(held_out_share=1), "held_out_share"),
+        (lambda trainer: trainer.fit_critic(dataset=[]), "the dataset gave 0"),
+        (lambda trainer: trainer.evaluate_critic(), "Pass an eval_dataset"),
+        (lambda trainer: trainer.evaluate_critic([]), "has no rows"),
+        (lambda trainer: trainer.evaluate_critic(tiny.prompts(), continuations=1), "continuations must be"),
+        (lambda trainer: tiny.trainer("x", final_value_episodes=8, train_dataset=None), "needs a train_dataset"),
+        (lambda trainer: tiny.settings("x", num_value_epochs=1), "at least num_ppo_epochs"),
+    ],
+)
+def test_refusals(act, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        act(tiny.trainer(tmp_path))
+
+
+def test_extra_value_epochs_are_the_critics_alone(tmp_path):
+    def run(**epochs):
+        return tiny.trained(tmp_path, value_model=tiny.classifier(), max_steps=1, **tiny.SGD, **epochs)
+
+    both, two, five = run(num_value_epochs=5), run(), run(num_ppo_epochs=5)
+    assert tiny.distance(both.policy_model, two.policy_model) == 0
+    assert tiny.distance(both.value_model, five.value_model) < 1e-6 < tiny.distance(both.value_model, two.value_model)
+
+
+def test_a_critic_for_any_policy_is_a_repo_of_its_own(tmp_path, hub, repo_id):
+    tiny.policy().push_to_hub(repo_id, private=True)
+    tiny.tokenizer().push_to_hub(repo_id)
+    publishing = {"push_to_hub": True, "hub_model_id": f"{repo_id}-critic"}
+    settings = {"reward_funcs": tiny.high_tokens, "response_length": 1, "episodes": 400, "disable_tqdm": True}
+    settings |= {"local_rollout_forward_batch_size": 400, "per_device_train_batch_size": 16}
+    critic = Critic.fit(repo_id, tiny.prompts(40), tmp_path, **settings, **publishing)
+    assert critic.report.end.correlation > 0.8 and critic.report.start.prefixes == 4
+    assert [each.response for each in critic.rank("w7", ["w8", "w21"])] == ["w21", "w8"]
+    repo = hub.repos[f"{repo_id}-critic"]
+    assert repo.private and f"(https://huggingface.co/{repo_id})" in repo.files["README.md"].decode()
+    assert tiny.distance(AutoModelForSequenceClassification.from_pretrained(f"{repo_id}-critic"), critic.model) == 0
+    with pytest.raises(ValueError, match="would replace its policy"):
+        Critic.fit(repo_id, tiny.prompts(40), tmp_path, **settings, push_to_hub=True, hub_model_id=repo_id)
+
+
+def test_scored_responses_need_no_reward_and_leave_a_half_precision_policy_alone(tmp_path):
+    chats = [[{"role": "user", "content": tiny.text(ids)}] for ids in tiny.ragged(60, shortest=3, longest=3)]
+    rows = [{"prompt": chat, "Response": text, "reward": x} for chat in chats for text, x in (("w8", -1), ("w9", 1.0))]
+    policy = tiny.policy().bfloat16()
+    settings = {"processing_class": tiny.tokenizer(), "disable_tqdm": True}
+    critic = Critic.fit(policy, rows, tmp_path, max_epochs=10, **settings)
+    assert all(weight.requires_grad and weight.dtype == torch.bfloat16 for weight in policy.parameters())
+    assert [each.value for each in critic.rank(chats[0], ["w8", "w9"])] == pytest.approx([1, -1], abs=0.15)
+    assert critic.report.start.prefixes == 6 and critic.report.end.correlation > 0.95
+    policy.save_pretrained(tmp_path / "policy")
+    for error, message, changes in (
+        (ValueError, "holds a model that is no critic", {"output_dir": tmp_path / "policy"}),
+        (ValueError, "nothing is sampled", {"temperature": 1.0}),
+        (ValueError, "only with push_to_hub", {"hub_model_id": "a/b"}),
+        (ValueError, "one column called completion or response", {"dataset": tiny.prompts(40)}),
+        (TypeError, "no use for kl_coef", {"kl_coef": 0.1}),
+    ):
+        with pytest.raises(error, match=message):
+            Critic.fit(**{"model": policy, "dataset": rows, "output_dir": tmp_path, **settings, **changes})
