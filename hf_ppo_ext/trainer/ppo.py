@@ -144,7 +144,6 @@ class PPOTrainer(CriticMethods):
         frozen = [source.model for source in self.scorer.models]
         backend = choose_backend(self.accelerator, args, [policy, critic, *frozen, ref_model])
         exporter = Exporter(policy, critic, tokenizer, backend.ranks, args.save_value_model, args.max_shard_size)
-        exporter.critic_settings = {"response_end": asdict(stops.response_end(tokenizer)), "value_offset": 0.0}
         reference = assembly.choose_reference(ref_model, policy, args, sharded=backend.sharded)
         apply_liger(args, [*networks.networks, reference])
         backend.adopt(networks)
@@ -161,6 +160,7 @@ class PPOTrainer(CriticMethods):
         self._window, self._timer, self._ratio_check = MetricWindow(), PhaseTimer(), RatioCheck()
         self._length_check = LengthCheck(args)
         self.attach(backend, Storage(args, exporter, reference if ref_model is None else None, backend))
+        self._use_stops(stops)
         self._trackers = Trackers(self.callback_handler, self.storage.facts.git)
         self.add_callback(self._trackers)
         self.add_callback(completions.CompletionsSchedule(lambda: self.generate_completions(sampling=True)))
@@ -176,7 +176,14 @@ class PPOTrainer(CriticMethods):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in FIXED_MODELS and vars(self).get(name, value) is not value:  # the new model would be ignored
             raise AttributeError(f"{name} cannot be replaced. Build a new PPOTrainer with it.")
+        if name == "stop_token_id" and vars(self).get(name, value) != value:  # which TRL's loop read anew each time
+            self.args.stop_token, self.args.stop_token_id = None, value
+            self._use_stops(StopRules(self.processing_class, self.policy_model, self.args))
         super().__setattr__(name, value)
+
+    def _use_stops(self, stops: StopRules) -> None:
+        self.collector.stops, end = stops, asdict(stops.response_end(self.processing_class))
+        self.storage.exporter.critic_settings = {"response_end": end, "value_offset": 0.0}  # no offset is trained
 
     # One update
 

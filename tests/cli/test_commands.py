@@ -223,7 +223,7 @@ def test_fit_critic_reads_scored_responses_as_people_save_them(project):
     lines = [f"{row['prompt']};{row['completion']}; {row['score']}".replace(".", ",") for row in rows]
     (project / "typed.csv").write_text("\r\n".join(["My ratings", "Prompt;RESPONSE;Reward", ";;", *lines]), "utf-8-sig")
     assert scored_rows(read_prompt_file(project / "typed.csv"), "typed.csv") == rows
-    main("fit-critic --model_name_or_path base --dataset_name clean.jsonl --output_dir critic".split())
+    main(["fit-critic", "--model_name_or_path", "base", "--dataset_name", "clean.jsonl", "--output_dir", "critic"])
     assert "on 22 episodes" in (project / "critic/README.md").read_text()
     for score, message in (("1,000", "thousands or decimals"), ("", "Give a finite number"), ("nan", "finite")):
         with pytest.raises(ValueError, match=f"Record 1 of x.csv .*{message}"):

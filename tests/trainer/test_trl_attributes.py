@@ -88,3 +88,10 @@ def test_an_assigned_scheduler_is_kept(tmp_path):
     trainer.lr_scheduler = torch.optim.lr_scheduler.ExponentialLR(trainer.optimizer, 0.1)
     trainer.train()
     assert tiny.column(trainer, "lr") == pytest.approx([0.01, 0.001])
+
+
+def test_an_assigned_stop_token_id_ends_responses(tmp_path):
+    assigned, configured = tiny.trainer(tmp_path), tiny.trainer(tmp_path, stop_token=None, stop_token_id=[9, 10, 11])
+    assigned.stop_token_id = [9, 10, 11]
+    first, second = ([ids.tolist() for ids in each.generate(tiny.ragged(16))] for each in (assigned, configured))
+    assert first == second and any(len(ids) < 6 and ids[-1] != tiny.EOS for ids in first)
