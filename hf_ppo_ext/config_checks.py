@@ -50,6 +50,8 @@ OLD_KEYWORDS = {
     "warmup_ratio": "`warmup_steps`, which is a ratio when below 1",
 }
 
+CLASSIC_ADVICE = "For a script of TRL 0.11 or earlier, import PPOConfig and PPOTrainer from hf_ppo_ext.classic."
+
 NO_PREDICTIONS = "evaluation scores samples and keeps no predictions"
 
 # Trainer settings that PPO cannot honour: the value that is fine, and why.
@@ -73,7 +75,7 @@ UNSUPPORTED: dict[str, tuple[Any, str]] = {
 def refuse_old_keywords(owner: str, keywords: Iterable[str]) -> None:
     advice = [f"`{name}` is now {OLD_KEYWORDS[name]}" for name in sorted(keywords) if name in OLD_KEYWORDS]
     if advice:
-        raise TypeError(f"{owner} got keywords of an older API: {'; '.join(advice)}.")
+        raise TypeError(f"{owner} got keywords of an older API: {'; '.join(advice)}. {CLASSIC_ADVICE}")
     if advice := [grpo_names.ADVICE[name] for name in sorted(keywords) if name in grpo_names.ADVICE]:
         raise TypeError(f"{owner} got keywords of GRPO: {'; '.join(advice)}.")
 

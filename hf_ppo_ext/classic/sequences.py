@@ -1,0 +1,109 @@
+"""Lists of token tensors: checking them, padding them for a pass, and sampling responses to them."""
+
+import inspect
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ..forward.logits import fp32_logits
+from ..forward.modes import ppo_mode
+from ..modeling.adapter import adapter_for
+from ..modeling.parts import Model, base_of
+from ..rollout.prompts import read_mask, token_ids
+
+UNSCORED = 2  # an encoder-decoder's start token and, as in TRL, the first token that it generated
+NEUTRAL_SAMPLING = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+
+
+def checked_ids(rows: Sequence[Any], name: str, policy: Model, device: torch.device) -> list[Tensor]:
+    size = adapter_for(policy).vocabulary_size
+    return [torch.tensor(token_ids(row, size, f"{name}[{index}]"), device=device) for index, row in enumerate(rows)]
+
+
+def checked_scores(scores: Sequence[Any], device: torch.device) -> Tensor:
+    numbers = [torch.as_tensor(score).detach() for score in scores]
+    for index, number in enumerate(numbers):
+        if number.numel() != 1 or not number.isfinite():
+            raise ValueError(f"scores[{index}] must be one finite number, but is {number.tolist()}.")
+    return torch.tensor([number.item() for number in numbers], dtype=torch.float32, device=device)
+
+
+def checked_masks(masks: Sequence[Any], responses: Sequence[Tensor], has_encoder: bool) -> list[Tensor]:
+    """Return a mask over the scored tokens of each response. An encoder-decoder's may cover the others too."""
+    checked = []
+    for index, (mask, response) in enumerate(zip(masks, responses, strict=True)):
+        scored = len(response[UNSCORED:] if has_encoder else response)
+        length = scored if len(mask) == scored else len(response)
+        flags = read_mask(mask, length, f"response_masks[{index}]") if length else []
+        checked.append(response.new_tensor(flags)[length - scored :])
+    return checked
+
+
+def pad(rows: Sequence[Tensor], tokenizer: Any, policy: Model, side: str, multiple: int = 1) -> dict[str, Tensor]:
+    """Stack rows into `input_ids` and `attention_mask`. The mask comes from lengths, so padding may be EOS."""
+    width = -(-max(map(len, rows)) // multiple) * multiple
+    ids = pad_sequence([*rows, rows[0].new_zeros(width)], batch_first=True, padding_value=-1, padding_side=side)[:-1]
+    filler, size = tokenizer.pad_token_id, adapter_for(policy).vocabulary_size
+    if filler is None or (size is not None and filler >= size):  # a [PAD] that was added without an embedding
+        filler = tokenizer.eos_token_id or 0
+    return {"input_ids": ids.masked_fill(ids < 0, filler), "attention_mask": (ids >= 0).long()}
+
+
+def positions(attention_mask: Tensor, policy: Model) -> dict[str, Tensor]:
+    """Return the input under which left padding does not shift positions, as it does not in `generate`."""
+    if attention_mask[:, 0].all() or "position_ids" not in inspect.signature(base_of(policy).forward).parameters:
+        return {}
+    return {"position_ids": (attention_mask.cumsum(dim=1) - 1).clamp(min=0)}
+
+
+def response_mask(attention_mask: Tensor, skipped: Sequence[int], masks: Sequence[Tensor] | None) -> Tensor:
+    """Mark with 1 the `[rows, width − 1]` positions that predict a token after each row's first `skipped` ones."""
+    counts = attention_mask.cumsum(dim=1)
+    mask = (attention_mask * (counts > counts.new_tensor(skipped)[:, None]))[:, 1:]
+    return mask if masks is None else mask.masked_scatter(mask.bool(), torch.cat(list(masks)).to(mask))
+
+
+def _setting(name: str, policy: Model, keywords: Mapping[str, Any]) -> Any:
+    """Return what `generate` will use: a keyword, or else the given generation config's, or else the model's."""
+    configs = (keywords.get("generation_config"), policy.generation_config)
+    found = (getattr(config, name, None) for config in configs)
+    return keywords.get(name, next((value for value in found if value is not None), None))
+
+
+def warn_of_inherited_sampling(policy: Model, keywords: Mapping[str, Any]) -> None:
+    inherited = {
+        name: value
+        for name, neutral in NEUTRAL_SAMPLING.items()
+        if name not in keywords and getattr(keywords.get("generation_config"), name, None) is None
+        if (value := _setting(name, policy, keywords)) not in (None, neutral)
+    }
+    if inherited and _setting("do_sample", policy, keywords):
+        advice = ", ".join(f"{name}={NEUTRAL_SAMPLING[name]}" for name in inherited)
+        warnings.warn(
+            f"The model's generation config samples with {inherited}, and `step` scores the plain distribution. "
+            f"That biases training and can turn the KL negative. Pass {advice} to `generate`.",
+            stacklevel=3,
+        )
+
+
+@torch.no_grad()
+def sample(policy: Model, inputs: Mapping[str, Tensor], keywords: Mapping[str, Any]) -> Any:
+    with ppo_mode(policy), fp32_logits(policy):
+        return policy.generate(**{**inputs, **keywords})
+
+
+def without_end_padding(row: Tensor, start: int, policy: Model, tokenizer: Any, keywords: Mapping[str, Any]) -> Tensor:
+    """Cut a row after its first EOS from `start` on. A chat prompt holds EOS tokens of its own."""
+    stops = _setting("eos_token_id", policy, keywords)
+    ends = {tokenizer.eos_token_id, *(stops if isinstance(stops, list | tuple) else [stops])}
+    tokens = row.tolist()
+    length = next((index + 1 for index in range(start, len(tokens)) if tokens[index] in ends), len(tokens))
+    filler = _setting("pad_token_id", policy, keywords)
+    if filler not in ends and (keywords.get("stopping_criteria") or _setting("stop_strings", policy, keywords)):
+        while length > start + 1 and tokens[length - 1] == filler:
+            length -= 1
+    return row[:length]

@@ -1,0 +1,537 @@
+"""The classic trainer. Its methods have TRL 0.11's signatures, since subclasses override them."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+from accelerate.utils.memory import clear_device_cache
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import BatchEncoding, set_seed
+
+from ..algorithm.advantages import at_last_token, generalized_advantages
+from ..algorithm.kl import adapt_kl_coef, estimate_kl
+from ..algorithm.losses import policy_loss, probability_ratio, value_loss
+from ..algorithm.statistics import WHITENING_EPSILON, Moments, whiten
+from ..distributed.ranks import Ranks
+from ..forward.logits import fp32_logits
+from ..forward.modes import ppo_mode
+from ..modeling.precision import should_widen, widened
+from ..models.value_head import PreTrainedModelWrapper
+from ..saving.cards import CardFacts
+from ..saving.provenance import git_state
+from . import sequences, statistics
+from .assembly import check_parts, make_accelerator, make_trainable
+from .config import PPOConfig
+from .core import logprobs_from_logits
+from .models import create_reference_model
+from .saving import Publishable
+from .statistics import masked_mean, masked_variance
+
+KEPT_COLUMNS = ("input_ids", "attention_mask", "label", "query", "response")
+EARLY_STOP_MARGIN = 1.5  # times target_kl, as in Spinning Up
+
+
+@dataclass
+class KLController:
+    """Holds the KL coefficient, and steers it towards a `target` KL if there is one."""
+
+    value: float
+    target: float | None
+    horizon: float
+
+    def update(self, current: float, n_steps: int) -> None:
+        if self.target is not None:
+            self.value = adapt_kl_coef(self.value, current, self.target, n_steps, self.horizon)
+
+
+class PPOTrainer(Publishable):
+    """PPO for a script that runs its own loop: `generate`, score the responses, `step`, `log_stats`.
+
+    Args:
+        config: The settings.
+        model: The policy with its value head.
+        ref_model: The reference. Default: a frozen copy of `model`. For an adapter it is always the base model.
+        tokenizer: The policy's.
+        dataset: What `dataloader` draws whole batches from.
+        optimizer: Default: Adam at `config.learning_rate`.
+        data_collator: Makes a batch of `dataloader` from a list of rows.
+        num_shared_layers: How many layers are frozen, and shared with the default reference.
+        lr_scheduler: Advanced once in each `step`.
+        training_data_collator: Pads the episodes of a step, given a list of `input_ids` and `attention_mask` dicts.
+    """
+
+    def __init__(
+        self,
+        config: PPOConfig,
+        model: PreTrainedModelWrapper,
+        ref_model: PreTrainedModelWrapper | None = None,
+        tokenizer: Any = None,
+        dataset: Any = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        data_collator: Callable | None = None,
+        num_shared_layers: int | None = None,
+        lr_scheduler: Any = None,
+        training_data_collator: Callable | None = None,
+    ) -> None:
+        # No super().__init__(): a subclass may also inherit from transformers.Trainer, which must stay unbuilt.
+        check_parts(config, model, ref_model, tokenizer, dataset, num_shared_layers)
+        set_seed(config.seed)
+        self.config, self.tokenizer, self.dataset = config, tokenizer, dataset
+        self.processing_class = tokenizer  # where transformers.Trainer looks
+        self.accelerator = make_accelerator(config, model)
+        self.current_device, self.current_step = self.accelerator.device, 0
+        self._ranks, self._value_head_model, self._policy = Ranks.current(), model, model.pretrained_model
+        self.is_distributed = self._ranks.size > 1
+        self.is_encoder_decoder, self.is_peft_model = bool(config.is_encoder_decoder), model.is_peft_model
+        self.kl_ctl = KLController(config.init_kl_coef, config.target if config.adap_kl_ctrl else None, config.horizon)
+        self.running, self.highest_reward, self.compare_step = Moments(), -math.inf, 0
+        self.data_collator = training_data_collator or self._pad_episodes
+
+        if ref_model is None and not self.is_peft_model:
+            ref_model = create_reference_model(model, num_shared_layers)
+        make_trainable(model, config)
+        if optimizer is None:
+            optimizer = torch.optim.Adam([w for w in model.parameters() if w.requires_grad], config.learning_rate)
+        dataloader = None if dataset is None else self.prepare_dataloader(dataset, data_collator)
+        parts = self.accelerator.prepare(model, optimizer, dataloader, lr_scheduler)
+        self.model, self.optimizer, self.dataloader, self.lr_scheduler = parts
+        self.ref_model: Any = ref_model and self.accelerator.prepare_model(ref_model, evaluation_mode=True)
+        self._git = git_state()
+        statistics.open_trackers(self.accelerator, config)
+
+    def prepare_dataloader(self, dataset: Any, data_collator: Callable | None = None) -> DataLoader:
+        """Return a loader of shuffled, whole batches of `dataset`, each made by `data_collator`."""
+        size, is_stream = self.config.batch_size, isinstance(dataset, IterableDataset)
+        if self.config.remove_unused_columns and isinstance(dataset, datasets.Dataset):
+            dataset = dataset.remove_columns([name for name in dataset.column_names if name not in KEPT_COLUMNS])
+            if not dataset.column_names:
+                raise ValueError(f"The dataset has none of {KEPT_COLUMNS}. Set remove_unused_columns=False.")
+        if not is_stream and len(dataset) < size * self._ranks.size:
+            warnings.warn(f"{len(dataset)} rows fill no batch of `dataloader`. Lower batch_size.", stacklevel=3)
+        return DataLoader(dataset, size, shuffle=not is_stream, collate_fn=data_collator, drop_last=True)
+
+    def generate(
+        self,
+        query_tensor: Tensor | Sequence[Tensor],
+        length_sampler: Callable[[], int] | None = None,
+        batch_size: int = 4,
+        return_prompt: bool = True,
+        generate_ref_response: bool = False,
+        **generation_kwargs: Any,
+    ) -> Any:
+        """Sample responses with the model's `generate`.
+
+        Args:
+            query_tensor: The token ids of one prompt, or a list of such tensors.
+            length_sampler: Gives `max_new_tokens`, once for each batch.
+            batch_size: Prompts in one call of the model's `generate`.
+            return_prompt: Whether a result begins with its prompt. An encoder-decoder's begins with its start token.
+            generate_ref_response: Whether to return a pair: the policy's results, and the reference's.
+            generation_kwargs: For the model's `generate`. A list also takes `pad_to_multiple_of`, and
+                `remove_padding=False`, which keeps what follows EOS.
+
+        Returns:
+            A `[1, tokens]` tensor for one prompt, and a list of flat tensors for a list.
+        """
+        sequences.warn_of_inherited_sampling(self._policy, generation_kwargs)
+        if isinstance(query_tensor, Tensor) and length_sampler is not None:
+            generation_kwargs["max_new_tokens"], length_sampler = length_sampler(), None
+        options = (query_tensor, length_sampler, batch_size, return_prompt)
+        responses = self._generate(self._policy, *options, **generation_kwargs)
+        if not generate_ref_response:
+            return responses
+        with self._reference() as reference:
+            ref_policy = getattr(reference, "module", reference).pretrained_model
+            return responses, self._generate(ref_policy, *options, **generation_kwargs)
+
+    def _generate(
+        self,
+        policy: Any,
+        queries: Any,
+        length_sampler: Callable[[], int] | None,
+        batch_size: int,
+        return_prompt: bool,
+        pad_to_multiple_of: int | None = None,
+        remove_padding: bool = True,
+        **keywords: Any,
+    ) -> Any:
+        is_one, side = isinstance(queries, Tensor), "right" if self.is_encoder_decoder else "left"
+        if keywords.get("return_dict_in_generate") and not (is_one and return_prompt):
+            raise ValueError("return_dict_in_generate needs one prompt, and return_prompt=True.")
+        queries = sequences.checked_ids([queries] if is_one else queries, "query_tensor", policy, self.current_device)
+        responses = []
+        for first in range(0, len(queries), batch_size):
+            batch = queries[first : first + batch_size]
+            if length_sampler is not None:
+                keywords["max_new_tokens"] = length_sampler()
+            inputs = sequences.pad(batch, self.tokenizer, policy, side, pad_to_multiple_of or 1)
+            with self.accelerator.autocast():
+                rows = sequences.sample(policy, inputs, keywords)
+            start = 1 if self.is_encoder_decoder else inputs["input_ids"].shape[1]
+            if is_one:
+                return rows if return_prompt or self.is_encoder_decoder else rows[:, start:]
+            for query, samples in zip(batch, rows.chunk(len(batch)), strict=True):
+                kept = 1 if self.is_encoder_decoder else len(query) if return_prompt else 0
+                for row in samples:
+                    if remove_padding:
+                        row = sequences.without_end_padding(row, start, policy, self.tokenizer, keywords)
+                    responses.append(row[start - kept :])
+        return responses
+
+    @contextmanager
+    def _reference(self) -> Iterator[Any]:
+        """Yield the value-head model that, within the block, is the reference."""
+        if self.is_peft_model:
+            with self._policy.disable_adapter():
+                yield self.model
+        else:
+            with widened(self.ref_model) if should_widen(self.ref_model, self._policy) else nullcontext():
+                yield self.ref_model
+
+    def step(
+        self,
+        queries: Sequence[Tensor],
+        responses: Sequence[Tensor],
+        scores: Sequence[Tensor],
+        response_masks: Sequence[Tensor] | None = None,
+    ) -> dict[str, Any]:
+        """Run one PPO update on `config.batch_size` episodes. All processes must call it.
+
+        Args:
+            queries: The token ids of each prompt.
+            responses: The token ids of each response, without its prompt.
+            scores: One number for each response.
+            response_masks: For each response, 0 at the tokens that get no loss and no KL penalty.
+
+        Returns:
+            The `objective/`, `ppo/`, `tokens/` and `time/` statistics, as floats and NumPy arrays.
+        """
+        config, device, timing = self.config, self.current_device, dict[str, float]()
+        with self._ranks.together():
+            given = {"queries": queries, "responses": responses, "scores": scores, "response_masks": response_masks}
+            for name, rows in given.items():
+                if rows is not None and len(rows) != config.batch_size:
+                    raise ValueError(f"step got {len(rows)} {name}. Pass config.batch_size={config.batch_size}.")
+            queries = sequences.checked_ids(queries, "queries", self._policy, device)
+            responses = sequences.checked_ids(responses, "responses", self._policy, device)
+            raw_scores = sequences.checked_scores(scores, device)
+            if response_masks is not None:
+                response_masks = sequences.checked_masks(response_masks, responses, self.is_encoder_decoder)
+        scaled = self._scale_scores(raw_scores)
+        self._push_if_best(scaled)
+        is_full = config.kl_penalty == "full"
+
+        with _timed(timing, "total"):
+            with _timed(timing, "forward_pass"), torch.no_grad():
+                inputs = self.prepare_model_inputs(queries, responses)
+                with self._scoring(self.model):
+                    logprobs, logits, values, masks = self.batched_forward_pass(
+                        self.model, queries, responses, inputs, return_logits=is_full, response_masks=response_masks
+                    )
+                with self._reference() as reference, self._scoring(reference):
+                    ref_logprobs, ref_logits, _, _ = self.batched_forward_pass(
+                        reference, queries, responses, inputs, return_logits=is_full
+                    )
+            with _timed(timing, "compute_rewards"), torch.no_grad():
+                ours = logprobs_from_logits(logits, None, gather=False) if is_full else logprobs
+                theirs = logprobs_from_logits(ref_logits, None, gather=False) if is_full else ref_logprobs
+                rewards, penalties, kls = self.compute_rewards(scaled, ours, theirs, masks)
+                del logits, ref_logits, ours, theirs
+            with _timed(timing, "compute_advantages"), torch.no_grad():
+                values, advantages, returns = self.compute_advantages(values, rewards, masks)
+            with _timed(timing, "optimize_step"):
+                old = (logprobs.float(), values.float(), masks, advantages, returns)
+                train_stats = statistics.over_minibatches(self._optimize(queries, responses, inputs, old))
+            with _timed(timing, "calc_stats"):
+                data = {"scores": scaled, "logprobs": logprobs, "ref_logprobs": ref_logprobs, "masks": masks}
+                data |= {"non_score_reward": penalties, "kls": kls}
+                stats = self.record_step_stats(
+                    kl_coef=self.kl_ctl.value, train_stats=train_stats, queries=queries, responses=responses, **data
+                )
+                stats = statistics.over_processes(stats, self._ranks)
+        stats["ppo/learning_rate"] = self.optimizer.param_groups[0]["lr"]
+        self.kl_ctl.update(stats["objective/kl"], config.batch_size * self._ranks.size)
+        if self.lr_scheduler is not None:
+            self.lr_scheduler.step()
+        if config.optimize_device_cache:
+            clear_device_cache(garbage_collection=True)
+        return stats | timing
+
+    def _scale_scores(self, scores: Tensor) -> Tensor:
+        config = self.config
+        if config.use_score_scaling:
+            self.running = self.running.merge(Moments.of(scores, self._ranks.sum))
+            shift = self.running.mean if config.use_score_norm else 0.0
+            scores = (scores - shift) / (math.sqrt(self.running.variance) or 1.0)
+        return scores if config.score_clip is None else scores.clamp(-config.score_clip, config.score_clip)
+
+    def _push_if_best(self, scores: Tensor) -> None:
+        if self.config.push_to_hub_if_best_kwargs and self.compare_step % self.config.compare_steps == 0:
+            mean = Moments.of(scores, self._ranks.sum).mean
+            with self._ranks.together():
+                if mean > self.highest_reward:
+                    self.push_to_hub(**self.config.push_to_hub_if_best_kwargs)
+                    self.highest_reward = mean
+        self.compare_step += 1
+
+    @contextmanager
+    def _scoring(self, model: Any) -> Iterator[None]:
+        """Run a model without dropout and with fp32 logits, also under a subclass's `batched_forward_pass`."""
+        with ppo_mode(model), ExitStack() as stack:
+            with self.accelerator.autocast():  # only for the head to see: the backward pass must run outside it
+                stack.enter_context(fp32_logits(getattr(model, "module", model).pretrained_model))
+            yield
+
+    def _optimize(
+        self, queries: Sequence[Tensor], responses: Sequence[Tensor], inputs: Mapping[str, Any], old: Sequence[Tensor]
+    ) -> list[dict[str, Tensor]]:
+        """Train for `ppo_epochs`, and return the statistics of each minibatch."""
+        config, stats = self.config, []
+        for _ in range(config.ppo_epochs):
+            # NumPy's global generator, so that a seed gives TRL's minibatches
+            for rows in torch.from_numpy(np.random.permutation(len(queries))).split(config.mini_batch_size):
+                asked, answered = [queries[row] for row in rows], [responses[row] for row in rows]
+                old_logprobs, values, *targets = (tensor[rows] for tensor in old)
+                with self.accelerator.accumulate(self.model), self._scoring(self.model):
+                    minibatch = {name: tensor[rows] for name, tensor in inputs.items()}
+                    new = self.batched_forward_pass(self.model, asked, answered, minibatch, return_logits=True)[:3]
+                    stats.append(self.train_minibatch(old_logprobs, values, *new, *targets))
+                    del new  # the logits would last through the next pass
+            if config.early_stopping:
+                kl = self._ranks.sum(stats[-1]["policy/policykl"]) / self._ranks.size
+                if kl > EARLY_STOP_MARGIN * config.target_kl:
+                    break
+        return stats
+
+    def _pad_episodes(self, rows: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        side = "right" if self.is_encoder_decoder else self.tokenizer.padding_side
+        return sequences.pad([row["input_ids"] for row in rows], self.tokenizer, self._policy, side)
+
+    def prepare_model_inputs(self, queries: Sequence[Tensor], responses: Sequence[Tensor]) -> BatchEncoding:
+        """Pad `queries` and their `responses` into the keywords of one pass, on `current_device`."""
+
+        def collate(rows: Sequence[Tensor]) -> dict[str, Tensor]:
+            batch = self.data_collator([{"input_ids": row, "attention_mask": torch.ones_like(row)} for row in rows])
+            return {name: tensor.to(self.current_device) for name, tensor in batch.items() if name != "labels"}
+
+        if self.is_encoder_decoder:
+            decoder = collate(responses)
+            inputs = collate(queries) | {f"decoder_{name}": decoder[name] for name in ("input_ids", "attention_mask")}
+        else:
+            inputs = collate([torch.cat(pair) for pair in zip(queries, responses, strict=True)])
+            inputs = sequences.positions(inputs["attention_mask"], self._policy) | inputs
+        return BatchEncoding(inputs)
+
+    def batched_forward_pass(
+        self,
+        model: Any,
+        queries: Sequence[Tensor],
+        responses: Sequence[Tensor],
+        model_inputs: Mapping[str, Tensor],
+        return_logits: bool = False,
+        response_masks: Sequence[Tensor] | None = None,
+    ) -> tuple[Tensor, Any, Tensor, Tensor]:
+        """Run a model on episodes, `mini_batch_size` at a time.
+
+        Args:
+            model: The policy or the reference, with its value head.
+            queries: The token ids of each prompt.
+            responses: The token ids of each response.
+            model_inputs: What `prepare_model_inputs` made of them.
+            return_logits: Whether to keep the logits.
+            response_masks: For each response, 0 at the scored tokens to leave out.
+
+        Returns:
+            Log-probabilities, logits or None, values, and a mask that is 1 at the responses. Each begins
+            `[episodes, width − 1]`, and position `t` is about the token at `t + 1`.
+        """
+        prefix, size = "decoder_" if self.is_encoder_decoder else "", self.config.mini_batch_size
+        logprobs, kept_logits, values = [], [], []
+        for first in range(0, len(queries), size):
+            inputs = {name: tensor[first : first + size] for name, tensor in model_inputs.items()}
+            with ppo_mode(model) if model.training else nullcontext():
+                logits, _, predicted = model(**inputs, use_cache=False)
+            ids, logits = inputs[f"{prefix}input_ids"], logits[:, :-1].to(self.current_device)
+            logprobs.append(logprobs_from_logits(logits, ids[:, 1:]))
+            values.append(predicted[:, :-1].to(self.current_device))
+            kept_logits += [logits] if return_logits else []
+        skipped = [sequences.UNSCORED if self.is_encoder_decoder else len(query) for query in queries]
+        mask = sequences.response_mask(model_inputs[f"{prefix}attention_mask"], skipped, response_masks)
+        all_logits = torch.cat(kept_logits) if len(kept_logits) > 1 else logits if return_logits else None
+        return torch.cat(logprobs), all_logits, torch.cat(values), mask
+
+    def compute_rewards(
+        self, scores: Tensor, logprobs: Tensor, ref_logprobs: Tensor, masks: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Give each token its KL penalty, and each episode's last unmasked token its score too.
+
+        Args:
+            scores: `[episodes]`, scaled and clipped.
+            logprobs: `[episodes, tokens]`. Under `kl_penalty="full"` they have a third axis, the vocabulary.
+            ref_logprobs: The reference's.
+            masks: `[episodes, tokens]`, 1 where a position counts.
+
+        Returns:
+            The rewards, their penalties alone, and the KL, each `[episodes, tokens]`.
+        """
+        kls = torch.stack([self._kl_penalty(*pair) for pair in zip(logprobs, ref_logprobs, strict=True)])
+        penalties = -self.kl_ctl.value * kls
+        return penalties + at_last_token(scores, masks.bool()), penalties, kls
+
+    def _kl_penalty(self, logprob: Tensor, ref_logprob: Tensor) -> Tensor:
+        kind = self.config.kl_penalty
+        kl = estimate_kl(logprob, ref_logprob, "k2" if kind == "mse" else "k1")
+        return (logprob.exp() * kl).sum(dim=-1) if kind == "full" else kl.abs() if kind == "abs" else kl
+
+    def compute_advantages(self, values: Tensor, rewards: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Estimate advantages with GAE. A masked position is a step of its own, with no value and no reward.
+
+        Args:
+            values: `[episodes, tokens]`, the critic's.
+            rewards: From `compute_rewards`.
+            mask: 1 where a position counts.
+
+        Returns:
+            The masked values, the whitened advantages, and the returns.
+        """
+        counts = mask.bool()
+        values, rewards = torch.where(counts, values, 0), torch.where(counts, rewards, 0)
+        if self.config.whiten_rewards:  # as in TRL, this shifts the masked positions too, and returns include them
+            moments = Moments.of(rewards[counts])
+            rewards = (rewards - moments.mean) * (moments.variance + WHITENING_EPSILON) ** -0.5 + moments.mean
+        everywhere = torch.ones_like(counts)
+        advantages = generalized_advantages(rewards, values, everywhere, self.config.gamma, self.config.lam)
+        return values, whiten(advantages, counts), advantages + values
+
+    def train_minibatch(
+        self,
+        old_logprobs: Tensor,
+        values: Tensor,
+        logprobs: Tensor,
+        logits: Tensor,
+        vpreds: Tensor,
+        mask: Tensor,
+        advantages: Tensor,
+        returns: Tensor,
+    ) -> dict[str, Tensor]:
+        """Backpropagate `loss`, whose arguments and statistics these are, and step once enough has accumulated."""
+        *losses, stats = self.loss(old_logprobs, values, logits, vpreds, logprobs, mask, advantages, returns)
+        self.accelerator.backward(sum(losses))
+        if self.accelerator.sync_gradients and self.config.max_grad_norm is not None:
+            self.accelerator.clip_grad_norm_(self.model.parameters(), self.config.max_grad_norm)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return stats
+
+    def loss(
+        self,
+        old_logprobs: Tensor,
+        values: Tensor,
+        logits: Tensor,
+        vpreds: Tensor,
+        logprobs: Tensor,
+        mask: Tensor,
+        advantages: Tensor,
+        returns: Tensor,
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """Compute the clipped losses of one minibatch. Tensors begin `[episodes, tokens]`.
+
+        Args:
+            old_logprobs: The policy's before the update.
+            values: The critic's before the update.
+            logits: The policy's now.
+            vpreds: The values now.
+            logprobs: The policy's now.
+            mask: 1 where a position counts.
+            advantages: From `compute_advantages`.
+            returns: The critic's targets.
+
+        Returns:
+            The policy loss, the value loss times `vf_coef`, and statistics, which `step` reports under `ppo/`.
+        """
+        config, ratio = self.config, probability_ratio(logprobs, old_logprobs)
+        policy_terms, policy_clipped = policy_loss(ratio, advantages, config.cliprange, config.cliprange)
+        value_terms, value_clipped = value_loss(vpreds, values, returns, config.cliprange_value)
+        policy, value = masked_mean(policy_terms, mask), masked_mean(value_terms, mask)
+        if (mean_ratio := masked_mean(ratio, mask).item()) > config.ratio_threshold:
+            warnings.warn(
+                f"A minibatch gives no gradient: its mean ratio, {mean_ratio:.2f}, is above ratio_threshold. "
+                "If this goes on, lower the learning rate.",
+                stacklevel=1,
+            )
+            policy, value = policy * 0, value * 0
+        with torch.no_grad():
+            per_token = {
+                "policy/approxkl": estimate_kl(old_logprobs, logprobs, "k2"),
+                "policy/policykl": estimate_kl(old_logprobs, logprobs, "k1"),
+                "policy/clipfrac": policy_clipped,
+                "policy/advantages_mean": advantages,
+                "returns/mean": returns,
+                "val/vpred": vpreds,
+                "val/error": (vpreds - returns).square(),
+                "val/clipfrac": value_clipped,
+                "val/mean": values,
+            }
+            entropies = torch.special.entr(logits[mask.bool()].float().softmax(dim=-1))
+            stats = {name: masked_mean(tensor, mask) for name, tensor in per_token.items()} | {
+                "loss/policy": policy.detach(),
+                "loss/value": value.detach(),
+                "loss/total": policy + config.vf_coef * value,
+                "policy/entropy": entropies.sum() / max(len(entropies), 1),
+                "policy/advantages": advantages,
+                "policy/ratio": ratio.detach(),
+                "returns/var": masked_variance(returns, mask),
+                "val/var": masked_variance(values, mask),
+            }
+        return policy, config.vf_coef * value, stats
+
+    def record_step_stats(self, kl_coef: float, **data: Any) -> dict[str, Any]:
+        """Return this process's statistics, given the step's `kl_coef` and its tensors by name."""
+        return statistics.of_step(kl_coef, data)
+
+    def log_stats(
+        self,
+        stats: Mapping[str, Any],
+        batch: Mapping[str, Any],
+        rewards: Sequence[Tensor],
+        columns_to_log: Sequence[str] = ("query", "response"),
+    ) -> None:
+        """Send a step's statistics to the tracker of `log_with`. All processes must call it.
+
+        Args:
+            stats: What `step` returned, and any numbers of your own.
+            batch: The episodes, by column.
+            rewards: One number for each episode.
+            columns_to_log: The columns of `batch` that W&B shows in a table.
+        """
+        columns = list(columns_to_log) if self.config.log_with == "wandb" else []
+        if missing := [name for name in columns if name not in batch]:
+            raise ValueError(f"The batch has no {missing} to log. Add them, or change columns_to_log.")
+        self.current_step += 1
+        scores = sequences.checked_scores(rewards, torch.device("cpu"))
+        statistics.log(self.accelerator, stats, {name: batch[name] for name in columns}, scores, self.current_step)
+
+    def _export_parts(self) -> tuple[Any, Any, CardFacts]:
+        # Texts are left out, since they may be local paths.
+        numbers = {name: value for name, value in vars(self.config).items() if isinstance(value, int | float)}
+        facts = CardFacts(hyperparameters=numbers | {"kl_penalty": self.config.kl_penalty}, git=self._git)
+        return self._value_head_model, self.tokenizer, facts
+
+    def _save_pretrained(self, save_directory: str) -> None:
+        """Do as `save_pretrained`. Many scripts call it by this name."""
+        Publishable.save_pretrained(self, save_directory)
+
+
+@contextmanager
+def _timed(timing: dict[str, float], phase: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    timing[f"time/ppo/{phase}"] = time.perf_counter() - start
