@@ -1,9 +1,7 @@
 """The value-head models as classic scripts expect them, and their frozen references."""
 
 import re
-from typing import Any, Self
-
-from transformers import BitsAndBytesConfig
+from typing import Any
 
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import duplicate
@@ -22,15 +20,6 @@ class _Classic(Publishable, value_head.PreTrainedModelWrapper):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.pretrained_model, name) if name in PASSED_ON else super().__getattr__(name)
-
-    @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, peft_config: Any = None, **kwargs: Any) -> Self:
-        """Do as `PreTrainedModelWrapper.from_pretrained`, and take `load_in_8bit` and `load_in_4bit` as well."""
-        if bits := {name: True for name in ("load_in_8bit", "load_in_4bit") if kwargs.pop(name, False)}:
-            if kwargs.get("quantization_config") is not None:
-                raise ValueError(f"quantization_config already says how to quantize. Remove {', '.join(bits)}.")
-            kwargs["quantization_config"] = BitsAndBytesConfig(**bits)
-        return super().from_pretrained(pretrained_model_name_or_path, peft_config, **kwargs)
 
     def _export_parts(self) -> tuple[Any, Any, CardFacts]:
         return self, None, CardFacts()
