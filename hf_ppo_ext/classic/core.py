@@ -7,16 +7,11 @@ from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
 from ..forward.modes import ppo_mode
 
-__all__ = ["LengthSampler", "logprobs_from_logits", "respond_to_batch", "set_seed"]
+__all__ = ["LengthSampler", "logprobs_from_logits", "masked_mean", "masked_var", "respond_to_batch", "set_seed"]
 
 
 class LengthSampler:
-    """Draws a length at each call, with NumPy's global generator.
-
-    Args:
-        min_value: The shortest length.
-        max_value: One more than the longest.
-    """
+    """Draws a length at each call, from `min_value` up to but not including `max_value`, with NumPy's generator."""
 
     def __init__(self, min_value: int, max_value: int) -> None:
         if min_value >= max_value:
@@ -37,6 +32,16 @@ def logprobs_from_logits(logits: Tensor, labels: Tensor | None, gather: bool = T
     """
     logprobs = logits.log_softmax(dim=-1, dtype=torch.float32)
     return logprobs.take_along_dim(labels[..., None], dim=-1)[..., 0] if gather and labels is not None else logprobs
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """Average the `values` that `mask` keeps. If it keeps none, return a 0 that still has a gradient."""
+    return torch.where(mask.bool(), values, 0).sum() / mask.sum().clamp(min=1)
+
+
+def masked_var(values: Tensor, mask: Tensor) -> Tensor:
+    """Return the unbiased variance of the `values` that `mask` keeps, or 0 for fewer than two."""
+    return masked_mean((values - masked_mean(values, mask)).square(), mask) * mask.sum() / (mask.sum() - 1).clamp(min=1)
 
 
 @torch.no_grad()

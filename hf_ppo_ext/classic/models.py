@@ -1,15 +1,105 @@
-"""The value-head models as classic scripts expect them, and their frozen references."""
+"""The value-head models as classic scripts expect them, their frozen references, and how they are saved."""
 
+import os
 import re
+import tempfile
+from pathlib import Path
 from typing import Any
 
+from safetensors.torch import save_file
+
+from ..distributed.ranks import Ranks
+from ..distributed.tensors import whole_state
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import duplicate
+from ..modeling.critics import HEAD_FILE
 from ..models import value_head
 from ..saving.cards import CardFacts
-from .saving import Publishable
+from ..saving.exports import CRITIC_FOLDER, Exporter
+from ..saving.folders import replacing_model
+from ..saving.hub import HubRepos
+from ..saving.weights import TENSORS_FILE
 
 PASSED_ON = ("gradient_checkpointing_enable", "gradient_checkpointing_disable", "enable_input_require_grads")
+
+
+class Publishable:
+    """Saves and pushes a value-head model. The first process writes, and waits for no other, as scripts expect."""
+
+    def _export_parts(self) -> tuple[Any, Any, CardFacts]:
+        """Return the value-head model, a tokenizer or None, and what the cards say."""
+        return self, None, CardFacts()
+
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike,
+        max_shard_size: str = "50GB",
+        *,
+        save_value_model: bool = False,
+        safe_serialization: bool = True,
+        push_to_hub: bool = False,
+        repo_id: str | None = None,
+        **push_kwargs: Any,
+    ) -> Any:
+        """Write the language model or its adapter, the value head, a card, and a trainer's tokenizer.
+
+        Args:
+            save_directory: The folder.
+            max_shard_size: The largest weights file.
+            save_value_model: Whether to add the critic as a model of its own, in `_value_model/`.
+            safe_serialization: Must be True.
+            push_to_hub: Whether to push as well, and return the commit.
+            repo_id: Where to push. Default: the folder's name.
+            push_kwargs: For `push_to_hub`.
+        """
+        if not safe_serialization:
+            raise ValueError("Weights are always safetensors. Remove safe_serialization=False.")
+        if not push_to_hub and (unused := [*push_kwargs, *(["repo_id"] if repo_id else [])]):
+            raise TypeError(f"save_pretrained has no use for {unused}. Remove them, or set push_to_hub=True.")
+        if Ranks.current().writes:
+            self._export(Path(save_directory), save_value_model, max_shard_size)
+        name = repo_id or Path(save_directory).absolute().name
+        return self.push_to_hub(name, save_value_model=save_value_model, **push_kwargs) if push_to_hub else None
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        commit_message: str = "Upload model",
+        private: bool | None = None,
+        token: str | None = None,
+        revision: str | None = None,
+        *,
+        branch: str | None = None,
+        save_value_model: bool = False,
+    ) -> Any:
+        """Publish what `save_pretrained` writes, and return the commit on the first process.
+
+        Args:
+            repo_id: The repo.
+            commit_message: The commit's message.
+            private: Whether a new repo is private.
+            token: A Hub token with write access. Default: the stored one.
+            revision, branch: Two names for the branch.
+            save_value_model: Whether to publish the critic too, in `{repo_id}-value-model`.
+        """
+        if not Ranks.current().writes:
+            return None
+        repos = HubRepos.open(repo_id, save_value_model, token=token, private=private, revision=revision or branch)
+        with tempfile.TemporaryDirectory() as folder:
+            self._export(Path(folder), save_value_model, "50GB", repos)
+            return repos.upload_export(Path(folder), commit_message)
+
+    def _export(self, folder: Path, with_critic: bool, max_shard_size: str, repos: HubRepos | None = None) -> None:
+        model, tokenizer, facts = self._export_parts()
+        exporter = Exporter(model.pretrained_model, model.v_head, tokenizer, Ranks(), with_critic, max_shard_size)
+        exporter.refuse_own_base(repos.policy if repos else folder)
+        if repos is not None:
+            facts.policy_repo, facts.critic_repo, facts.revision = repos.policy, repos.critic, repos.revision
+        with replacing_model(folder, exporter.ranks) as staging:
+            exporter.write(staging, facts)
+            save_file(whole_state(model.v_head.state_dict(prefix="v_head.")), staging / HEAD_FILE)
+        if not with_critic:  # `from_pretrained` would prefer this head, of an earlier save
+            (folder / CRITIC_FOLDER / TENSORS_FILE).unlink(missing_ok=True)
 
 
 class _Classic(Publishable, value_head.PreTrainedModelWrapper):
@@ -20,9 +110,6 @@ class _Classic(Publishable, value_head.PreTrainedModelWrapper):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.pretrained_model, name) if name in PASSED_ON else super().__getattr__(name)
-
-    def _export_parts(self) -> tuple[Any, Any, CardFacts]:
-        return self, None, CardFacts()
 
 
 class AutoModelForCausalLMWithValueHead(_Classic, value_head.AutoModelForCausalLMWithValueHead):

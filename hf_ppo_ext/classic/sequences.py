@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,23 +24,29 @@ def checked_ids(rows: Sequence[Any], name: str, policy: Model, device: torch.dev
     return [torch.tensor(token_ids(row, size, f"{name}[{index}]"), device=device) for index, row in enumerate(rows)]
 
 
-def checked_scores(scores: Sequence[Any], device: torch.device) -> Tensor:
-    numbers = [torch.as_tensor(score).detach() for score in scores]
+def checked_scores(scores: Sequence[Any]) -> Tensor:
+    numbers = [torch.as_tensor(score) for score in scores]
     for index, number in enumerate(numbers):
         if number.numel() != 1 or not number.isfinite():
             raise ValueError(f"scores[{index}] must be one finite number, but is {number.tolist()}.")
-    return torch.tensor([number.item() for number in numbers], dtype=torch.float32, device=device)
+    return torch.tensor([number.item() for number in numbers], dtype=torch.float32)
 
 
-def checked_masks(masks: Sequence[Any], responses: Sequence[Tensor], has_encoder: bool) -> list[Tensor]:
-    """Return a mask over the scored tokens of each response. An encoder-decoder's may cover the others too."""
-    checked = []
-    for index, (mask, response) in enumerate(zip(masks, responses, strict=True)):
-        scored = len(response[UNSCORED:] if has_encoder else response)
-        length = scored if len(mask) == scored else len(response)
+def checked_episodes(
+    policy: Model, device: torch.device, size: int, queries: Any, responses: Any, scores: Any, masks: Any
+) -> tuple[Any, ...]:
+    """Return the arguments of `step` on `device`. Masks then cover only the tokens that are scored."""
+    for name, rows in {"queries": queries, "responses": responses, "scores": scores, "response_masks": masks}.items():
+        if rows is not None and len(rows) != size:
+            raise ValueError(f"step got {len(rows)} {name}. Pass config.batch_size={size}.")
+    queries = checked_ids(queries, "queries", policy, device)
+    responses, kept = checked_ids(responses, "responses", policy, device), []
+    for index, mask in enumerate(() if masks is None else masks):
+        scored = len(responses[index][UNSCORED if adapter_for(policy).has_encoder else 0 :])
+        length = scored if len(mask) == scored else len(responses[index])
         flags = read_mask(mask, length, f"response_masks[{index}]") if length else []
-        checked.append(response.new_tensor(flags)[length - scored :])
-    return checked
+        kept.append(responses[index].new_tensor(flags)[length - scored :])
+    return queries, responses, list(checked_scores(scores).to(device)), kept or None
 
 
 def pad(rows: Sequence[Tensor], tokenizer: Any, policy: Model, side: str, multiple: int = 1) -> dict[str, Tensor]:
@@ -91,19 +97,49 @@ def warn_of_inherited_sampling(policy: Model, keywords: Mapping[str, Any]) -> No
 
 
 @torch.no_grad()
-def sample(policy: Model, inputs: Mapping[str, Tensor], keywords: Mapping[str, Any]) -> Any:
-    with ppo_mode(policy), fp32_logits(policy):
-        return policy.generate(**{**inputs, **keywords})
+def respond(
+    model: Any,
+    tokenizer: Any,
+    queries: Tensor | Sequence[Tensor],
+    device: torch.device,
+    length_sampler: Callable[[], int] | None = None,
+    batch_size: int = 4,
+    return_prompt: bool = True,
+    pad_to_multiple_of: int | None = None,
+    remove_padding: bool = True,
+    **keywords: Any,
+) -> Any:
+    """Do the work of the trainer's `generate` for one value-head model."""
+    policy, is_one, responses = model.pretrained_model, isinstance(queries, Tensor), []
+    has_encoder = adapter_for(policy).has_encoder
+    if keywords.get("return_dict_in_generate") and not (is_one and return_prompt):
+        raise ValueError("return_dict_in_generate needs one prompt, and return_prompt=True.")
+    prompts = checked_ids([queries] if isinstance(queries, Tensor) else queries, "query_tensor", policy, device)
+    for first in range(0, len(prompts), batch_size):
+        batch = prompts[first : first + batch_size]
+        if length_sampler is not None:
+            keywords["max_new_tokens"] = length_sampler()
+        inputs = pad(batch, tokenizer, policy, "right" if has_encoder else "left", pad_to_multiple_of or 1)
+        with ppo_mode(policy), fp32_logits(policy):
+            rows = model.generate(**inputs | keywords)
+        start = 1 if has_encoder else inputs["input_ids"].shape[1]
+        if is_one:
+            return rows if return_prompt or has_encoder else rows[:, start:]
+        for prompt, samples in zip(batch, rows.chunk(len(batch)), strict=True):
+            kept = 1 if has_encoder else len(prompt) if return_prompt else 0
+            for row in samples:
+                end = _end(row.tolist(), start, policy, tokenizer, keywords) if remove_padding else None
+                responses.append(row[start - kept : end])
+    return responses
 
 
-def without_end_padding(row: Tensor, start: int, policy: Model, tokenizer: Any, keywords: Mapping[str, Any]) -> Tensor:
-    """Cut a row after its first EOS from `start` on. A chat prompt holds EOS tokens of its own."""
+def _end(tokens: list[int], start: int, policy: Model, tokenizer: Any, keywords: Mapping[str, Any]) -> int:
+    """Return the length of a row up to its first EOS from `start` on. A chat prompt holds EOS tokens of its own."""
     stops = _setting("eos_token_id", policy, keywords)
     ends = {tokenizer.eos_token_id, *(stops if isinstance(stops, list | tuple) else [stops])}
-    tokens = row.tolist()
     length = next((index + 1 for index in range(start, len(tokens)) if tokens[index] in ends), len(tokens))
     filler = _setting("pad_token_id", policy, keywords)
     if filler not in ends and (keywords.get("stopping_criteria") or _setting("stop_strings", policy, keywords)):
         while length > start + 1 and tokens[length - 1] == filler:
             length -= 1
-    return row[:length]
+    return length

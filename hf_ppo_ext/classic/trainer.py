@@ -3,9 +3,8 @@
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import datasets
@@ -16,10 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import BatchEncoding, set_seed
 
-from ..algorithm.advantages import at_last_token, generalized_advantages
-from ..algorithm.kl import adapt_kl_coef, estimate_kl
-from ..algorithm.losses import policy_loss, probability_ratio, value_loss
-from ..algorithm.statistics import WHITENING_EPSILON, Moments, whiten
+from ..algorithm.statistics import Moments
 from ..distributed.ranks import Ranks
 from ..forward.logits import fp32_logits
 from ..forward.modes import ppo_mode
@@ -27,32 +23,18 @@ from ..modeling.precision import should_widen, widened
 from ..models.value_head import PreTrainedModelWrapper
 from ..saving.cards import CardFacts
 from ..saving.provenance import git_state
-from . import sequences, statistics
+from . import sequences, trackers
 from .assembly import check_parts, make_accelerator, make_trainable
 from .config import PPOConfig
 from .core import logprobs_from_logits
-from .models import create_reference_model
-from .saving import Publishable
-from .statistics import masked_mean, masked_variance
+from .models import Publishable, create_reference_model
+from .objective import KLController, Objective
 
 KEPT_COLUMNS = ("input_ids", "attention_mask", "label", "query", "response")
 EARLY_STOP_MARGIN = 1.5  # times target_kl, as in Spinning Up
 
 
-@dataclass
-class KLController:
-    """Holds the KL coefficient, and steers it towards a `target` KL if there is one."""
-
-    value: float
-    target: float | None
-    horizon: float
-
-    def update(self, current: float, n_steps: int) -> None:
-        if self.target is not None:
-            self.value = adapt_kl_coef(self.value, current, self.target, n_steps, self.horizon)
-
-
-class PPOTrainer(Publishable):
+class PPOTrainer(Objective, Publishable):
     """PPO for a script that runs its own loop: `generate`, score the responses, `step`, `log_stats`.
 
     Args:
@@ -64,7 +46,7 @@ class PPOTrainer(Publishable):
         optimizer: Default: Adam at `config.learning_rate`.
         data_collator: Makes a batch of `dataloader` from a list of rows.
         num_shared_layers: How many layers are frozen, and shared with the default reference.
-        lr_scheduler: Advanced once in each `step`.
+        lr_scheduler: Advanced after each `step`.
         training_data_collator: Pads the episodes of a step, given a list of `input_ids` and `attention_mask` dicts.
     """
 
@@ -88,7 +70,7 @@ class PPOTrainer(Publishable):
         self.processing_class = tokenizer  # where transformers.Trainer looks
         self.accelerator = make_accelerator(config, model)
         self.current_device, self.current_step = self.accelerator.device, 0
-        self._ranks, self._value_head_model, self._policy = Ranks.current(), model, model.pretrained_model
+        self._ranks, self._git, self._policy = Ranks.current(), git_state(), model.pretrained_model
         self.is_distributed = self._ranks.size > 1
         self.is_encoder_decoder, self.is_peft_model = bool(config.is_encoder_decoder), model.is_peft_model
         self.kl_ctl = KLController(config.init_kl_coef, config.target if config.adap_kl_ctrl else None, config.horizon)
@@ -104,8 +86,7 @@ class PPOTrainer(Publishable):
         parts = self.accelerator.prepare(model, optimizer, dataloader, lr_scheduler)
         self.model, self.optimizer, self.dataloader, self.lr_scheduler = parts
         self.ref_model: Any = ref_model and self.accelerator.prepare_model(ref_model, evaluation_mode=True)
-        self._git = git_state()
-        statistics.open_trackers(self.accelerator, config)
+        trackers.open_trackers(self.accelerator, config)
 
     def prepare_dataloader(self, dataset: Any, data_collator: Callable | None = None) -> DataLoader:
         """Return a loader of shuffled, whole batches of `dataset`, each made by `data_collator`."""
@@ -142,49 +123,19 @@ class PPOTrainer(Publishable):
             A `[1, tokens]` tensor for one prompt, and a list of flat tensors for a list.
         """
         sequences.warn_of_inherited_sampling(self._policy, generation_kwargs)
-        if isinstance(query_tensor, Tensor) and length_sampler is not None:
-            generation_kwargs["max_new_tokens"], length_sampler = length_sampler(), None
-        options = (query_tensor, length_sampler, batch_size, return_prompt)
-        responses = self._generate(self._policy, *options, **generation_kwargs)
+        options = {"length_sampler": length_sampler, "batch_size": batch_size, "return_prompt": return_prompt}
+        if isinstance(query_tensor, Tensor) and length_sampler is not None:  # one length for both models
+            options |= {"length_sampler": None}
+            generation_kwargs["max_new_tokens"] = length_sampler()
+        responses = self._generate_batched(self.model, query_tensor, **options, **generation_kwargs)
         if not generate_ref_response:
             return responses
         with self._reference() as reference:
-            ref_policy = getattr(reference, "module", reference).pretrained_model
-            return responses, self._generate(ref_policy, *options, **generation_kwargs)
+            return responses, self._generate_batched(reference, query_tensor, **options, **generation_kwargs)
 
-    def _generate(
-        self,
-        policy: Any,
-        queries: Any,
-        length_sampler: Callable[[], int] | None,
-        batch_size: int,
-        return_prompt: bool,
-        pad_to_multiple_of: int | None = None,
-        remove_padding: bool = True,
-        **keywords: Any,
-    ) -> Any:
-        is_one, side = isinstance(queries, Tensor), "right" if self.is_encoder_decoder else "left"
-        if keywords.get("return_dict_in_generate") and not (is_one and return_prompt):
-            raise ValueError("return_dict_in_generate needs one prompt, and return_prompt=True.")
-        queries = sequences.checked_ids([queries] if is_one else queries, "query_tensor", policy, self.current_device)
-        responses = []
-        for first in range(0, len(queries), batch_size):
-            batch = queries[first : first + batch_size]
-            if length_sampler is not None:
-                keywords["max_new_tokens"] = length_sampler()
-            inputs = sequences.pad(batch, self.tokenizer, policy, side, pad_to_multiple_of or 1)
-            with self.accelerator.autocast():
-                rows = sequences.sample(policy, inputs, keywords)
-            start = 1 if self.is_encoder_decoder else inputs["input_ids"].shape[1]
-            if is_one:
-                return rows if return_prompt or self.is_encoder_decoder else rows[:, start:]
-            for query, samples in zip(batch, rows.chunk(len(batch)), strict=True):
-                kept = 1 if self.is_encoder_decoder else len(query) if return_prompt else 0
-                for row in samples:
-                    if remove_padding:
-                        row = sequences.without_end_padding(row, start, policy, self.tokenizer, keywords)
-                    responses.append(row[start - kept :])
-        return responses
+    def _generate_batched(self, model: Any, query_tensors: Any, **keywords: Any) -> Any:
+        with self.accelerator.autocast():
+            return sequences.respond(_unwrapped(model), self.tokenizer, query_tensors, self.current_device, **keywords)
 
     @contextmanager
     def _reference(self) -> Iterator[Any]:
@@ -206,28 +157,19 @@ class PPOTrainer(Publishable):
         """Run one PPO update on `config.batch_size` episodes. All processes must call it.
 
         Args:
-            queries: The token ids of each prompt.
-            responses: The token ids of each response, without its prompt.
+            queries, responses: The token ids of each prompt, and of its response without it.
             scores: One number for each response.
             response_masks: For each response, 0 at the tokens that get no loss and no KL penalty.
 
         Returns:
             The `objective/`, `ppo/`, `tokens/` and `time/` statistics, as floats and NumPy arrays.
         """
-        config, device, timing = self.config, self.current_device, dict[str, float]()
+        config, timing, is_full = self.config, dict[str, float](), self.config.kl_penalty == "full"
         with self._ranks.together():
-            given = {"queries": queries, "responses": responses, "scores": scores, "response_masks": response_masks}
-            for name, rows in given.items():
-                if rows is not None and len(rows) != config.batch_size:
-                    raise ValueError(f"step got {len(rows)} {name}. Pass config.batch_size={config.batch_size}.")
-            queries = sequences.checked_ids(queries, "queries", self._policy, device)
-            responses = sequences.checked_ids(responses, "responses", self._policy, device)
-            raw_scores = sequences.checked_scores(scores, device)
-            if response_masks is not None:
-                response_masks = sequences.checked_masks(response_masks, responses, self.is_encoder_decoder)
-        scaled = self._scale_scores(raw_scores)
+            checked = self._step_safety_checker(config.batch_size, queries, responses, scores, response_masks)
+        queries, responses, scores, response_masks = checked
+        scaled = self._scale_scores(torch.stack(list(scores)))
         self._push_if_best(scaled)
-        is_full = config.kl_penalty == "full"
 
         with _timed(timing, "total"):
             with _timed(timing, "forward_pass"), torch.no_grad():
@@ -249,14 +191,12 @@ class PPOTrainer(Publishable):
                 values, advantages, returns = self.compute_advantages(values, rewards, masks)
             with _timed(timing, "optimize_step"):
                 old = (logprobs.float(), values.float(), masks, advantages, returns)
-                train_stats = statistics.over_minibatches(self._optimize(queries, responses, inputs, old))
+                train_stats = _over_minibatches(self._optimize(queries, responses, inputs, old))
             with _timed(timing, "calc_stats"):
-                data = {"scores": scaled, "logprobs": logprobs, "ref_logprobs": ref_logprobs, "masks": masks}
-                data |= {"non_score_reward": penalties, "kls": kls}
-                stats = self.record_step_stats(
-                    kl_coef=self.kl_ctl.value, train_stats=train_stats, queries=queries, responses=responses, **data
-                )
-                stats = statistics.over_processes(stats, self._ranks)
+                data = {"queries": queries, "responses": responses, "scores": scaled, "masks": masks, "kls": kls}
+                data |= {"logprobs": logprobs, "ref_logprobs": ref_logprobs, "non_score_reward": penalties}
+                stats = self.record_step_stats(kl_coef=self.kl_ctl.value, train_stats=train_stats, **data)
+                stats = _to_python(self.gather_stats(stats) if self.is_distributed else stats)
         stats["ppo/learning_rate"] = self.optimizer.param_groups[0]["lr"]
         self.kl_ctl.update(stats["objective/kl"], config.batch_size * self._ranks.size)
         if self.lr_scheduler is not None:
@@ -264,6 +204,13 @@ class PPOTrainer(Publishable):
         if config.optimize_device_cache:
             clear_device_cache(garbage_collection=True)
         return stats | timing
+
+    def _step_safety_checker(
+        self, batch_size: int, queries: Any, responses: Any, scores: Any, masks: Any = None
+    ) -> Any:
+        return sequences.checked_episodes(
+            self._policy, self.current_device, batch_size, queries, responses, scores, masks
+        )
 
     def _scale_scores(self, scores: Tensor) -> Tensor:
         config = self.config
@@ -287,7 +234,7 @@ class PPOTrainer(Publishable):
         """Run a model without dropout and with fp32 logits, also under a subclass's `batched_forward_pass`."""
         with ppo_mode(model), ExitStack() as stack:
             with self.accelerator.autocast():  # only for the head to see: the backward pass must run outside it
-                stack.enter_context(fp32_logits(getattr(model, "module", model).pretrained_model))
+                stack.enter_context(fp32_logits(_unwrapped(model).pretrained_model))
             yield
 
     def _optimize(
@@ -305,11 +252,18 @@ class PPOTrainer(Publishable):
                     new = self.batched_forward_pass(self.model, asked, answered, minibatch, return_logits=True)[:3]
                     stats.append(self.train_minibatch(old_logprobs, values, *new, *targets))
                     del new  # the logits would last through the next pass
-            if config.early_stopping:
-                kl = self._ranks.sum(stats[-1]["policy/policykl"]) / self._ranks.size
-                if kl > EARLY_STOP_MARGIN * config.target_kl:
-                    break
+            if config.early_stopping and self._early_stop(stats[-1]["policy/policykl"]):
+                break
         return stats
+
+    def _early_stop(self, policykl: Tensor) -> bool:
+        return bool(self._ranks.sum(policykl) / self._ranks.size > EARLY_STOP_MARGIN * self.config.target_kl)
+
+    def gather_stats(self, stats: dict[str, Any]) -> dict[str, Any]:
+        """Average the `stats` that are one number over the processes. The others stay this process's."""
+        numbers = {name: float(value) for name, value in stats.items() if not getattr(value, "ndim", 0)}
+        means = self._ranks.sum(torch.tensor(list(numbers.values()), dtype=torch.float64)) / self._ranks.size
+        return stats | dict(zip(numbers, means.tolist(), strict=True))
 
     def _pad_episodes(self, rows: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
         side = "right" if self.is_encoder_decoder else self.tokenizer.padding_side
@@ -343,8 +297,7 @@ class PPOTrainer(Publishable):
 
         Args:
             model: The policy or the reference, with its value head.
-            queries: The token ids of each prompt.
-            responses: The token ids of each response.
+            queries, responses: The token ids of each prompt, and of its response.
             model_inputs: What `prepare_model_inputs` made of them.
             return_logits: Whether to keep the logits.
             response_masks: For each response, 0 at the scored tokens to leave out.
@@ -368,49 +321,6 @@ class PPOTrainer(Publishable):
         all_logits = torch.cat(kept_logits) if len(kept_logits) > 1 else logits if return_logits else None
         return torch.cat(logprobs), all_logits, torch.cat(values), mask
 
-    def compute_rewards(
-        self, scores: Tensor, logprobs: Tensor, ref_logprobs: Tensor, masks: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Give each token its KL penalty, and each episode's last unmasked token its score too.
-
-        Args:
-            scores: `[episodes]`, scaled and clipped.
-            logprobs: `[episodes, tokens]`. Under `kl_penalty="full"` they have a third axis, the vocabulary.
-            ref_logprobs: The reference's.
-            masks: `[episodes, tokens]`, 1 where a position counts.
-
-        Returns:
-            The rewards, their penalties alone, and the KL, each `[episodes, tokens]`.
-        """
-        kls = torch.stack([self._kl_penalty(*pair) for pair in zip(logprobs, ref_logprobs, strict=True)])
-        penalties = -self.kl_ctl.value * kls
-        return penalties + at_last_token(scores, masks.bool()), penalties, kls
-
-    def _kl_penalty(self, logprob: Tensor, ref_logprob: Tensor) -> Tensor:
-        kind = self.config.kl_penalty
-        kl = estimate_kl(logprob, ref_logprob, "k2" if kind == "mse" else "k1")
-        return (logprob.exp() * kl).sum(dim=-1) if kind == "full" else kl.abs() if kind == "abs" else kl
-
-    def compute_advantages(self, values: Tensor, rewards: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Estimate advantages with GAE. A masked position is a step of its own, with no value and no reward.
-
-        Args:
-            values: `[episodes, tokens]`, the critic's.
-            rewards: From `compute_rewards`.
-            mask: 1 where a position counts.
-
-        Returns:
-            The masked values, the whitened advantages, and the returns.
-        """
-        counts = mask.bool()
-        values, rewards = torch.where(counts, values, 0), torch.where(counts, rewards, 0)
-        if self.config.whiten_rewards:  # as in TRL, this shifts the masked positions too, and returns include them
-            moments = Moments.of(rewards[counts])
-            rewards = (rewards - moments.mean) * (moments.variance + WHITENING_EPSILON) ** -0.5 + moments.mean
-        everywhere = torch.ones_like(counts)
-        advantages = generalized_advantages(rewards, values, everywhere, self.config.gamma, self.config.lam)
-        return values, whiten(advantages, counts), advantages + values
-
     def train_minibatch(
         self,
         old_logprobs: Tensor,
@@ -431,78 +341,8 @@ class PPOTrainer(Publishable):
         self.optimizer.zero_grad()
         return stats
 
-    def loss(
-        self,
-        old_logprobs: Tensor,
-        values: Tensor,
-        logits: Tensor,
-        vpreds: Tensor,
-        logprobs: Tensor,
-        mask: Tensor,
-        advantages: Tensor,
-        returns: Tensor,
-    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """Compute the clipped losses of one minibatch. Tensors begin `[episodes, tokens]`.
-
-        Args:
-            old_logprobs: The policy's before the update.
-            values: The critic's before the update.
-            logits: The policy's now.
-            vpreds: The values now.
-            logprobs: The policy's now.
-            mask: 1 where a position counts.
-            advantages: From `compute_advantages`.
-            returns: The critic's targets.
-
-        Returns:
-            The policy loss, the value loss times `vf_coef`, and statistics, which `step` reports under `ppo/`.
-        """
-        config, ratio = self.config, probability_ratio(logprobs, old_logprobs)
-        policy_terms, policy_clipped = policy_loss(ratio, advantages, config.cliprange, config.cliprange)
-        value_terms, value_clipped = value_loss(vpreds, values, returns, config.cliprange_value)
-        policy, value = masked_mean(policy_terms, mask), masked_mean(value_terms, mask)
-        if (mean_ratio := masked_mean(ratio, mask).item()) > config.ratio_threshold:
-            warnings.warn(
-                f"A minibatch gives no gradient: its mean ratio, {mean_ratio:.2f}, is above ratio_threshold. "
-                "If this goes on, lower the learning rate.",
-                stacklevel=1,
-            )
-            policy, value = policy * 0, value * 0
-        with torch.no_grad():
-            per_token = {
-                "policy/approxkl": estimate_kl(old_logprobs, logprobs, "k2"),
-                "policy/policykl": estimate_kl(old_logprobs, logprobs, "k1"),
-                "policy/clipfrac": policy_clipped,
-                "policy/advantages_mean": advantages,
-                "returns/mean": returns,
-                "val/vpred": vpreds,
-                "val/error": (vpreds - returns).square(),
-                "val/clipfrac": value_clipped,
-                "val/mean": values,
-            }
-            entropies = torch.special.entr(logits[mask.bool()].float().softmax(dim=-1))
-            stats = {name: masked_mean(tensor, mask) for name, tensor in per_token.items()} | {
-                "loss/policy": policy.detach(),
-                "loss/value": value.detach(),
-                "loss/total": policy + config.vf_coef * value,
-                "policy/entropy": entropies.sum() / max(len(entropies), 1),
-                "policy/advantages": advantages,
-                "policy/ratio": ratio.detach(),
-                "returns/var": masked_variance(returns, mask),
-                "val/var": masked_variance(values, mask),
-            }
-        return policy, config.vf_coef * value, stats
-
-    def record_step_stats(self, kl_coef: float, **data: Any) -> dict[str, Any]:
-        """Return this process's statistics, given the step's `kl_coef` and its tensors by name."""
-        return statistics.of_step(kl_coef, data)
-
     def log_stats(
-        self,
-        stats: Mapping[str, Any],
-        batch: Mapping[str, Any],
-        rewards: Sequence[Tensor],
-        columns_to_log: Sequence[str] = ("query", "response"),
+        self, stats: Mapping, batch: Mapping, rewards: Sequence, columns_to_log: Iterable[str] = ("query", "response")
     ) -> None:
         """Send a step's statistics to the tracker of `log_with`. All processes must call it.
 
@@ -512,22 +352,37 @@ class PPOTrainer(Publishable):
             rewards: One number for each episode.
             columns_to_log: The columns of `batch` that W&B shows in a table.
         """
-        columns = list(columns_to_log) if self.config.log_with == "wandb" else []
-        if missing := [name for name in columns if name not in batch]:
-            raise ValueError(f"The batch has no {missing} to log. Add them, or change columns_to_log.")
         self.current_step += 1
-        scores = sequences.checked_scores(rewards, torch.device("cpu"))
-        statistics.log(self.accelerator, stats, {name: batch[name] for name in columns}, scores, self.current_step)
+        trackers.log(
+            self.accelerator, stats, batch, sequences.checked_scores(rewards), columns_to_log, self.current_step
+        )
 
     def _export_parts(self) -> tuple[Any, Any, CardFacts]:
         # Texts are left out, since they may be local paths.
         numbers = {name: value for name, value in vars(self.config).items() if isinstance(value, int | float)}
         facts = CardFacts(hyperparameters=numbers | {"kl_penalty": self.config.kl_penalty}, git=self._git)
-        return self._value_head_model, self.tokenizer, facts
+        return _unwrapped(self.model), self.tokenizer, facts
 
-    def _save_pretrained(self, save_directory: str) -> None:
-        """Do as `save_pretrained`. Many scripts call it by this name."""
-        Publishable.save_pretrained(self, save_directory)
+    _save_pretrained = Publishable.save_pretrained  # many scripts call it by this name
+
+
+def _unwrapped(model: Any) -> Any:
+    return getattr(model, "module", model)
+
+
+def _over_minibatches(minibatches: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+    """Average the statistics that are one number, and join the others into flat tensors."""
+    merged = {}
+    for name in minibatches[0]:
+        parts = [torch.as_tensor(stats[name]).detach().float() for stats in minibatches]
+        joined = torch.cat([part.flatten() for part in parts])
+        merged[name] = joined.mean() if parts[0].shape in ((), (1,)) else joined
+    return merged
+
+
+def _to_python(stats: Mapping[str, Any]) -> dict[str, Any]:
+    arrays = {name: value.detach().float().cpu().numpy() for name, value in stats.items() if isinstance(value, Tensor)}
+    return {**stats, **{name: array if array.ndim else array.item() for name, array in arrays.items()}}
 
 
 @contextmanager
