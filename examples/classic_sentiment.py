@@ -43,13 +43,15 @@ def as_columns(rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output_dir", default="outputs/classic_sentiment")
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--reward_model", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--log_with", help="a tracker, such as tensorboard or wandb")
     options = parser.parse_args()
 
     config = PPOConfig(
-        model_name="distilbert/distilgpt2",
-        reward_model="distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        model_name=options.model,
+        reward_model=options.reward_model,
         learning_rate=5e-5,
         batch_size=16,
         mini_batch_size=16,
@@ -57,11 +59,11 @@ def main():
         log_with=options.log_with,
         project_kwargs={"logging_dir": options.output_dir},
     )
+    set_seed(config.seed)
     model = AutoModelForCausalLMWithValueHead.from_pretrained(config.model_name)
     ref_model = AutoModelForCausalLMWithValueHead.from_pretrained(config.model_name)
     tokenizer = AutoTokenizer.from_pretrained(config.model_name)
     tokenizer.pad_token = tokenizer.eos_token
-    set_seed(config.seed)
     dataset, held_out = review_openings(tokenizer, SUBJECTS[8:]), review_openings(tokenizer, SUBJECTS[:8])
     trainer = PPOTrainer(config, model, ref_model, tokenizer, dataset=dataset, data_collator=as_columns)
     classifier = pipeline("sentiment-analysis", model=config.reward_model, device=trainer.accelerator.device)
@@ -84,10 +86,14 @@ def main():
             trainer.log_stats(stats, batch, rewards)
             print(f"epoch {epoch}: reward {stats['ppo/mean_scores']:.2f}, KL {stats['objective/kl']:.2f}", flush=True)
 
-    prompts = [row["input_ids"] for row in held_out]
-    after, before = trainer.generate(prompts, batch_size=24, generate_ref_response=True, max_new_tokens=8, **sampling)
-    before, after = (torch.stack(positive_logits(tokenizer.batch_decode(rows))).mean() for rows in (before, after))
-    trainer.save_pretrained(options.output_dir)
+    def mean_reward(writer):
+        prompts = [ids.unsqueeze(0).to(trainer.accelerator.device) for ids in held_out[:]["input_ids"]]
+        texts = [tokenizer.decode(writer.generate(ids, max_new_tokens=8, **sampling).squeeze()) for ids in prompts]
+        return torch.stack(positive_logits(texts)).mean()
+
+    before, after = mean_reward(ref_model), mean_reward(model)
+    model.save_pretrained(options.output_dir)
+    tokenizer.save_pretrained(options.output_dir)
     trainer.accelerator.end_training()
     print(f"The mean positive logit on held-out prompts: {before:.2f} before, {after:.2f} after.")
 

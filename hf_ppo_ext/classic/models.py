@@ -16,11 +16,16 @@ from ..modeling.critics import HEAD_FILE
 from ..models import value_head
 from ..saving.cards import CardFacts
 from ..saving.exports import CRITIC_FOLDER, Exporter
-from ..saving.folders import replacing_model
 from ..saving.hub import HubRepos
 from ..saving.weights import TENSORS_FILE
 
 PASSED_ON = ("gradient_checkpointing_enable", "gradient_checkpointing_disable", "enable_input_require_grads")
+
+
+class _WithHead(Exporter):
+    def write(self, folder: Path, facts: CardFacts) -> None:
+        super().write(folder, facts)
+        save_file(whole_state(self.value_model.state_dict(prefix="v_head.")), folder / HEAD_FILE)
 
 
 class Publishable:
@@ -91,13 +96,11 @@ class Publishable:
 
     def _export(self, folder: Path, with_critic: bool, max_shard_size: str, repos: HubRepos | None = None) -> None:
         model, tokenizer, facts = self._export_parts()
-        exporter = Exporter(model.pretrained_model, model.v_head, tokenizer, Ranks(), with_critic, max_shard_size)
-        exporter.refuse_own_base(repos.policy if repos else folder)
+        exporter = _WithHead(model.pretrained_model, model.v_head, tokenizer, Ranks(), with_critic, max_shard_size)
         if repos is not None:
+            exporter.refuse_own_base(repos.policy)
             facts.policy_repo, facts.critic_repo, facts.revision = repos.policy, repos.critic, repos.revision
-        with replacing_model(folder, exporter.ranks) as staging:
-            exporter.write(staging, facts)
-            save_file(whole_state(model.v_head.state_dict(prefix="v_head.")), staging / HEAD_FILE)
+        exporter.export(folder, facts)
         if not with_critic:  # `from_pretrained` would prefer this head, of an earlier save
             (folder / CRITIC_FOLDER / TENSORS_FILE).unlink(missing_ok=True)
 
