@@ -11,8 +11,10 @@ from peft import PeftModel, get_peft_model
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.utils import cached_file
 
+from ..distributed.ranks import Ranks
 from ..distributed.tensors import whole_state
 from ..modeling.adapter import adapter_for, refuse_unsupported_policy
 from ..modeling.critics import HEAD_FILE
@@ -25,6 +27,11 @@ from ..saving.hub import HubRepos
 from ..saving.weights import TENSORS_FILE
 
 HEAD_KEYS = ("v_head.summary.weight", "v_head.summary.bias")
+# The language model's members that scripts call on the wrapper
+PASSED_ON = (
+    *("gradient_checkpointing_enable", "gradient_checkpointing_disable", "enable_input_require_grads"),
+    "prepare_inputs_for_generation",
+)
 
 
 class ValueHead(nn.Module):
@@ -71,6 +78,9 @@ class PreTrainedModelWrapper(nn.Module):
         nn.init.normal_(self.v_head.summary.weight, std=v_head_initializer_range if v_head_init_strategy else 0.0)
         nn.init.zeros_(self.v_head.summary.bias)
         self.train(pretrained_model.training)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.pretrained_model, name) if name in PASSED_ON else super().__getattr__(name)
 
     @property
     def config(self) -> Any:
@@ -126,6 +136,8 @@ class PreTrainedModelWrapper(nn.Module):
             model = get_peft_model(model, peft_config)
         if is_trainable is not None:
             set_trainable(model, is_trainable)
+        if hasattr(model.config, "summary_dropout_prob"):
+            head_settings.setdefault("summary_dropout_prob", model.config.summary_dropout_prob)
         wrapped = cls(model, **head_settings)
         if head_state is not None:
             wrapped.v_head.load_state_dict({key.removeprefix("v_head."): head_state[key] for key in HEAD_KEYS})
@@ -173,8 +185,11 @@ class PreTrainedModelWrapper(nn.Module):
             save_directory: The folder.
             max_shard_size: The largest weights file.
         """
-        write_policy(self.pretrained_model, Path(save_directory), max_shard_size)
-        save_file(whole_state(self.v_head.state_dict(prefix="v_head.")), Path(save_directory) / HEAD_FILE)
+        folder = Path(save_directory)
+        write_policy(self.pretrained_model, folder, max_shard_size)
+        save_file(whole_state(self.v_head.state_dict(prefix="v_head.")), folder / HEAD_FILE)
+        if not self.is_peft_model and Ranks.current().writes and any(folder.glob("model-*-of-*.safetensors")):
+            (folder / "model.safetensors").unlink(missing_ok=True)  # an earlier save's, which loaders would prefer
 
     def push_to_hub(
         self,
@@ -206,12 +221,15 @@ class AutoModelForCausalLMWithValueHead(PreTrainedModelWrapper):
     """A decoder-only language model with a value head. `PreTrainedModelWrapper` has the arguments and methods."""
 
     is_encoder_decoder = False
+    transformers_parent_class = AutoModelForCausalLM
 
 
 class AutoModelForSeq2SeqLMWithValueHead(PreTrainedModelWrapper):
     """An encoder-decoder with a value head on its decoder. `PreTrainedModelWrapper` has the arguments and methods."""
 
     is_encoder_decoder = True
+    transformers_parent_class = AutoModelForSeq2SeqLM
+    lm_head_namings = ("lm_head", "embed_out", "output_projection")  # for scripts, which look for the head by name
 
 
 def _read_head(name: str, source: dict[str, Any]) -> dict[str, Tensor] | None:
@@ -228,7 +246,8 @@ def _read_head(name: str, source: dict[str, Any]) -> dict[str, Tensor] | None:
         with safe_open(path, "pt") as file:
             return {key: file.get_tensor(key) for key in {*HEAD_KEYS} & {*file.keys()}}
 
-    if (trained := Path(name) / CRITIC_FOLDER / TENSORS_FILE).exists():
+    trained = Path(name) / CRITIC_FOLDER / TENSORS_FILE
+    if trained.exists() and not (Path(name) / HEAD_FILE).exists():  # a trainer's save removes an older head file
         state = {f"v_head.{key}": tensor for key, tensor in load_file(trained).items()}
         if state.keys() == {*HEAD_KEYS}:
             return state
