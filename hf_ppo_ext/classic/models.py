@@ -15,11 +15,8 @@ from ..modeling.copies import duplicate
 from ..modeling.critics import HEAD_FILE
 from ..models import value_head
 from ..saving.cards import CardFacts
-from ..saving.exports import CRITIC_FOLDER, Exporter
+from ..saving.exports import Exporter
 from ..saving.hub import HubRepos
-from ..saving.weights import TENSORS_FILE
-
-PASSED_ON = ("gradient_checkpointing_enable", "gradient_checkpointing_disable", "enable_input_require_grads")
 
 
 class _WithHead(Exporter):
@@ -101,8 +98,6 @@ class Publishable:
             exporter.refuse_own_base(repos.policy)
             facts.policy_repo, facts.critic_repo, facts.revision = repos.policy, repos.critic, repos.revision
         exporter.export(folder, facts)
-        if not with_critic:  # `from_pretrained` would prefer this head, of an earlier save
-            (folder / CRITIC_FOLDER / TENSORS_FILE).unlink(missing_ok=True)
 
 
 class _Classic(Publishable, value_head.PreTrainedModelWrapper):
@@ -111,8 +106,8 @@ class _Classic(Publishable, value_head.PreTrainedModelWrapper):
         if head_settings.get("v_head_init_strategy") is None:
             self.v_head.summary.reset_parameters()
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.pretrained_model, name) if name in PASSED_ON else super().__getattr__(name)
+    def __getattr__(self, name: str) -> Any:  # trl's `unwrap_model_for_generation` asks the wrapper for these
+        return getattr(self.pretrained_model, name) if "_checkpointing" in name else super().__getattr__(name)
 
 
 class AutoModelForCausalLMWithValueHead(_Classic, value_head.AutoModelForCausalLMWithValueHead):

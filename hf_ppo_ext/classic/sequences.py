@@ -41,6 +41,13 @@ def checked_episodes(
             raise ValueError(f"step got {len(rows)} {name}. Pass config.batch_size={size}.")
     queries = checked_ids(queries, "queries", policy, device)
     responses, kept = checked_ids(responses, "responses", policy, device), []
+    start = getattr(adapter_for(policy), "start_token", None)
+    if start is not None and any(response[0] != start for response in responses):
+        warnings.warn(
+            f"A response lacks the decoder's start token, {start}, so it is not scored as it was sampled, and the KL "
+            "can turn negative. Pass all that `generate` returned, which may be max_new_tokens + 1 long.",
+            stacklevel=1,
+        )
     for index, mask in enumerate(() if masks is None else masks):
         scored = len(responses[index][UNSCORED if adapter_for(policy).has_encoder else 0 :])
         length = scored if len(mask) == scored else len(responses[index])

@@ -73,8 +73,11 @@ def test_an_encoder_decoders_response_begins_with_its_start_token():
     model = oracle.value_head_model(classic, "t5", lora=False, shift=0.0).eval()
     queries = parts.episodes()[0]
     expected = [model.pretrained_model.generate(query[None], **GREEDY)[0].tolist() for query in queries]
-    assert as_lists(parts.trainer(model=model).generate(queries, return_prompt=False, **GREEDY)) == expected
-    assert {row[0] for row in expected} == {0}
+    trainer = parts.trainer(model=model, mini_batch_size=4)
+    responses = trainer.generate(queries, return_prompt=False, **GREEDY)
+    assert as_lists(responses) == expected and {row[0] for row in expected} == {0}
+    with pytest.warns(UserWarning, match="lacks the decoder's start token"):
+        trainer.step(queries, [response[1:] for response in responses], [0.0, 1.0, 2.0, 3.0])
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -19,6 +19,11 @@ def assert_loads_as(source, model):
     assert_close((logits, values), model.eval()(IDS)[::2])
 
 
+def assert_is_critic_of(source, model):
+    [value] = Critic.from_pretrained(source).score("w7 w8", "w9")
+    assert 0 != value == pytest.approx(model.eval()(IDS)[2][0, -1].item(), abs=1e-5)
+
+
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 def test_a_save_loads_with_its_head_and_with_its_critic_on_request(lora, tmp_path):
     tiny.policy().save_pretrained(tmp_path / "base")
@@ -28,7 +33,7 @@ def test_a_save_loads_with_its_head_and_with_its_critic_on_request(lora, tmp_pat
     trainer.save_pretrained(out, save_value_model=True)
     assert_loads_as(out, model)
     assert AutoTokenizer.from_pretrained(out).encode("w7") == [7]
-    assert Critic.from_pretrained(out).score("w7 w8", "w9") == pytest.approx(model(IDS)[2][0, -1].item(), abs=1e-5)
+    assert_is_critic_of(out, model)
     assert not [*out.rglob("*.bin"), *out.rglob("*.pt")]
 
     trainer.step(*parts.episodes())
@@ -44,8 +49,7 @@ def test_the_critic_gets_a_repo_on_request(hub, repo_id, tmp_path):
     assert_loads_as(repo_id, model)
     parts.trainer(model=model).push_to_hub(repo_id, save_value_model=True)
     assert tiny.distance(AutoModelForCausalLM.from_pretrained(repo_id), model.pretrained_model) == 0
-    value = Critic.from_pretrained(f"{repo_id}-value-model").score("w7 w8", "w9")
-    assert value == pytest.approx(model(IDS)[2][0, -1].item(), abs=1e-5)
+    assert_is_critic_of(f"{repo_id}-value-model", model)
 
 
 def test_only_the_best_steps_are_pushed_and_the_token_is_written_nowhere(hub, repo_id, tmp_path):

@@ -71,7 +71,7 @@ class TwoParents(PPOTrainer, transformers.Trainer):
 def test_a_subclass_of_both_trainers_trains_as_the_plain_one_does(tmp_path):
     results = []
     for extra in ({}, {"kind": TwoParents, "args": transformers.TrainingArguments(tmp_path, use_cpu=True)}):
-        trainer = parts.with_sgd(parts.model(lora=True), **extra)
+        trainer = parts.with_sgd(parts.model(lora=True), gradient_checkpointing=True, **extra)
         with unwrap_model_for_generation(trainer.model, trainer.accelerator) as unwrapped:
             assert unwrapped.generate(torch.tensor([[7]]), max_new_tokens=2).shape == (1, 3)
         trainer.tokenizer.padding_side = "right"
