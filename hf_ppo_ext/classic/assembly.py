@@ -78,4 +78,5 @@ def make_trainable(model: PreTrainedModelWrapper, config: PPOConfig) -> None:
     if count := upcast_trainable_weights(policy) + upcast_trainable_weights(model.v_head):
         logger.warning("Upcast %d trainable weights to fp32, since half precision rounds small steps away.", count)
     if config.gradient_checkpointing:
-        policy.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        enable = getattr(policy, "activation_checkpointing_enable", policy.gradient_checkpointing_enable)  # renamed
+        enable({"use_reentrant": False})

@@ -31,7 +31,7 @@ def logprobs_from_logits(logits: Tensor, labels: Tensor | None, gather: bool = T
         gather: False returns those of the whole vocabulary, and needs no `labels`.
     """
     logprobs = logits.log_softmax(dim=-1, dtype=torch.float32)
-    return logprobs.take_along_dim(labels[..., None], dim=-1)[..., 0] if gather and labels is not None else logprobs
+    return logprobs.gather(-1, labels[..., None])[..., 0] if gather and labels is not None else logprobs
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
