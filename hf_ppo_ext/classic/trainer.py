@@ -80,11 +80,12 @@ class PPOTrainer(Objective, Publishable):
         if ref_model is None and not self.is_peft_model:
             ref_model = create_reference_model(model, num_shared_layers)
         make_trainable(model, config)
-        if optimizer is None:
+        self.model = self.accelerator.prepare(model)
+        if optimizer is None:  # only now, since a move to some devices replaces the parameters
             optimizer = torch.optim.Adam([w for w in model.parameters() if w.requires_grad], config.learning_rate)
         dataloader = None if dataset is None else self.prepare_dataloader(dataset, data_collator)
-        parts = self.accelerator.prepare(model, optimizer, dataloader, lr_scheduler)
-        self.model, self.optimizer, self.dataloader, self.lr_scheduler = parts
+        parts = self.accelerator.prepare(optimizer, dataloader, lr_scheduler)
+        self.optimizer, self.dataloader, self.lr_scheduler = parts
         self.ref_model: Any = ref_model and self.accelerator.prepare_model(ref_model, evaluation_mode=True)
         trackers.open_trackers(self.accelerator, config)
 

@@ -3,8 +3,10 @@
 import pytest
 import torch
 from accelerate.state import AcceleratorState
+from safetensors.torch import load_file
 
 from hf_ppo_ext.classic import AutoModelForCausalLMWithValueHead
+from hf_ppo_ext.modeling.critics import HEAD_FILE
 from tests.classic import parts
 from tests.device import test_gpu
 from tests.support import tiny
@@ -31,4 +33,4 @@ def test_a_bf16_model_trains_on_episodes_from_the_cpu_and_saves(lora, mixed, pen
     [(_, _, second)] = parts.loop(trainer)
     assert abs(second["objective/kl_dist"]).max() > 1e-3
     trainer.save_pretrained(tmp_path / "out", save_value_model=True)
-    assert load(tmp_path / "out").v_head.summary.weight.equal(model.v_head.summary.weight.cpu())
+    assert load_file(tmp_path / "out" / HEAD_FILE)["v_head.summary.weight"].equal(model.v_head.summary.weight.cpu())
