@@ -41,7 +41,9 @@ def test_the_example_trains_and_saves(tmp_path, monkeypatch, capsys):
         model.save_pretrained(tmp_path / name)
         tiny.tokenizer().save_pretrained(tmp_path / name)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", "example --model base --reward_model judge --output_dir out --epochs 1".split())
+    monkeypatch.setattr(
+        sys, "argv", ["example", "--model", "base", "--reward_model", "judge", "--output_dir", "out", "--epochs", "1"]
+    )
     runpy.run_path(str(processes.ROOT / "examples/classic_sentiment.py"), run_name="__main__")
     assert capsys.readouterr().out.count("epoch 0: reward") == 9
     assert tiny.distance(AutoModelForCausalLM.from_pretrained("out"), start) > 0
