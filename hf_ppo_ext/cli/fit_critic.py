@@ -6,7 +6,7 @@ from typing import Any
 
 from ..config import PPOConfig, setting
 from ..critic.standalone import SETTINGS, CriticJob
-from ..fitting.loop import FitSettings
+from ..fitting.settings import FitSettings
 from .job import JobArguments, find_functions, is_file, load_models, load_prompts, parse_job
 from .scored_files import scored_rows
 
@@ -15,7 +15,7 @@ OWN_FLAGS: dict[str, tuple[Any, Any]] = {
     "reward_model_path": (str | None, setting(None, "A reward model's id or folder.")),
     "stop_token": (str | None, setting(None, "`eos`, or `none` for no stop token. Default: EOS.")),
     "episodes": (int | None, setting(None, "How many episodes to sample. Default: 4,096.")),
-    "learning_rate": (float | None, setting(None, "Default: 0.08 / the hidden size, and ten times that for LoRA.")),
+    "learning_rate": (float | None, setting(None, "Default: 0.12 / the hidden size, and five times that for LoRA.")),
     "batch_size": (int, setting(FitSettings.batch_size, "Episodes in an optimizer step, over all processes.")),
     "max_epochs": (int, setting(FitSettings.max_epochs, "The most passes over the episodes.")),
     "held_out_share": (float, setting(FitSettings.held_out_share, "The share that decides when to stop.")),

@@ -14,7 +14,7 @@ from huggingface_hub import HfApi
 from torch import nn
 
 from ..config import PPOConfig
-from ..fitting.loop import FitSettings
+from ..fitting.settings import FitSettings
 from ..modeling.loading import is_hub_id, load_classifier, source_name
 from ..rollout.datasets import each_row, is_stream
 from ..saving.cards import CardFacts

@@ -2,9 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from ..rollout.datasets import count_rows
 from ..types import Episode, TokenSequence
 from .agreement import Prefix, measure_agreement
 from .examples import Example
-from .sampling import OutcomeSampler, draw_rows, progress_bar
+from .sampling import OutcomeSampler, draw_rows, half_length, progress_bar
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class CriticEvaluator:
             )
             if not lengths:
                 raise ValueError("eval_dataset has no rows.")
-            half, in_turn = _half(lengths.values()), sorted(lengths, key=lambda number: (number % size, number))
+            half, in_turn = half_length(lengths.values()), sorted(lengths, key=lambda number: (number % size, number))
             unfinished = [number for number in in_turn if lengths[number] > half and sampler.can_branch][:prefixes]
             bar.total += len(unfinished) * continuations
             middles = [number for number in unfinished if number in outcomes]
@@ -60,7 +59,7 @@ class CriticEvaluator:
 
     def on_examples(self, examples: Sequence[Example]) -> CriticReport:
         """Measure against scored responses. Those that share a prefix are its continuations."""
-        ranks, half = self.backend.ranks, _half([len(each.targets) - 1 for each in examples])
+        ranks, half = self.backend.ranks, half_length([len(each.targets) - 1 for each in examples])
         places: list[dict[tuple[tuple[int, ...], ...], list[float]]] = [defaultdict(list) for _ in range(3)]
         for example in examples:
             response = tuple(example.sequence.tokens[len(example.prompt) :])
@@ -92,10 +91,6 @@ class CriticEvaluator:
         }
         everyones = self.backend.ranks.merge(prefixes)
         return measure_agreement([*everyones.values()]) if everyones else None
-
-
-def _half(lengths: Iterable[int]) -> int:
-    return max(1, median_low(lengths) // 2)
 
 
 def _after(episode: Episode, tokens: int) -> TokenSequence:

@@ -1,8 +1,10 @@
 """Scored episodes of a frozen policy, and further continuations of their beginnings."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import median_low
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,9 @@ from ..rollout.collector import Collector
 from ..rollout.datasets import Row, is_stream
 from ..rollout.randomness import Purpose
 from ..types import Episode, Rollout
+from .examples import Example
+
+BRANCH_SHARE, CUTS = 0.4, 5
 
 
 class Outcome(NamedTuple):
@@ -25,6 +30,11 @@ class Outcome(NamedTuple):
 
 def progress_bar(args: PPOConfig, description: str, total: int, unit: str) -> tqdm:
     return tqdm(desc=description, total=total, unit=unit, disable=args.disable_tqdm or args.process_index > 0)
+
+
+def half_length(lengths: Iterable[int]) -> int:
+    """Return how many tokens are half of the median response."""
+    return max(1, int(median_low(lengths)) // 2)
 
 
 def draw_rows(dataset: Any, count: int, rng: np.random.Generator) -> Iterator[Row]:
@@ -63,9 +73,34 @@ class OutcomeSampler:
             args.local_batch_size or 0,
         )
 
-    def sample(self, rows: Iterator[Row], source: str, group_size: int, bar: tqdm) -> dict[int, Outcome]:
-        """Sample `group_size` responses to each row. Returns this process's groups, by each episode's number."""
-        ranks, first = self.collector.ranks, 0
+    def examples(self, dataset: Any, episodes: int, rng: np.random.Generator, *, branches: bool) -> list[Example]:
+        """Sample so many episodes, and return those of all processes.
+
+        With `branches`, some start again from an early token of an episode with an unusual outcome, where more of
+        those are to be found. Only what follows the cut is learnt, so the choice biases no value.
+        """
+        ranks, rows = self.collector.ranks, draw_rows(dataset, episodes, rng)
+        count = int(episodes * BRANCH_SHARE) if branches and self.can_branch else 0
+        with progress_bar(self.args, "Sampling for the critic", episodes, "episode") as bar:
+            outcomes = self.sample(itertools.islice(rows, episodes - count), "the dataset", 1, bar)
+            seen = ranks.merge(
+                {n: (len(each.episode.response), each.targets[-1].item()) for n, each in outcomes.items()}
+            )
+            plan = _plan_branches([*seen.values()], count, rng)
+            if not plan:
+                outcomes |= self.sample(rows, "the dataset", 1, bar, len(seen))
+            examples = {number: Example.of(*outcome, number) for number, outcome in outcomes.items()}
+            for kept in sorted({kept for _, kept in plan}):
+                own = {n: old for n, (old, cut) in enumerate(plan, len(seen)) if cut == kept and old in outcomes}
+                grown = self.branch([(number, outcomes[old].episode) for number, old in own.items()], kept, bar)
+                examples |= {n: Example.of(*new, old, kept) for (n, old), new in zip(own.items(), grown, strict=True)}
+        return [*ranks.merge(examples).values()]
+
+    def sample(
+        self, rows: Iterator[Row], source: str, group_size: int, bar: tqdm, first: int = 0
+    ) -> dict[int, Outcome]:
+        """Sample `group_size` responses to each row. Returns this process's groups, numbered from `first` on."""
+        ranks = self.collector.ranks
         outcomes: dict[int, Outcome] = {}
         while batch := list(itertools.islice(rows, max(1, self._batch_size // group_size) * ranks.size)):
             with self.collector.evaluating(first, self.args.temperature, group_size, self.key):
@@ -90,3 +125,24 @@ class OutcomeSampler:
     def _outcomes(self, rollout: Rollout) -> list[Outcome]:
         rows = zip(rollout.episodes, self.targets(rollout), strict=True)
         return [Outcome(episode, targets[: len(episode.response) + 1]) for episode, targets in rows]
+
+
+def _plan_branches(
+    episodes: Sequence[tuple[int, float]], count: int, rng: np.random.Generator
+) -> list[tuple[int, int]]:
+    """Choose `count` of the episodes, given as length and outcome, each with how many of its tokens to keep.
+
+    The chance of each is its share of the outcomes' variance. Returns none where that leaves nothing to choose.
+    """
+    if not (episodes and count):
+        return []
+    lengths, outcomes = np.array(episodes).T
+    half, plan = half_length(lengths.tolist()), []
+    for turn in range(CUTS):
+        kept = math.ceil(half * (turn + 1) / CUTS)
+        chances = np.square(outcomes - outcomes.mean()) * (lengths > kept)
+        if not (np.ptp(outcomes) and chances.any()):
+            return []
+        parents = rng.choice(len(episodes), len(range(turn, count, CUTS)), p=chances / chances.sum())
+        plan += [(parent, kept) for parent in sorted(parents.tolist())]
+    return plan

@@ -79,10 +79,17 @@ def _asking_for_router_logits(backbone: nn.Module, wanted: bool) -> Iterator[lis
         yield outputs
 
 
+def linear_head(model: Model) -> nn.Linear | None:
+    """Return the model's `score` if it is one linear layer, as it is or inside PEFT's wrapper."""
+    head = base_of(model).score
+    head = getattr(head, "original_module", head)
+    return head if type(head) is nn.Linear else None
+
+
 def forward_scores(model: Model, sequences: Sequence[TokenSequence]) -> Tensor:
     """Compute `score(hidden states)` at each `values_at`, as `[positions, labels]`."""
     head = base_of(model).score
-    if type(getattr(head, "original_module", head)) is nn.Linear:  # as it is, or wrapped by PEFT
+    if linear_head(model) is not None:
         return head(forward_backbone(model, sequences)).float()
     packed = PackedBatch(model, sequences)
     scores = head(adapter_for(model).run_backbone(packed.inputs)[0])  # a custom head may look across positions

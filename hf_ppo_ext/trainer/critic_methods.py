@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..fitting.loop import FitSettings, check_counts, check_target
+from ..fitting.settings import FitSettings, check_counts, check_target
 from ..forward.cpu import keep_freed_memory
 from ..modeling.parts import has_trainable_weights
 from ..reports import CriticFit, CriticReport, Target
@@ -42,7 +42,7 @@ class CriticMethods(TRLAttributes):
                 `completion` and its `score`.
             target: `"score"` is the final score without the KL penalty, for publishing. `"returns"` is what PPO's
                 critic learns, for value pre-training. Default: `"returns"` before the first update, and then `"score"`.
-            learning_rate: Where AdamW's linear decay starts. Default: 0.08 / the hidden size, or ten times that for
+            learning_rate: Where AdamW's linear decay starts. Default: 0.12 / the hidden size, or five times that for
                 an adapter or a head alone.
             batch_size: Episodes in an optimizer step, over all processes.
             max_epochs: The most passes. The fit ends early after a pass that brings no gain.

@@ -13,8 +13,9 @@ from ..algorithm.advantages import generalized_advantages
 from ..config_checks import MIN_FIT_EPISODES
 from ..fitting.evaluation import CriticEvaluator
 from ..fitting.examples import Example, scored_examples
-from ..fitting.loop import FitSettings, fit
-from ..fitting.sampling import OutcomeSampler, draw_rows, progress_bar
+from ..fitting.loop import fit
+from ..fitting.sampling import OutcomeSampler
+from ..fitting.settings import FitSettings
 from ..reports import CriticFit, CriticReport, Target
 from ..rewards.scores import ScoreScaler
 from ..rollout.randomness import Purpose
@@ -48,7 +49,8 @@ class CriticWork:
         backend, key = self.held_out.backend, (Purpose.CRITIC_FIT, self.state.global_step)
         rng = np.random.default_rng([backend.args.seed, *key])
         if self.has_reward:
-            examples = self._sampled(self._sampler(target, key), dataset, settings.episodes or DEFAULT_EPISODES, rng)
+            episodes = settings.episodes or DEFAULT_EPISODES
+            examples = self._sampler(target, key).examples(dataset, episodes, rng, branches=target == "score")
         elif settings.episodes is None:
             examples = self._scored(dataset, "the dataset", target)
         else:
@@ -72,12 +74,6 @@ class CriticWork:
         if not examples:
             raise ValueError(f"{name} has no rows.")
         return examples
-
-    def _sampled(self, sampler: OutcomeSampler, dataset: Any, episodes: int, rng: np.random.Generator) -> list[Example]:
-        with progress_bar(sampler.args, "Sampling for the critic", episodes, "episode") as bar:
-            outcomes = sampler.sample(draw_rows(dataset, episodes, rng), "the dataset", 1, bar)
-        examples = {number: Example.of(*outcome, number) for number, outcome in outcomes.items()}
-        return [*self.held_out.backend.ranks.merge(examples).values()]
 
     def _sampler(self, target: Target, key: tuple[Purpose, int]) -> OutcomeSampler:
         held_out, scaler = self.held_out, copy.copy(self.scaler)  # whose running moments stay training's

@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 from hf_ppo_ext import AutoModelForCausalLMWithValueHead, Critic
 from hf_ppo_ext.fitting.agreement import Prefix, measure_agreement
 from hf_ppo_ext.fitting.examples import Example
-from hf_ppo_ext.fitting.selection import split, thinned
+from hf_ppo_ext.fitting.loop import split
 from hf_ppo_ext.forward.modes import ppo_mode
 from hf_ppo_ext.types import TokenSequence
 from tests.support import architectures, tiny
@@ -211,11 +211,31 @@ def test_agreement_by_hand():
     assert (constant.correlation, constant.ceiling, constant.beats_constant) == (0, None, False)
 
 
-def test_thinning_keeps_every_rare_outcome_and_the_mean():
-    examples = [Example(TokenSequence([n % 150, 7], (), [0], 1), [float(n % 20 > 0)], n) for n in range(3000)]
-    kept = thinned(examples, examples, np.random.default_rng(0))
-    assert sum(each.targets == [0] for each, _ in kept) == 150 and len(kept) < 900
-    assert sum(each.targets[0] * weight for each, weight in kept) == pytest.approx(2850, abs=4)
+def test_branches_find_more_of_a_rare_outcome_and_bias_no_value(tmp_path):
+    def rare(completion_ids, **_):
+        return [float(ids[0] == GOOD and ids[-1] != 3) for ids in completion_ids]
+
+    def sampled(branches):
+        sampler = trainer.critic_work()._sampler("score", (4, 0))
+        return sampler.examples(trainer.train_dataset, 1500, np.random.default_rng(0), branches=branches)
+
+    def mean_after(examples, response):
+        at = len(response)  # every prompt is one token
+        seen = [
+            each for each in examples if each.sequence.tokens[1 : 1 + at] == response and at in each.sequence.values_at
+        ]
+        return np.mean([each.targets[0] for each in seen])
+
+    trainer = small_task(tmp_path, reward_funcs=rare)
+    plain, branched = sampled(False), sampled(True)
+    assert len(plain) == len(branched) == 1500
+    assert sum(each.targets[0] for each in branched) > 1.5 * sum(each.targets[0] for each in plain)
+    for response in ([], [GOOD]):
+        assert mean_after(branched, response) == pytest.approx(mean_after(plain, response), abs=0.04)
+
+
+def test_a_prompt_is_held_out_whole():
+    examples = [Example(TokenSequence([n % 150, 7], (), [0], 1), [0.0], n) for n in range(3000)]
     training, held_out = split(examples, 0.1, np.random.default_rng(0))
     assert len(held_out) == 300 and {each.prompt for each in training}.isdisjoint(each.prompt for each in held_out)
 

@@ -1,0 +1,152 @@
+"""The loss of a fit, and its optimizer. It is not PPO's, whose state stays as it is."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..backends.replicated import Backend
+from ..distributed.tensors import local_part
+from ..forward.modes import ppo_mode
+from ..forward.packing import is_packed
+from ..forward.passes import forward_backbone, linear_head
+from ..forward.runner import FILLER, BatchLimits
+from ..modeling.adapter import adapter_for
+from ..modeling.parts import base_of
+from ..models.wrapper import PolicyAndValueWrapper
+from ..types import TokenSequence
+from .examples import Example
+from .settings import FitSettings
+
+RATE_TIMES_WIDTH = 0.12  # Adam's best rate falls with a network's width
+ADAPTER_FACTOR, HEAD_FACTOR = 5, 3  # on that rate, for the parts that start from zero
+END_SHARE = 1 / 12  # the state after the last token counts as this much of a response, however long
+
+
+@contextmanager
+def moving_weights(networks: PolicyAndValueWrapper) -> Iterator[list[nn.Parameter]]:
+    """Yield the critic's trainable weights, with its embeddings and whatever is also the policy's frozen meanwhile."""
+    critic, fixed = networks.value_model, {*networks.policy.parameters()}
+    if hasattr(networks.critic_backbone, "get_input_embeddings"):
+        fixed.update(networks.critic_backbone.get_input_embeddings().parameters())
+    with ExitStack() as undo:
+        for weight in critic.parameters():
+            if weight.requires_grad and weight in fixed:
+                undo.callback(weight.requires_grad_, True)
+                weight.requires_grad_(False)
+        undo.callback(critic.zero_grad)
+        yield [weight for weight in critic.parameters() if weight.requires_grad]
+
+
+class Learner:
+    """Minimises the squared error of the values, plus that of a second head, which is thrown away afterwards.
+
+    That head learns the rank of an episode's outcome, as a normal quantile. Where most scores are nearly equal, as
+    under a trained policy, their order still tells the backbone what the reward looks for.
+    """
+
+    def __init__(
+        self,
+        networks: PolicyAndValueWrapper,
+        backend: Backend,
+        weights: list[nn.Parameter],
+        examples: Sequence[Example],
+        settings: FitSettings,
+    ) -> None:
+        self.networks, self.backend, self.weights = networks, backend, weights
+        args, device, critic = backend.args, backend.accelerator.device, networks.value_model
+        mean_length = fmean(len(each.targets) for each in examples)
+        self.end_weight, self.batch_positions = max(1.0, mean_length * END_SHARE), settings.batch_size * mean_length
+        self.outcomes = torch.tensor(sorted(each.targets[-1] for each in examples))
+        self.variance = self.constant_error(examples) or 1.0
+        self.limits = BatchLimits(args.per_device_train_batch_size, args.max_tokens_per_micro_batch)
+
+        linear = None if networks.shares_backbone else linear_head(critic)
+        width = (linear or adapter_for(networks.policy).lm_head).in_features
+        self.rank_head = None if linear is None else torch.zeros(width, device=device, requires_grad=True)
+        is_small = networks.shares_backbone or hasattr(critic, "peft_config")
+        rate = settings.learning_rate or RATE_TIMES_WIDTH / width * (ADAPTER_FACTOR if is_small else 1)
+        head = set() if is_small else {*base_of(critic).score.parameters()}
+        parts = [
+            ([weight for weight in weights if weight not in head], rate),
+            ([weight for weight in weights if weight in head], rate * HEAD_FACTOR),
+            ([] if self.rank_head is None else [self.rank_head], rate * (1 if is_small else HEAD_FACTOR)),
+        ]
+        groups = [{"params": part, "peak": peak} for part, peak in parts if part]
+        fused = device.type in ("cpu", "cuda")
+        self.optimizer = torch.optim.AdamW(groups, eps=args.adam_epsilon, weight_decay=0.0, fused=fused)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=backend.accelerator.mixed_precision == "fp16")
+
+    def step(self, batch: Sequence[Example], rate_share: float) -> None:
+        """Take one optimizer step on `batch`, which is all processes', at this share of the peak rate."""
+        backend, networks, ranks = self.backend, self.networks, self.backend.ranks
+        own = batch[ranks.index :: ranks.size]
+        split = self.limits.split([each.sequence.length for each in own], padded=not is_packed(networks))
+        micro_batches = [([own[row] for row in rows], 1) for rows in split]
+        micro_batches += [([Example(FILLER, [0.0], None)], 0)] * (backend.most(len(split)) - len(split))
+        with torch.enable_grad(), ppo_mode(networks):
+            for examples, counts in micro_batches:
+                with backend.autocast():
+                    outputs = networks(work=partial(self._outputs, [each.sequence for each in examples]))
+                targets, weights, quantiles = self._positions(examples).to(outputs.device)
+                squares = (outputs[0] - targets).square() / self.variance + (outputs[1:] - quantiles).square().sum(0)
+                loss = (squares * weights).sum() / self.batch_positions
+                self.scaler.scale(loss * counts * ranks.size).backward()  # back ends take the mean
+        backend.average_gradients(self.weights)
+        if (head := self.rank_head) is not None:
+            head.grad = ranks.sum(torch.zeros_like(head) if head.grad is None else head.grad) / ranks.size
+        self.scaler.unscale_(self.optimizer)
+        nn.utils.clip_grad_norm_(self.weights, 1.0)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak"] * rate_share
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+    def error(self, examples: Sequence[Example]) -> float:
+        """Return the mean squared error of the values of `examples`, which are all processes'. NaN is infinite."""
+        ranks = self.backend.ranks
+        own = examples[ranks.index :: ranks.size]
+        values = self.backend.values(self.networks, self._values, [each.sequence for each in own])
+        targets, weights, _ = self._positions(own)
+        squares = (torch.cat([torch.zeros(0), *values]) - targets).square()
+        total, count = ranks.sum(torch.stack([(squares * weights).sum(), weights.sum()])).tolist()
+        return total / count if math.isfinite(total) else math.inf
+
+    def constant_error(self, examples: Sequence[Example]) -> float:
+        """Return what `error` would for the best constant."""
+        targets, weights, _ = self._positions(examples).double()
+        weights = weights / weights.sum()
+        return ((targets - targets @ weights).square() @ weights).item()
+
+    def snapshot(self) -> list[Tensor]:
+        return [local_part(weight).to("cpu", copy=True) for weight in self.weights]
+
+    def restore(self, snapshot: list[Tensor]) -> None:
+        for weight, saved in zip(self.weights, snapshot, strict=True):
+            local_part(weight).copy_(saved)
+
+    def _positions(self, examples: Sequence[Example]) -> Tensor:
+        """Return `[3, positions]`: each one's target, its weight, and the quantile of its episode's outcome."""
+        lengths = torch.tensor([len(each.targets) for each in examples], dtype=torch.long)
+        targets, ends = torch.tensor([target for each in examples for target in each.targets]), lengths.cumsum(0) - 1
+        below, up_to = (torch.searchsorted(self.outcomes, targets[ends], right=right) for right in (False, True))
+        quantiles = torch.special.ndtri((below + up_to + 1) / (2 * len(self.outcomes) + 2))
+        weights = torch.ones_like(targets).index_fill(0, ends, self.end_weight)
+        return torch.stack([targets, weights, quantiles.repeat_interleave(lengths)])
+
+    def _outputs(self, sequences: list[TokenSequence]) -> Tensor:
+        """Return `[heads, positions]`: the values, and any predicted quantiles."""
+        if self.rank_head is None:
+            return torch.stack([self._values(sequences)])
+        critic = self.networks.value_model
+        hidden = forward_backbone(critic, sequences)
+        return torch.stack([base_of(critic).score(hidden)[:, 0].float(), (hidden.float() @ self.rank_head).float()])
+
+    def _values(self, sequences: list[TokenSequence]) -> Any:
+        return self.networks.forward_critic(sequences).values
