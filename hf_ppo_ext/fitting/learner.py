@@ -25,15 +25,16 @@ from .settings import FitSettings
 
 RATE_TIMES_WIDTH = 0.12  # Adam's best rate falls with a network's width
 ADAPTER_FACTOR, HEAD_FACTOR = 5, 3  # on that rate, for the parts that start from zero
+EMBEDDING_SCALE = 0.01  # embeddings of a larger root mean square get a rate that is as many times higher
+RANK_WEIGHT = 2
+FIRST_WEIGHT = 0.3  # of the first state. It rises to 1 at the mean length, since later targets are less noisy
 END_SHARE = 1 / 12  # the state after the last token counts as this much of a response, however long
 
 
 @contextmanager
 def moving_weights(networks: PolicyAndValueWrapper) -> Iterator[list[nn.Parameter]]:
-    """Yield the critic's trainable weights, with its embeddings and whatever is also the policy's frozen meanwhile."""
+    """Yield the critic's trainable weights, with whatever is also the policy's frozen meanwhile."""
     critic, fixed = networks.value_model, {*networks.policy.parameters()}
-    if hasattr(networks.critic_backbone, "get_input_embeddings"):
-        fixed.update(networks.critic_backbone.get_input_embeddings().parameters())
     with ExitStack() as undo:
         for weight in critic.parameters():
             if weight.requires_grad and weight in fixed:
@@ -60,8 +61,8 @@ class Learner:
     ) -> None:
         self.networks, self.backend, self.weights = networks, backend, weights
         args, device, critic = backend.args, backend.accelerator.device, networks.value_model
-        mean_length = fmean(len(each.targets) for each in examples)
-        self.end_weight, self.batch_positions = max(1.0, mean_length * END_SHARE), settings.batch_size * mean_length
+        self.mean_length = fmean(len(each.targets) for each in examples)
+        self.batch_positions = settings.batch_size * self.mean_length
         self.outcomes = torch.tensor(sorted(each.targets[-1] for each in examples))
         self.variance = self.constant_error(examples) or 1.0
         self.limits = BatchLimits(args.per_device_train_batch_size, args.max_tokens_per_micro_batch)
@@ -72,12 +73,17 @@ class Learner:
         is_small = networks.shares_backbone or hasattr(critic, "peft_config")
         rate = settings.learning_rate or RATE_TIMES_WIDTH / width * (ADAPTER_FACTOR if is_small else 1)
         head = set() if is_small else {*base_of(critic).score.parameters()}
-        parts = [
-            ([weight for weight in weights if weight not in head], rate),
-            ([weight for weight in weights if weight in head], rate * HEAD_FACTOR),
-            ([] if self.rank_head is None else [self.rank_head], rate * (1 if is_small else HEAD_FACTOR)),
+        factors: dict[Tensor, float] = {weight: HEAD_FACTOR if weight in head else 1 for weight in weights}
+        if hasattr(networks.critic_backbone, "get_input_embeddings"):
+            for weight in networks.critic_backbone.get_input_embeddings().parameters():
+                if weight in factors and not is_small:
+                    factors[weight] = max(1.0, self._root_mean_square(weight) / EMBEDDING_SCALE)
+        if self.rank_head is not None:
+            factors[self.rank_head] = 1 if is_small else HEAD_FACTOR
+        groups = [
+            {"params": [weight for weight in factors if factors[weight] == factor], "peak": rate * factor}
+            for factor in dict.fromkeys(factors.values())
         ]
-        groups = [{"params": part, "peak": peak} for part, peak in parts if part]
         fused = device.type in ("cpu", "cuda")
         self.optimizer = torch.optim.AdamW(groups, eps=args.adam_epsilon, weight_decay=0.0, fused=fused)
         self.scaler = torch.amp.GradScaler(device.type, enabled=backend.accelerator.mixed_precision == "fp16")
@@ -94,7 +100,8 @@ class Learner:
                 with backend.autocast():
                     outputs = networks(work=partial(self._outputs, [each.sequence for each in examples]))
                 targets, weights, quantiles = self._positions(examples).to(outputs.device)
-                squares = (outputs[0] - targets).square() / self.variance + (outputs[1:] - quantiles).square().sum(0)
+                rank_squares = (outputs[1:] - quantiles).square().sum(0)
+                squares = (outputs[0] - targets).square() / self.variance + RANK_WEIGHT * rank_squares
                 loss = (squares * weights).sum() / self.batch_positions
                 self.scaler.scale(loss * counts * ranks.size).backward()  # back ends take the mean
         backend.average_gradients(self.weights)
@@ -131,13 +138,23 @@ class Learner:
         for weight, saved in zip(self.weights, snapshot, strict=True):
             local_part(weight).copy_(saved)
 
+    def _root_mean_square(self, weight: Tensor) -> float:
+        own = local_part(weight)
+        squares, count = self.backend.ranks.sum(torch.tensor([own.norm().item() ** 2, own.numel()])).tolist()
+        return math.sqrt(squares / count)
+
     def _positions(self, examples: Sequence[Example]) -> Tensor:
         """Return `[3, positions]`: each one's target, its weight, and the quantile of its episode's outcome."""
         lengths = torch.tensor([len(each.targets) for each in examples], dtype=torch.long)
         targets, ends = torch.tensor([target for each in examples for target in each.targets]), lengths.cumsum(0) - 1
         below, up_to = (torch.searchsorted(self.outcomes, targets[ends], right=right) for right in (False, True))
         quantiles = torch.special.ndtri((below + up_to + 1) / (2 * len(self.outcomes) + 2))
-        weights = torch.ones_like(targets).index_fill(0, ends, self.end_weight)
+        # A weight that depended on what follows a state, such as the response's length, would bias its value
+        tokens = torch.tensor(
+            [at + 1 - each.sequence.prompt_length for each in examples for at in each.sequence.values_at]
+        )
+        weights = FIRST_WEIGHT + (1 - FIRST_WEIGHT) * (tokens / self.mean_length).clamp(max=1)
+        weights[ends] = max(1.0, self.mean_length * END_SHARE)
         return torch.stack([targets, weights, quantiles.repeat_interleave(lengths)])
 
     def _outputs(self, sequences: list[TokenSequence]) -> Tensor:

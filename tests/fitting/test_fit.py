@@ -109,7 +109,7 @@ def test_the_fit_finds_the_true_values_and_the_report_the_true_correlation(tmp_p
 def test_pretraining_aims_at_ppos_returns(tmp_path):
     reference = small_policy(seed=3)
     trainer = small_task(tmp_path, ref_model=reference, kl_coef=0.4, gamma=0.5)
-    assert trainer.fit_critic(2000, batch_size=32).target == "returns"
+    assert trainer.fit_critic(3000, batch_size=32).target == "returns"
 
     def mean_error(states):
         return np.average(errors(trainer, states), weights=[probability for probability, _ in states.values()])
