@@ -95,10 +95,11 @@ def test_a_fit_of_the_critic_matches_one_process(ranks, alone):
             assert report.places[place].mean_error == pytest.approx(agreement.mean_error, abs=1e-3), name
 
 
-def test_extra_value_epochs_match_one_process(backend, ranks, folder):
+def test_extra_value_epochs_match_one_process_or_are_refused(backend, ranks, folder):
     if backend.startswith("zero"):
-        pytest.skip("DeepSpeed refuses them")
-    assert tiny.distance(ranks[0]["value_epochs"], job.extra_value_epochs("ddp", folder)) < 1e-5
+        assert "Remove num_value_epochs" in ranks[0]["value_epochs"]
+    else:
+        assert tiny.distance(ranks[0]["value_epochs"], job.extra_value_epochs("ddp", folder)) < 1e-5
 
 
 def test_each_eval_row_counts_once(ranks, alone):

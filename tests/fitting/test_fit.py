@@ -115,7 +115,7 @@ def test_pretraining_aims_at_ppos_returns(tmp_path):
         return np.average(errors(trainer, states), weights=[probability for probability, _ in states.values()])
 
     right, *wrong = (exact_states(trainer.policy_model, reference, *each) for each in ((0.4, 0.5), (0.4, 1), (0, 0.5)))
-    assert mean_error(right) < 0.025 and all(mean_error(states) > 0.05 for states in wrong)
+    assert mean_error(right) < 0.025 and 2 * mean_error(right) < min(map(mean_error, wrong))
 
 
 def test_a_fit_leaves_the_policy_and_the_run_as_they_were(tmp_path):

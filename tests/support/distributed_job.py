@@ -316,8 +316,10 @@ if __name__ == "__main__":
     results["failure"] = fail_on_one_process(backend, folder)
     results["rollout_failure"] = fail_in_rollout_func(backend, folder)
     results["poisoned"] = poison_one_gradient(backend, folder)
-    if backend in ("ddp", "fsdp2"):
+    try:
         results["value_epochs"] = extra_value_epochs(backend, folder)
+    except ValueError as error:
+        results["value_epochs"] = str(error)
     if backend == "fsdp2":
         results["gathers"] = [count_gathers(folder, once) for once in (False, True)]
     if backend == "ddp":
