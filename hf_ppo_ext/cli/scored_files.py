@@ -14,15 +14,17 @@ FIRST_UNSPACED = 0x0E00  # Thai, Chinese and Japanese come after the alphabets t
 
 def scored_rows(rows: Any, name: str) -> list[dict[str, Any]]:
     """Give each row a `completion` and a numeric `score`, under whichever of their names the file has them."""
-    scored = []
+    scored, is_table = [], name.lower().endswith((".csv", ".tsv"))
     for index, row in each_row(rows):
         what = f"Record {index + 1} of {name}"
         response_column, score_column = (find_column(row, names, what) for names in (RESPONSE_COLUMNS, SCORE_COLUMNS))
         row = dict(row)
         response, score = row.pop(response_column), row.pop(score_column)
-        if name.lower().endswith((".csv", ".tsv")) and _run_together(row.get("prompt"), response):
+        if is_table and _run_together(row.get("prompt"), response):
             response = f" {response}"
         scored.append(row | {"completion": response, "score": _number(score, what)})
+    if is_table and scored and not scored[-1]["completion"]:
+        raise ValueError(f"The last record of {name} has no response, like a row of totals. Remove it, or move it up.")
     return scored
 
 

@@ -150,9 +150,8 @@ class Learner:
         below, up_to = (torch.searchsorted(self.outcomes, targets[ends], right=right) for right in (False, True))
         quantiles = torch.special.ndtri((below + up_to + 1) / (2 * len(self.outcomes) + 2))
         # A weight that depended on what follows a state, such as the response's length, would bias its value
-        tokens = torch.tensor(
-            [at + 1 - each.sequence.prompt_length for each in examples for at in each.sequence.values_at]
-        )
+        starts = torch.tensor([len(each.prompt) for each in examples]).repeat_interleave(lengths)
+        tokens = torch.tensor([at + 1 for each in examples for at in each.sequence.values_at]) - starts
         weights = FIRST_WEIGHT + (1 - FIRST_WEIGHT) * (tokens / self.mean_length).clamp(max=1)
         weights[ends] = max(1.0, self.mean_length * END_SHARE)
         return torch.stack([targets, weights, quantiles.repeat_interleave(lengths)])

@@ -228,3 +228,5 @@ def test_fit_critic_reads_scored_responses_as_people_save_them(project):
     for score, message in (("1,000", "thousands or decimals"), ("", "Give a finite number"), ("nan", "finite")):
         with pytest.raises(ValueError, match=f"Record 1 of x.csv .*{message}"):
             scored_rows([{"prompt": "w7", "completion": "w8", "score": score}], "x.csv")
+    with pytest.raises(ValueError, match="like a row of totals"):
+        scored_rows([*rows, {"prompt": "Total", "completion": "", "score": "12"}], "x.csv")
