@@ -101,7 +101,7 @@ class CriticJob:
         facts.hyperparameters |= {name: value for name, value in asdict(self.fitting).items() if name in self.given}
         facts.defaults -= self.given
         facts.policy_repo = policy if is_hub_id(policy) else None
-        facts.update({"dataset_name": name, "model_name": None if facts.policy_repo else "Policy"})
+        facts.update({"dataset_name": name, "model_name": None if facts.policy_repo else "A language model's"})
         facts.critic_repo, facts.critic_revision = repos.policy if repos else None, args.hub_revision
         trainer.storage.exporter.export_critic(self.folder, facts)
         with ranks.together():

@@ -132,7 +132,7 @@ def critic_card(
 
 
 def _purpose(facts: CardFacts) -> list[str]:
-    policy = _link(facts.policy_repo, facts.revision) if facts.policy_repo else "the policy that it was made for"
+    policy = _link(facts.policy_repo, facts.revision) if facts.policy_repo else "one policy"
     settings = facts.hyperparameters
     if facts.critic_fit is not None and facts.critic_fit.target == "score":
         meaning = "the expected final score, on the reward's own scale. **The KL penalty is not in it.**"
@@ -157,10 +157,11 @@ def _quality(facts: CardFacts) -> list[str]:
         warning = ["> **Warning:** this critic is no better than a constant."] if is_useless else []
         return [*warning, *(_figures(facts, CRITIC_FIGURES) if fit is None else [str(fit)])]
     (header, *rows), (bins, *calibration) = report.table(), report.calibration_table()
-    outcomes = f"the mean of {report.continuations} continuations" if report.continuations else "the given responses"
+    outcomes = f"{report.continuations} continuations" if report.continuations else "the given responses"
     return [
         *([f"> **Warning:** {report.warning}"] if report.warning else []),
-        f"Its values on held-out prompts, against {TARGET_NAMES[report.target]}, of {outcomes}:",
+        f"On held-out prompts, the value of each prefix is compared with the mean outcome of {outcomes}. "
+        f"An outcome is {TARGET_NAMES[report.target]}.",
         markdown_table(header, rows),
         'The ceiling is what a perfect critic would show against so few continuations, and "without noise" is the '
         "correlation divided by it. Each bin below holds an equal share of the prefixes.",
