@@ -135,11 +135,11 @@ def held(tensors):
 
 def observe(backend, scenario, folder):
     rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    prompts = []
+    prompts, bonus = [], 0
 
     def reward(completion_ids, **keywords):
         prompts.extend(keywords["prompts"])
-        return tiny.high_tokens(completion_ids)
+        return [score + bonus for score in tiny.high_tokens(completion_ids)]
 
     name = f"tester/{folder.name}-{backend}-{processes}-{scenario}"
     trainer = build(backend, scenario, folder, "whole", reward, hub_model_id=name, generate_completions_steps=2)
@@ -162,6 +162,7 @@ def observe(backend, scenario, folder):
     resumed.train(str(checkpoint))
     seen["resumed"] = weights(resumed.model), tiny.logs(resumed)
     if scenario in ("full", "lora", "shared"):
+        bonus = 5  # something that even two steps gain on, or the fit would keep the weights that it began with
         seen["fitted"] = fit_critic(resumed)
     if scenario != "full":
         return seen
