@@ -44,6 +44,16 @@ def moving_weights(networks: PolicyAndValueWrapper) -> Iterator[list[nn.Paramete
         yield [weight for weight in critic.parameters() if weight.requires_grad]
 
 
+def _adam(factors: dict[Tensor, float], rate: float, epsilon: float) -> torch.optim.Optimizer:
+    """Return an optimizer whose groups hold, as `peak`, the rate times their weights' factor."""
+    groups = [
+        {"params": [weight for weight in factors if factors[weight] == factor], "peak": rate * factor}
+        for factor in dict.fromkeys(factors.values())
+    ]
+    fused = all(weight.device.type in ("cpu", "cuda") for weight in factors)
+    return torch.optim.AdamW(groups, eps=epsilon, weight_decay=0.0, fused=fused)
+
+
 class Learner:
     """Minimises the squared error of the values, plus that of a second head, which is thrown away afterwards.
 
@@ -78,14 +88,9 @@ class Learner:
             for weight in networks.critic_backbone.get_input_embeddings().parameters():
                 if weight in factors and not is_small:
                     factors[weight] = max(1.0, self._root_mean_square(weight) / EMBEDDING_SCALE)
-        if self.rank_head is not None:
-            factors[self.rank_head] = 1 if is_small else HEAD_FACTOR
-        groups = [
-            {"params": [weight for weight in factors if factors[weight] == factor], "peak": rate * factor}
-            for factor in dict.fromkeys(factors.values())
-        ]
-        fused = device.type in ("cpu", "cuda")
-        self.optimizer = torch.optim.AdamW(groups, eps=args.adam_epsilon, weight_decay=0.0, fused=fused)
+        self.optimizers = [_adam(factors, rate, args.adam_epsilon)]
+        if self.rank_head is not None:  # apart, since one fused step cannot mix it with sharded weights
+            self.optimizers.append(_adam({self.rank_head: 1 if is_small else HEAD_FACTOR}, rate, args.adam_epsilon))
         self.scaler = torch.amp.GradScaler(device.type, enabled=backend.accelerator.mixed_precision == "fp16")
 
     def step(self, batch: Sequence[Example], rate_share: float) -> None:
@@ -107,13 +112,15 @@ class Learner:
         backend.average_gradients(self.weights)
         if (head := self.rank_head) is not None:
             head.grad = ranks.sum(torch.zeros_like(head) if head.grad is None else head.grad) / ranks.size
-        self.scaler.unscale_(self.optimizer)
+        for optimizer in self.optimizers:
+            self.scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(self.weights, 1.0)
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["peak"] * rate_share
-        self.scaler.step(self.optimizer)
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = group["peak"] * rate_share
+            self.scaler.step(optimizer)
+            optimizer.zero_grad()
         self.scaler.update()
-        self.optimizer.zero_grad()
 
     def error(self, examples: Sequence[Example]) -> float:
         """Return the mean squared error of the values of `examples`, which are all processes'. NaN is infinite."""

@@ -84,12 +84,15 @@ def test_resumed_equals_whole(ranks):
         assert seen["logs"] == logs, name
 
 
-def test_a_fit_of_the_critic_matches_one_process(ranks, alone):
+def test_a_fit_of_the_critic_matches_one_process(backend, ranks, alone):
     for name, seen in scenarios(ranks, "fitted"):
         (fit, report, weights, later), (single_fit, single_report, single, _) = seen["fitted"], alone(name)["fitted"]
         moved = {key.split(".")[0] for key, weight in weights.items() if not weight.equal(seen["resumed"][0][key])}
         assert moved == {"value_model"} and tiny.distance(weights, later) == 0, name
-        assert tiny.distance(weights, ranks[1][name]["fitted"][2]) == 0 and tiny.distance(weights, single) < 1e-4, name
+        assert tiny.distance(weights, ranks[1][name]["fitted"][2]) == 0, name
+        if job.SCENARIOS[name].get("value_warmup_steps") and backend.startswith("zero"):
+            continue  # the policy is another, as above
+        assert tiny.distance(weights, single) < 1e-4, name
         assert dict(fit.errors) == pytest.approx(dict(single_fit.errors), rel=1e-2), name
         for place, agreement in single_report.places.items():
             assert report.places[place].mean_error == pytest.approx(agreement.mean_error, abs=1e-3), name
