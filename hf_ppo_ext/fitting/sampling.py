@@ -77,7 +77,7 @@ class OutcomeSampler:
         """Sample so many episodes, and return those of all processes.
 
         With `branches`, some start again from an early token of an episode with an unusual outcome, where more of
-        those are to be found. Only what follows the cut is learnt, so the choice biases no value.
+        those are to be found. Only what follows the cut is learnt, so each target is still a fair sample.
         """
         ranks, rows = self.collector.ranks, draw_rows(dataset, episodes, rng)
         count = int(episodes * BRANCH_SHARE) if branches and self.can_branch else 0
