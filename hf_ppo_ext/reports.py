@@ -1,5 +1,6 @@
 """What fitting a critic and measuring it return. Its card shows both."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -7,6 +8,15 @@ Target = Literal["score", "returns"]
 Interval = tuple[float, float]
 
 TARGET_NAMES = {"score": "the final score, without the KL penalty", "returns": "PPO's return"}
+
+
+def kept_step(errors: Mapping[int, float]) -> int:
+    """Return the last step of a fit whose held-out error is within a tenth of the least, and no worse than the first.
+
+    A smaller gap is within the noise of a held-out share, and later weights have settled at a lower learning rate.
+    """
+    limit = min(1.1 * min(errors.values()), errors[0])
+    return max(step for step, error in errors.items() if error <= limit)
 
 
 @dataclass(frozen=True)
@@ -27,8 +37,8 @@ class CriticFit:
 
     @property
     def error(self) -> float:
-        """The error of the weights that were kept, which is the least."""
-        return min(error for _, error in self.errors)
+        """The error of the weights that were kept."""
+        return dict(self.errors)[kept_step(dict(self.errors))]
 
     def __str__(self) -> str:
         return (

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..backends.replicated import Backend
 from ..models.wrapper import PolicyAndValueWrapper
-from ..reports import CriticFit, Target
+from ..reports import CriticFit, Target, kept_step
 from .examples import Example
 from .learner import Learner, moving_weights
 from .sampling import progress_bar
@@ -25,14 +25,14 @@ def fit(
     settings: FitSettings,
     rng: np.random.Generator,
 ) -> CriticFit:
-    """Fit the critic, and leave it with the weights of its least held-out error. All processes pass the same."""
+    """Fit the critic, and leave it with the weights of the `kept_step`. All processes pass the same."""
     (training, held_out), size = split(examples, settings.held_out_share, rng), settings.batch_size
     epochs = [[training[row] for row in rng.permutation(len(training))] for _ in range(settings.max_epochs)]
     batches = [epoch[first : first + size] for epoch in epochs for first in range(0, len(epoch), size)]
     interval = math.ceil(len(batches) / (settings.max_epochs * CHECKS_PER_EPOCH))
     with backend.fitting(networks) as fitted, moving_weights(fitted) as weights:
         learner = Learner(fitted, backend, weights, examples, settings)
-        errors, best = {0: learner.error(held_out)}, learner.snapshot()
+        errors, kept = {0: learner.error(held_out)}, learner.snapshot()
         try:
             with progress_bar(backend.args, "Fitting the critic", len(batches), "step") as bar:
                 for step, batch in enumerate(batches, start=1):
@@ -42,13 +42,12 @@ def fit(
                         continue
                     errors[step] = learner.error(held_out)
                     bar.set_postfix(error=f"{errors[step]:.3g}")
-                    best_step = min(errors, key=errors.__getitem__)
-                    if best_step == step:
-                        best = learner.snapshot()
-                    elif step - best_step > interval * CHECKS_PER_EPOCH:  # more than an epoch without a gain
+                    if kept_step(errors) == step:
+                        kept = learner.snapshot()
+                    elif step - kept_step(errors) > interval * CHECKS_PER_EPOCH:  # worse for more than an epoch
                         break
         finally:
-            learner.restore(best)
+            learner.restore(kept)
     return CriticFit(target, len(examples), tuple(errors.items()), learner.constant_error(held_out))
 
 

@@ -45,7 +45,7 @@ class CriticMethods(TRLAttributes):
             learning_rate: Where AdamW's linear decay starts. Default: 0.12 / the hidden size, or five times that for
                 an adapter or a head alone.
             batch_size: Episodes in an optimizer step, over all processes.
-            max_epochs: The most passes. The fit ends early after a pass that brings no gain.
+            max_epochs: The most passes. The fit ends early once its held-out error has been clearly worse for a pass.
             held_out_share: The share of the episodes that decides when to stop, and which weights to keep.
 
         Returns:

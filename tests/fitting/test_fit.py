@@ -14,6 +14,7 @@ from hf_ppo_ext.fitting.agreement import Prefix, measure_agreement
 from hf_ppo_ext.fitting.examples import Example
 from hf_ppo_ext.fitting.loop import split
 from hf_ppo_ext.forward.modes import ppo_mode
+from hf_ppo_ext.reports import CriticFit
 from hf_ppo_ext.types import TokenSequence
 from tests.support import architectures, tiny
 
@@ -85,7 +86,7 @@ def test_the_fit_finds_the_true_values_and_the_report_the_true_correlation(tmp_p
     assert low < true_correlation(trainer, states, 1) < high < low + 0.35
     assert "middle" in before.warning
 
-    fit = trainer.fit_critic(3000, target="score", batch_size=32, max_epochs=3)
+    fit = trainer.fit_critic(10000, target="score", batch_size=64, max_epochs=3)
     assert max(errors(trainer, states)) < 0.05 and fit.error < fit.constant_error < fit.errors[0][1]
     report = trainer.evaluate_critic()
     low, high = report.middle.true_interval
@@ -171,6 +172,14 @@ def test_the_final_fit_moves_the_critic_alone_and_is_what_gets_published(kind, t
         with ppo_mode(fitted.model):
             live = fitted.model.forward_critic([TokenSequence.after(([7, 8], [9]))]).values.item()
         assert value == pytest.approx(live, abs=1e-4) and value > 0.02
+
+
+@pytest.mark.parametrize(
+    ("checks", "kept"),
+    [([0.5, 0.0935, 0.096], 0.096), ([0.5, 0.1, 0.108, 0.116], 0.108), ([0.1, 0.105], 0.1), ([0.5, 0.2, np.inf], 0.2)],
+)
+def test_later_weights_are_kept_unless_clearly_worse(checks, kept):
+    assert CriticFit("score", 64, tuple(enumerate(checks)), constant_error=1.0).error == kept
 
 
 def test_a_fit_that_only_does_harm_stops_early_and_keeps_the_first_weights(tmp_path):
