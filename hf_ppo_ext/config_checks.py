@@ -121,6 +121,11 @@ RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     ),
     ("an integer of at least 1", lambda x: operator.index(x) > 0, "num_generations num_generations_eval"),
     ("above 0 and at most 1", lambda x: 0 < x <= 1, "vllm_gpu_memory_utilization top_p"),
+    (
+        "a dict, or one written as JSON",
+        lambda x: isinstance(x, dict) or not x,
+        "model_init_kwargs chat_template_kwargs transformers_continuous_batching_config",
+    ),
     ("colocate or server", lambda x: x in ("colocate", "server"), "vllm_mode"),
     ("a whole number", is_count, "num_sample_generations num_completions_to_print value_warmup_steps top_k"),
     ("one or more token ids", are_ids, "stop_token_id"),

@@ -51,6 +51,8 @@ def test_derived_fields_are_filled_in_and_follow_changes(tmp_path):
             for name in ("stop_token", "kl_estimator", "loss_aggregation", "kl_coef", "hub_value_model_id")
         ),
         *({name: True} for name in ("auto_find_batch_size", "batch_eval_metrics", "ddp_static_graph")),
+        *({name: "settings.json"} for name in ("model_init_kwargs", "chat_template_kwargs")),
+        {"transformers_continuous_batching_config": "settings.json", "use_transformers_continuous_batching": True},
         {"num_mini_batches": 3},
         *({"num_generations": value} for value in (0, 3)),
         *({name: -1} for name in ("top_k", "top_p", "min_p", "eval_temperature", "num_generations_eval")),
