@@ -48,6 +48,18 @@ def test_an_engines_gap_is_corrected_unless_that_is_turned_off(tmp_path):
     assert tiny.distance(uncorrected, trained(0.01, importance_weight_cap=4.0)) < 1e-6
 
 
+def test_continuous_batching_follows_its_config(tmp_path):
+    def most_tokens_in_a_pass(config):
+        trainer, sizes = tiny.trainer(tmp_path, transformers_continuous_batching_config=config, **CONTINUOUS), []
+        embeddings = trainer.policy_model.get_input_embeddings()
+        embeddings.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
+        trainer.generate([[7] * 60])
+        return max(sizes)
+
+    assert most_tokens_in_a_pass(None) == 60
+    assert most_tokens_in_a_pass({"max_batch_tokens": 20}) == 20  # above transformers' warm-up pass of 16
+
+
 def test_continuous_batching_leaves_the_weights_and_the_model_as_they_were(tmp_path):
     trainer = tiny.trainer(tmp_path, model=tiny.policy().train(), bf16=True, **CONTINUOUS)
     trainer.generate([[7, 8]])
