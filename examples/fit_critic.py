@@ -15,7 +15,7 @@ from hf_ppo_ext import Critic
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output_dir", type=Path, default="outputs/sentiment", help="what the example wrote")
-    parser.add_argument("--episodes", type=int, default=6400)
+    parser.add_argument("--episodes", type=int, default=9000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     folder = options.output_dir / "_value_model"
@@ -34,7 +34,9 @@ def main():
         response_length=RESPONSE_LENGTH,
         stop_token="none",
         episodes=options.episodes,
-        max_epochs=1,
+        exploration_temperature=1.0,
+        learning_rate=3e-4,
+        layer_decay=0.75,
         seed=options.seed,
         per_device_train_batch_size=32,
         local_rollout_forward_batch_size=200,

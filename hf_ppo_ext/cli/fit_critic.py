@@ -19,6 +19,8 @@ OWN_FLAGS: dict[str, tuple[Any, Any]] = {
     "batch_size": (int, setting(FitSettings.batch_size, "Episodes in an optimizer step, over all processes.")),
     "max_epochs": (int, setting(FitSettings.max_epochs, "The most passes over the episodes.")),
     "held_out_share": (float, setting(FitSettings.held_out_share, "The share that decides when to stop.")),
+    "exploration_temperature": (float | None, setting(None, "Start most episodes at this temperature, for variety.")),
+    "layer_decay": (float, setting(FitSettings.layer_decay, "A layer's learning rate, as a share of the next one's.")),
 }
 
 

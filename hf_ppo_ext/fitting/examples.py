@@ -34,7 +34,7 @@ class Example(NamedTuple):
     def of(cls, episode: Episode, targets: Tensor, origin: Hashable, skipped: int = 0) -> "Example":
         """Take the target before each token that the policy chose, from `skipped` on, and after the last token."""
         ids, mask = episode.prompt.ids, episode.mask or [True] * len(episode.response)
-        columns = [column for column, is_state in enumerate([*mask, True]) if is_state and column >= skipped]
+        columns = [*(column for column, is_state in enumerate(mask) if is_state and column >= skipped), len(mask)]
         sequence = TokenSequence(ids + episode.response, (), [len(ids) - 1 + column for column in columns], len(ids))
         return cls(sequence, targets[columns].tolist(), origin)
 

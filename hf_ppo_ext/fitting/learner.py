@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..backends.replicated import Backend
 from ..distributed.tensors import local_part
@@ -42,6 +43,15 @@ def moving_weights(networks: PolicyAndValueWrapper) -> Iterator[list[nn.Paramete
                 weight.requires_grad_(False)
         undo.callback(critic.zero_grad)
         yield [weight for weight in critic.parameters() if weight.requires_grad]
+
+
+def layers_above(critic: nn.Module) -> dict[Tensor, int]:
+    """Return how many of the critic's transformer layers come after each of its weights."""
+    begun, places = 0, {}
+    for module in critic.modules():
+        begun += isinstance(module, GradientCheckpointingLayer)
+        places = dict.fromkeys(module.parameters(recurse=False), begun) | places
+    return {weight: begun - place for weight, place in places.items()}
 
 
 def _adam(factors: dict[Tensor, float], rate: float, epsilon: float) -> torch.optim.Optimizer:
@@ -88,6 +98,8 @@ class Learner:
             for weight in networks.critic_backbone.get_input_embeddings().parameters():
                 if weight in factors and not is_small:
                     factors[weight] = max(1.0, self._root_mean_square(weight) / EMBEDDING_SCALE)
+        depths = layers_above(critic)
+        factors = {weight: factor * settings.layer_decay ** depths[weight] for weight, factor in factors.items()}
         self.optimizers = [_adam(factors, rate, args.adam_epsilon)]
         if self.rank_head is not None:  # apart, since one fused step cannot mix it with sharded weights
             self.optimizers.append(_adam({self.rank_head: 1 if is_small else HEAD_FACTOR}, rate, args.adam_epsilon))

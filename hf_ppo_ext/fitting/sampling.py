@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import median_low
 from typing import Any, NamedTuple
 
@@ -96,17 +97,43 @@ class OutcomeSampler:
                 examples |= {n: Example.of(*new, old, kept) for (n, old), new in zip(own.items(), grown, strict=True)}
         return [*ranks.merge(examples).values()]
 
+    def exploring_starts(
+        self, dataset: Any, episodes: int, rng: np.random.Generator, temperature: float
+    ) -> list[Example]:
+        """Sample so many episodes, most of which start at `temperature`, and return those of all processes.
+
+        Only what follows the start is learnt, so the values are still the policy's. Some episodes are the policy's
+        throughout, to teach the first states.
+        """
+        ranks, rows = self.collector.ranks, draw_rows(dataset, episodes, rng)
+        shares = (itertools.islice(rows, len(range(turn, episodes, CUTS + 1))) for turn in range(CUTS + 1))
+        with progress_bar(self.args, "Sampling for the critic", episodes, "episode") as bar:
+            plain = self.sample(next(shares), "the dataset", 1, bar)
+            examples = ranks.merge({number: Example.of(*outcome, number) for number, outcome in plain.items()})
+            lengths = [each.sequence.length - len(each.prompt) for each in examples.values()]
+            for tokens, share in zip(_cuts(lengths or [0]), shares, strict=True):
+                explore = partial(self.collector.explore, tokens=tokens, temperature=temperature)
+                outcomes = self.sample(share, "the dataset", 1, bar, len(examples), explore)
+                examples |= ranks.merge({n: Example.of(*outcome, n, tokens) for n, outcome in outcomes.items()})
+        return [*examples.values()]
+
     def sample(
-        self, rows: Iterator[Row], source: str, group_size: int, bar: tqdm, first: int = 0
+        self,
+        rows: Iterator[Row],
+        source: str,
+        group_size: int,
+        bar: tqdm,
+        first: int = 0,
+        collect: Callable[[list[Row], str], Rollout] | None = None,
     ) -> dict[int, Outcome]:
         """Sample `group_size` responses to each row. Returns this process's groups, numbered from `first` on."""
-        ranks = self.collector.ranks
+        ranks, collect = self.collector.ranks, collect or self.collector.collect
         outcomes: dict[int, Outcome] = {}
         while batch := list(itertools.islice(rows, max(1, self._batch_size // group_size) * ranks.size)):
             with self.collector.evaluating(first, self.args.temperature, group_size, self.key):
                 own = [row for row in batch[ranks.index :: ranks.size] for _ in range(group_size)]
                 numbers = [self.collector.seeds.number(row) for row in range(len(own))]
-                outcomes.update(zip(numbers, self._outcomes(self.collector.collect(own, source)), strict=True))
+                outcomes.update(zip(numbers, self._outcomes(collect(own, source)), strict=True))
             first += len(batch) * group_size
             bar.update(len(batch) * group_size)
         return outcomes
@@ -127,6 +154,12 @@ class OutcomeSampler:
         return [Outcome(episode, targets[: len(episode.response) + 1]) for episode, targets in rows]
 
 
+def _cuts(lengths: Iterable[int]) -> list[int]:
+    """Return numbers of tokens that rise evenly to half of the median response."""
+    half = half_length(lengths)
+    return [math.ceil(half * (turn + 1) / CUTS) for turn in range(CUTS)]
+
+
 def _plan_branches(
     episodes: Sequence[tuple[int, float]], count: int, rng: np.random.Generator
 ) -> list[tuple[int, int]]:
@@ -137,9 +170,8 @@ def _plan_branches(
     if not (episodes and count):
         return []
     lengths, outcomes = np.array(episodes).T
-    half, plan = half_length(lengths.tolist()), []
-    for turn in range(CUTS):
-        kept = math.ceil(half * (turn + 1) / CUTS)
+    plan = []
+    for turn, kept in enumerate(_cuts(lengths.tolist())):
         chances = np.square(outcomes - outcomes.mean()) * (lengths > kept)
         if not (np.ptp(outcomes) and chances.any()):
             return []

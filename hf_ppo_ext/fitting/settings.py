@@ -18,6 +18,8 @@ class FitSettings:
     batch_size: int = 16
     max_epochs: int = 2
     held_out_share: float = 0.05
+    exploration_temperature: float | None = None
+    layer_decay: float = 1.0
 
     def __post_init__(self) -> None:
         check_counts({"batch_size": self.batch_size, "max_epochs": self.max_epochs}, 1)
@@ -25,8 +27,11 @@ class FitSettings:
         check_target(self.target)
         if not 0 < self.held_out_share < 1:
             raise ValueError(f"held_out_share must be between 0 and 1, but is {self.held_out_share!r}.")
-        if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
-            raise ValueError(f"learning_rate must be above 0, but is {self.learning_rate!r}.")
+        if not 0 < self.layer_decay <= 1:
+            raise ValueError(f"layer_decay must be above 0 and at most 1, but is {self.layer_decay!r}.")
+        for name in ("learning_rate", "exploration_temperature"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be above 0, but is {value!r}.")
 
 
 def check_counts(counts: dict[str, Any], least: int) -> None:

@@ -97,7 +97,7 @@ class Collector:
         return Rollout.of(episodes, self.args.response_length)
 
     def branch(self, episodes: Sequence[Episode], kept: int, seeds: Sequence[Seed]) -> Rollout:
-        """Keep the first `kept` tokens of each response, which has more, and sample the rest anew."""
+        """Keep the first `kept` tokens of each response, which do not end it, and sample the rest anew."""
         prompts, begun = [each.prompt for each in episodes], [each.response[:kept] for each in episodes]
         samples = self._sample(prompts, self.args.response_length - kept, seeds, begun)
         branches, strings = [], self.stops.strings
@@ -106,6 +106,19 @@ class Collector:
             ends = (end for end in range(kept + 1, len(response)) if strings and strings.end(response[:end]))
             branches.append(self._episode(prompt, response[: next(ends, None)], None))
         return Rollout.of(branches, self.args.response_length)
+
+    def explore(self, rows: Sequence[Row], source: str, tokens: int, temperature: float) -> Rollout:
+        """Sample a response to each row, with its first `tokens` at another temperature than the rest."""
+        with self.ranks.together():
+            prompts = self.encoder.encode(rows, source)
+        samples = self._sample(prompts, tokens, self.seeds.take(len(prompts)), temperature=temperature)
+        episodes = [self._episode(prompt, ids, None) for prompt, (ids, _) in zip(prompts, samples, strict=True)]
+        seeds, ends = self.seeds.take(len(prompts)), self.stops.ends_sampling
+        going = [n for n, each in enumerate(episodes) if not ends(each.response, each.prompt.is_chat)]
+        branches = self.branch([episodes[n] for n in going], tokens, [seeds[n] for n in going]).episodes
+        for n, branch in zip(going, branches, strict=True):
+            episodes[n] = branch
+        return Rollout.of(episodes, self.args.response_length)
 
     def generate(self, queries: Sequence[Any], length: int, filters: Mapping[str, Any]) -> list[list[int]]:
         """Sample at most `length` tokens after each query, and remember their log-probabilities for `from_tensors`."""
@@ -152,13 +165,14 @@ class Collector:
         length: int,
         seeds: Sequence[Seed],
         begun: Sequence[list[int]] = (),
+        temperature: float | None = None,
         **filters: Any,
     ) -> list[Completion]:
         """Call the engine once for each set of stop tokens that a prompt on any process has.
 
         `begun` has the tokens that each response starts with, if it has any.
         """
-        temperature, grouped = self._eval_temperature or self.args.temperature, self._group_size > 1
+        temperature, grouped = temperature or self._eval_temperature or self.args.temperature, self._group_size > 1
         stop_ids = [self.stops.ids(prompt.is_chat or self._serves_chats) for prompt in prompts]
         samples: dict[int, Completion] = {}
         for ids in sorted(set().union(*self.ranks.gather({*stop_ids})), key=sorted):

@@ -136,10 +136,12 @@ class StopRules:
 
     def has_stopped(self, response: list[int], is_chat: bool) -> bool:
         """Tell whether a response ended by itself, and not at the length limit."""
-        ids = self.ids(is_chat)
-        if not ids and response[-1] == self.eos and len(response) < self.args.response_length:  # sampled elsewhere
-            return True
-        return response[-1] in ids or (self.strings is not None and self.strings.end(response))
+        is_early_eos = response[-1] == self.eos and len(response) < self.args.response_length  # if sampled elsewhere
+        return (is_early_eos and not self.ids(is_chat)) or self.ends_sampling(response, is_chat)
+
+    def ends_sampling(self, response: list[int], is_chat: bool) -> bool:
+        """Tell whether the last token of a response is a stop token, or completes a stop string."""
+        return response[-1] in self.ids(is_chat) or (self.strings is not None and self.strings.end(response))
 
     def misses_eos(self, response: list[int], is_chat: bool) -> bool:
         """Tell whether `missing_eos_penalty` applies. As in TRL, without stop tokens an EOS anywhere will do."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ..fitting.learner import layers_above
 from ..fitting.settings import FitSettings, check_counts, check_target
 from ..forward.cpu import keep_freed_memory
 from ..modeling.parts import has_trainable_weights
@@ -33,6 +34,8 @@ class CriticMethods(TRLAttributes):
         batch_size: int = FitSettings.batch_size,
         max_epochs: int = FitSettings.max_epochs,
         held_out_share: float = FitSettings.held_out_share,
+        exploration_temperature: float | None = None,
+        layer_decay: float = FitSettings.layer_decay,
     ) -> CriticFit:
         """Sample from the policy as it is, score, and fit the critic. The policy and the run's state stay as they are.
 
@@ -47,16 +50,30 @@ class CriticMethods(TRLAttributes):
             batch_size: Episodes in an optimizer step, over all processes.
             max_epochs: The most passes. The fit ends early once its held-out error has been clearly worse for a pass.
             held_out_share: The share of the episodes that decides when to stop, and which weights to keep.
+            exploration_temperature: Most episodes sample their first tokens at this temperature, and only what follows
+                is learnt. One above the policy's shows the critic states that are rare. Default: no such starts.
+            layer_decay: Each layer's learning rate, as a share of that of the layer above it.
 
         Returns:
             The held-out errors. They also go on the critic's card.
         """
-        settings = FitSettings(episodes, target, learning_rate, batch_size, max_epochs, held_out_share)
+        settings = FitSettings(
+            episodes,
+            target,
+            learning_rate,
+            batch_size,
+            max_epochs,
+            held_out_share,
+            exploration_temperature,
+            layer_decay,
+        )
         dataset = self.train_dataset if dataset is None else dataset
         if dataset is None:
             raise ValueError("fit_critic needs prompts. Pass a dataset, or give the trainer a train_dataset.")
         if not has_trainable_weights(self.model.value_model):
             raise ValueError("The critic has no trainable weights. Call requires_grad_(True) on it.")
+        if layer_decay != 1 and (self.model.shares_backbone or not any(layers_above(self.model.value_model).values())):
+            raise ValueError("layer_decay needs a critic with transformer layers of its own. Remove it.")
         with self._between_updates() as work:
             is_pretraining = self.state.global_step == 0 and work.has_reward
             self.storage.forget_critic_facts()

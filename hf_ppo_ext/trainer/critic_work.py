@@ -48,9 +48,12 @@ class CriticWork:
     def fit(self, dataset: Any, target: Target, settings: FitSettings) -> CriticFit:
         backend, key = self.held_out.backend, (Purpose.CRITIC_FIT, self.state.global_step)
         rng = np.random.default_rng([backend.args.seed, *key])
-        if self.has_reward:
-            episodes = settings.episodes or DEFAULT_EPISODES
-            examples = self._sampler(target, key).examples(dataset, episodes, rng, branches=target == "score")
+        sampler, episodes = self._sampler(target, key), settings.episodes or DEFAULT_EPISODES
+        if settings.exploration_temperature is not None:
+            self._check_exploration(sampler, target)
+            examples = sampler.exploring_starts(dataset, episodes, rng, settings.exploration_temperature)
+        elif self.has_reward:
+            examples = sampler.examples(dataset, episodes, rng, branches=target == "score")
         elif settings.episodes is None:
             examples = self._scored(dataset, "the dataset", target)
         else:
@@ -65,6 +68,17 @@ class CriticWork:
             return evaluator.on_examples(self._scored(dataset, "eval_dataset", target))
         sampler = self._sampler(target, (Purpose.CRITIC_REPORT, 0))
         return evaluator.on_prompts(sampler, dataset, target, prefixes, continuations)
+
+    def _check_exploration(self, sampler: OutcomeSampler, target: Target) -> None:
+        needs = {
+            "a reward, to score new episodes": self.has_reward,
+            "target='score', since PPO scales its rewards on the policy's own episodes": target == "score",
+            "episodes without tools, an environment or a rollout_func": sampler.can_branch,
+            "a response_length of 2 or more": sampler.args.response_length > 1,
+        }
+        for need, is_met in needs.items():
+            if not is_met:
+                raise ValueError(f"exploration_temperature needs {need}. See to that, or remove it.")
 
     def _scored(self, dataset: Any, name: str, target: Target) -> list[Example]:
         if target != "score":

@@ -1,6 +1,7 @@
 """Fitting a critic to a frozen policy, and measuring it, against values that are worked out exactly."""
 
 import random
+from collections import defaultdict
 from xml.etree import ElementTree
 
 import numpy as np
@@ -142,6 +143,11 @@ def test_a_fit_leaves_the_policy_and_the_run_as_they_were(tmp_path):
     assert tiny.distance(run(fits=True), run(fits=False)) == 0 < max(moved)
 
 
+def shifted(completion_ids, **_):
+    """A reward that even one step gains on."""
+    return [3 + score for score in tiny.high_tokens(completion_ids)]
+
+
 KINDS = {
     "shared": lambda: {"model": AutoModelForCausalLMWithValueHead(tiny.policy())},
     "adapters": lambda: {"peft_config": tiny.lora(), "value_peft_config": tiny.lora(), "gradient_checkpointing": True},
@@ -153,9 +159,6 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_final_fit_moves_the_critic_alone_and_is_what_gets_published(kind, tmp_path, hub, repo_id):
-    def shifted(completion_ids, **_):
-        return [3 + score for score in tiny.high_tokens(completion_ids)]
-
     settings = {"max_steps": 1, "learning_rate": 1e-4, "reward_funcs": shifted, "eval_dataset": tiny.prompts(3)}
     publishing = {"save_value_model": True, "push_to_hub": True, "hub_model_id": repo_id}
     plain = tiny.trained(tmp_path / "plain", **settings, **KINDS[kind]())
@@ -197,6 +200,8 @@ def test_a_rollout_func_is_measured_at_the_start_and_the_end(tmp_path):
     )
     report = trainer.evaluate_critic(tiny.prompts(4), prefixes=8, continuations=2, target="score")
     assert list(report.places) == ["start", "end"] and report.end.prefixes == 8
+    with pytest.raises(ValueError, match="without tools, an environment or a rollout_func"):
+        trainer.fit_critic(target="score", exploration_temperature=1.0)
     prompts = tiny.tokenizer()(list(tiny.prompts(4)["prompt"]))["input_ids"]
     start = np.mean([tiny.plain_values(trainer.value_model, ids)[-1].item() for ids in prompts])
     assert report.start.mean_error == pytest.approx(start - (1 / 3 + 1 / 2) / 2, abs=1e-5)
@@ -243,6 +248,50 @@ def test_branches_find_more_of_a_rare_outcome_and_bias_no_value(tmp_path):
         assert mean_after(branched, response) == pytest.approx(mean_after(plain, response), abs=0.04)
 
 
+def test_exploring_starts_are_hot_and_bias_no_value(tmp_path):
+    policy = small_policy()
+    with torch.no_grad():
+        policy.lm_head.weight *= 4  # so that the temperature matters
+        hot = (policy(input_ids=torch.tensor(PROMPTS)).logits[:, -1] / 20).softmax(dim=1).mean(dim=0)
+    trainer, states = small_task(tmp_path, model=policy), exact_states(policy)
+    sampler = trainer.critic_work()._sampler("score", (4, 0))
+    examples = sampler.exploring_starts(trainer.train_dataset, 6001, np.random.default_rng(0), 20.0)
+    starts = [each.sequence.tokens[1] for each in examples if 0 not in each.sequence.values_at]
+    assert len(examples) == 6001 and len(starts) == 5000
+    assert np.bincount(starts) / len(starts) == pytest.approx(hot.tolist(), abs=0.02)
+    targets = defaultdict(list)
+    for each in examples:
+        for at, target in zip(each.sequence.values_at, each.targets, strict=True):
+            targets[tuple(each.sequence.tokens[: at + 1])].append(target)
+    assert {ids for ids in states if len(ids) <= LENGTH} <= targets.keys() <= states.keys()
+    assert max(abs(np.mean(seen) - states[ids][1]) for ids, seen in targets.items()) < 0.03
+
+
+def test_an_exploring_start_goes_past_eos_where_nothing_stops(tmp_path):
+    trainer = small_task(tmp_path, stop_token="none")
+    episodes = trainer.collector.explore([(0, {"input_ids": [2]})] * 40, "prompts", 1, 20.0).episodes
+    assert {len(each.response) for each in episodes} == {LENGTH} and tiny.EOS in [each.response[0] for each in episodes]
+
+
+def test_layer_decay_slows_each_layer_by_those_above_it(tmp_path):
+    def first_step(layer_decay):
+        trainer = tiny.trainer(tmp_path, value_model=tiny.classifier(), reward_funcs=shifted)
+        before = tiny.weights(trainer.value_model)
+        trainer.fit_critic(64, target="score", batch_size=64, max_epochs=1, learning_rate=1e-4, layer_decay=layer_decay)
+        return {name: (x - before[name]).abs().max().item() for name, x in tiny.weights(trainer.value_model).items()}
+
+    even, decayed = first_step(1.0), first_step(0.5)
+    shares = {
+        "model.embed_tokens": 0.25,
+        "model.layers.0.mlp.up_proj": 0.5,
+        "model.layers.1.mlp.up_proj": 1,
+        "score": 1,
+    }
+    assert {name: decayed[f"{name}.weight"] / even[f"{name}.weight"] for name in shares} == pytest.approx(shares, 0.01)
+    with pytest.raises(ValueError, match="layers of its own"):
+        tiny.trainer(tmp_path, **KINDS["shared"]()).fit_critic(layer_decay=0.5)
+
+
 def test_a_prompt_is_held_out_whole():
     examples = [Example(TokenSequence([n % 150, 7], (), [0], 1), [0.0], n) for n in range(3000)]
     training, held_out = split(examples, 0.1, np.random.default_rng(0))
@@ -256,6 +305,9 @@ def test_a_prompt_is_held_out_whole():
         (lambda trainer: trainer.fit_critic(target="reward"), "target must be"),
         (lambda trainer: trainer.fit_critic(held_out_share=1), "held_out_share"),
         (lambda trainer: trainer.fit_critic(dataset=[]), "the dataset gave 0"),
+        (lambda trainer: trainer.fit_critic(exploration_temperature=0), "must be above 0"),
+        (lambda trainer: trainer.fit_critic(exploration_temperature=1.0), "needs target='score'"),
+        (lambda trainer: trainer.fit_critic(layer_decay=1.5), "at most 1"),
         (lambda trainer: trainer.evaluate_critic(), "Pass an eval_dataset"),
         (lambda trainer: trainer.evaluate_critic([]), "has no rows"),
         (lambda trainer: trainer.evaluate_critic(tiny.prompts(), continuations=1), "continuations must be"),
@@ -307,6 +359,7 @@ def test_scored_responses_need_no_reward_and_leave_a_half_precision_policy_alone
     for error, message, changes in (
         (ValueError, "holds a model that is no critic", {"output_dir": tmp_path / "policy"}),
         (ValueError, "nothing is sampled", {"temperature": 1.0}),
+        (ValueError, "exploration_temperature needs a reward", {"exploration_temperature": 1.0}),
         (ValueError, "only with push_to_hub", {"hub_model_id": "a/b"}),
         (ValueError, "one column called completion or response", {"dataset": tiny.prompts(40)}),
         (TypeError, "no use for kl_coef", {"kl_coef": 0.1}),

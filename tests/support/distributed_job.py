@@ -201,7 +201,10 @@ def observe(backend, scenario, folder):
 
 def fit_critic(trainer):
     """The fit, the report and the weights, and the critic after a step of rate 0, which master weights would undo."""
-    fit = trainer.fit_critic(9, batch_size=3, max_epochs=1, held_out_share=0.3, learning_rate=3e-3)
+    settings = {"batch_size": 3, "max_epochs": 1, "held_out_share": 0.3, "learning_rate": 3e-3}
+    layer_decay = 1.0 if trainer.model.shares_backbone else 0.5
+    trainer.fit_critic(9, exploration_temperature=2.0, layer_decay=layer_decay, **settings)
+    fit = trainer.fit_critic(9, **settings)
     report, fitted = trainer.evaluate_critic(tiny.prompts(3), prefixes=3, continuations=2), weights(trainer.model)
     trainer.step([[7]] * 2, [[8], [10]], [0.0, 1.0])  # the schedule has ended
     return fit, report, fitted, weights(trainer.model)

@@ -31,7 +31,9 @@ SIGNATURES = {
     "AutoModelForCausalLMWithValueHead.push_to_hub": "repo_id commit_message private token revision",
     "AutoModelForSeq2SeqLMWithValueHead.from_pretrained": "pretrained_model_name_or_path peft_config",
     "Critic.from_pretrained": "name_or_path batch_size",
-    "PPOTrainer.fit_critic": "episodes dataset target learning_rate batch_size max_epochs held_out_share",
+    "PPOTrainer.fit_critic": (
+        "episodes dataset target learning_rate batch_size max_epochs held_out_share exploration_temperature layer_decay"
+    ),
     "PPOTrainer.evaluate_critic": "eval_dataset prefixes continuations target",
     "Critic.fit": "model dataset output_dir eval_dataset",
     "Critic.rank": "prompt responses",
