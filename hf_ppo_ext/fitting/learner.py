@@ -47,7 +47,8 @@ def moving_weights(networks: PolicyAndValueWrapper) -> Iterator[list[nn.Paramete
 
 def layers_above(critic: nn.Module) -> dict[Tensor, int]:
     """Return how many of the critic's transformer layers come after each of its weights."""
-    begun, places = 0, {}
+    places: dict[Tensor, int] = {}
+    begun = 0
     for module in critic.modules():
         begun += isinstance(module, GradientCheckpointingLayer)
         places = dict.fromkeys(module.parameters(recurse=False), begun) | places
