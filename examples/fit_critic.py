@@ -15,7 +15,7 @@ from hf_ppo_ext import Critic
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output_dir", type=Path, default="outputs/sentiment", help="what the example wrote")
-    parser.add_argument("--episodes", type=int, default=9000)
+    parser.add_argument("--episodes", type=int, default=5600)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     folder = options.output_dir / "_value_model"
@@ -39,7 +39,8 @@ def main():
         layer_decay=0.75,
         seed=options.seed,
         per_device_train_batch_size=32,
-        local_rollout_forward_batch_size=200,
+        local_rollout_sampling_batch_size=200,
+        local_rollout_forward_batch_size=32,  # texts of like length share a pass, so little of it is padding
     )
     print(critic.report)
     print(f"\nThe critic and its card are in {folder}")
