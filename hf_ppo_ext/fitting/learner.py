@@ -51,7 +51,8 @@ def layers_above(critic: nn.Module) -> dict[Tensor, int]:
     begun = 0
     for module in critic.modules():
         begun += isinstance(module, GradientCheckpointingLayer)
-        places = dict.fromkeys(module.parameters(recurse=False), begun) | places
+        for weight in module.parameters(recurse=False):
+            places.setdefault(weight, begun)
     return {weight: begun - place for weight, place in places.items()}
 
 
