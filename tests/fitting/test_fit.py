@@ -267,6 +267,13 @@ def test_exploring_starts_are_hot_and_bias_no_value(tmp_path):
     assert max(abs(np.mean(seen) - states[ids][1]) for ids, seen in targets.items()) < 0.03
 
 
+def test_the_exploration_temperature_reaches_the_fit(tmp_path):
+    def fit(temperature):
+        return small_task(tmp_path).fit_critic(60, target="score", max_epochs=1, exploration_temperature=temperature)
+
+    assert fit(20.0) == fit(20.0) != fit(0.01)
+
+
 def test_an_exploring_start_goes_past_eos_where_nothing_stops(tmp_path):
     trainer = small_task(tmp_path, stop_token="none")
     episodes = trainer.collector.explore([(0, {"input_ids": [2]})] * 40, "prompts", 1, 20.0).episodes
