@@ -11,6 +11,7 @@ from transformers.trainer_utils import IntervalStrategy
 from transformers.utils import is_torch_bf16_gpu_available
 
 from . import config_checks as checks
+from .utils.secrets import redact
 
 if TYPE_CHECKING:
     TokenIds = int | list[int]
@@ -142,7 +143,7 @@ class OnPolicyConfig(TrainingArguments):
         if follows_metric:  # these schedulers take their metric for a loss
             mode = "max" if self.greater_is_better else "min"
             self.lr_scheduler_kwargs: Any = {"mode": mode, **(self.lr_scheduler_kwargs or {})}
-        switches = {"true": True, "yes": True, "false": None, "no": None}  # a flag's value is a string
+        switches = {"true": True, "yes": True, "false": None, "no": None, "auto": "auto"}  # a flag's value is a string
         resume: Any = self.resume_from_checkpoint
         self.resume_from_checkpoint: Any = switches.get(str(resume).lower(), resume)
         if self.deepspeed_plugin is not None and torch.distributed.is_initialized():
@@ -235,12 +236,11 @@ class OnPolicyConfig(TrainingArguments):
         return self.num_generations_eval is not None or self.num_generations > 1
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the settings as JSON values, with access tokens masked."""
-        settings = super().to_dict()
-        settings["stop_token"] = self.stop_token  # masked above as if it were a secret
-        if isinstance(self.model_init_kwargs, dict) and "token" in self.model_init_kwargs:
-            settings["model_init_kwargs"] = {**self.model_init_kwargs, "token": "<TOKEN>"}
-        return settings
+        """Return the settings as JSON values, with tokens and passwords masked."""
+        return redact(super().to_dict()) | {"stop_token": self.stop_token}  # which Trainer takes for a secret
+
+    def __str__(self) -> str:
+        return redact(super().__str__())
 
 
 # TRL makes `world_size` a field. transformers reads it before any trainer exists, so it has to stay live as well.
@@ -309,7 +309,7 @@ class PPOConfig(OnPolicyConfig):
 
     # Home-made reward modules
     reward_padding_side: Literal["left", "right"] | None = setting(
-        None, "For a reward model that reads token ids. `left` pads prompts to one width, as TRL did. Default: `right`."
+        None, "`left` pads a reward model's prompts to one width, as TRL did. Default: that, for a plain module only."
     )
 
     # More work on the critic

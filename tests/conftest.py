@@ -41,7 +41,8 @@ def pytest_unconfigure():
 
 
 @pytest.fixture
-def hub():
+def hub(monkeypatch):
+    monkeypatch.setattr("hf_ppo_ext.saving.repos.RETRY_WAITS", (0, 0))
     yield HUB
     HUB.faults.clear()
 

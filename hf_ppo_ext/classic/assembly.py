@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from accelerate import Accelerator
@@ -10,6 +11,7 @@ from accelerate.utils import GradientAccumulationPlugin, ProjectConfiguration
 from transformers import PreTrainedTokenizerBase
 
 from ..algorithm.kl import MAX_CONTROL_ERROR
+from ..distributed.accelerators import isolated_accelerator
 from ..modeling.adapter import adapter_for
 from ..modeling.precision import upcast_trainable_weights
 from ..models.value_head import PreTrainedModelWrapper
@@ -48,12 +50,14 @@ def make_accelerator(config: PPOConfig, model: PreTrainedModelWrapper) -> Accele
         raise ValueError("TensorBoard needs a folder. Set project_kwargs={'logging_dir': ...}.")
     # By default accelerate stops accumulating at a dataloader's last batch, which here is a whole step.
     accumulation = GradientAccumulationPlugin(config.gradient_accumulation_steps, sync_with_dataloader=False)
-    accelerator = Accelerator(
+    build = partial(
+        Accelerator,
         log_with=config.log_with,
         gradient_accumulation_plugin=accumulation,
         project_config=ProjectConfiguration(**config.project_kwargs),
         **config.accelerator_kwargs,
     )
+    accelerator = isolated_accelerator(build, config.accelerator_kwargs.get("mixed_precision"))
     if accelerator.distributed_type in ("DEEPSPEED", "FSDP", "MEGATRON_LM"):
         raise ValueError("The classic trainer does not shard. Launch it with DDP, or use hf_ppo_ext.PPOTrainer.")
     processes = accelerator.num_processes

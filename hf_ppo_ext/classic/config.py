@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..config_checks import check_ranges
+from ..utils.secrets import redact
 
 SECRET = re.compile(r"token|key|secret|password", re.IGNORECASE)
 COUNTS = ("steps", "batch_size", "mini_batch_size", "gradient_accumulation_steps", "ppo_epochs", "compare_steps")
@@ -129,5 +130,5 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return ", ".join(str(_plain(item)) for item in value)
     if value is None or isinstance(value, str | int | float):
-        return value
+        return redact(value)
     return str(value) if isinstance(value, Path | Real) else type(value).__name__  # an object's text may show a token

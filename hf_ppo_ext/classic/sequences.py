@@ -12,11 +12,11 @@ from torch.nn.utils.rnn import pad_sequence
 from ..forward.logits import fp32_logits
 from ..forward.modes import ppo_mode
 from ..modeling.adapter import adapter_for
+from ..modeling.generation import plain_sampling
 from ..modeling.parts import Model, base_of
 from ..rollout.prompts import read_mask, token_ids
 
 UNSCORED = 2  # an encoder-decoder's start token and, as in TRL, the first token that it generated
-NEUTRAL_SAMPLING = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 
 
 def checked_ids(rows: Sequence[Any], name: str, policy: Model, device: torch.device) -> list[Tensor]:
@@ -87,22 +87,6 @@ def _setting(name: str, policy: Model, keywords: Mapping[str, Any]) -> Any:
     return keywords.get(name, next((value for value in found if value is not None), None))
 
 
-def warn_of_inherited_sampling(policy: Model, keywords: Mapping[str, Any]) -> None:
-    inherited = {
-        name: value
-        for name, neutral in NEUTRAL_SAMPLING.items()
-        if name not in keywords and getattr(keywords.get("generation_config"), name, None) is None
-        if (value := _setting(name, policy, keywords)) not in (None, neutral)
-    }
-    if inherited and _setting("do_sample", policy, keywords):
-        advice = ", ".join(f"{name}={NEUTRAL_SAMPLING[name]}" for name in inherited)
-        warnings.warn(
-            f"The model's generation config samples with {inherited}, and `step` scores the plain distribution. "
-            f"That biases training and can turn the KL negative. Pass {advice} to `generate`.",
-            stacklevel=3,
-        )
-
-
 @torch.no_grad()
 def respond(
     model: Any,
@@ -127,7 +111,7 @@ def respond(
         if length_sampler is not None:
             keywords["max_new_tokens"] = length_sampler()
         inputs = pad(batch, tokenizer, policy, "right" if has_encoder else "left", pad_to_multiple_of or 1)
-        with ppo_mode(policy), fp32_logits(policy):
+        with ppo_mode(policy), fp32_logits(policy), plain_sampling(policy, keywords):
             rows = model.generate(**inputs | keywords)
         start = 1 if has_encoder else inputs["input_ids"].shape[1]
         if is_one:

@@ -9,6 +9,8 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from ..reporting.tables import as_json_value, of_one_type
+from ..utils.secrets import redact
 from .config import PPOConfig
 from .objective import deviation
 
@@ -29,7 +31,7 @@ def log(accelerator: Accelerator, stats: Mapping, batch: Any, rewards: Tensor, n
     if missing := [name for name in names if name not in batch]:
         raise ValueError(f"The batch has no {missing} to log. Add them, or change columns_to_log.")
     rewards = torch.tensor(gather_object(rewards.tolist()))
-    columns = [gather_object(list(batch[name])) for name in names]
+    columns = [of_one_type(redact(as_json_value(gather_object(list(batch[name]))))) for name in names]
     stats = {**stats, "env/reward_mean": rewards.mean(), "env/reward_std": deviation(rewards)}
     stats |= {name: value.item() for name, value in stats.items() if getattr(value, "ndim", None) == 0}
     for tracker in accelerator.trackers if accelerator.is_main_process else ():

@@ -16,18 +16,22 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import BatchEncoding, set_seed
 
 from ..algorithm.statistics import Moments
+from ..distributed.accelerators import accumulate_over
 from ..distributed.ranks import Ranks
 from ..forward.logits import fp32_logits
 from ..forward.modes import ppo_mode
+from ..modeling.critics import critic_metadata, returns_meaning
 from ..modeling.precision import should_widen, widened
+from ..models.publishing import Publishable
 from ..models.value_head import PreTrainedModelWrapper
 from ..saving.cards import CardFacts
 from ..saving.provenance import git_state
+from ..saving.publisher import warn_of_failed_push
 from . import sequences, trackers
 from .assembly import check_parts, make_accelerator, make_trainable
 from .config import PPOConfig
 from .core import logprobs_from_logits
-from .models import Publishable, create_reference_model
+from .models import create_reference_model, with_value_head
 from .objective import KLController, Objective
 
 KEPT_COLUMNS = ("input_ids", "attention_mask", "label", "query", "response")
@@ -64,6 +68,7 @@ class PPOTrainer(Objective, Publishable):
         training_data_collator: Callable | None = None,
     ) -> None:
         # No super().__init__(): a subclass may also inherit from transformers.Trainer, which must stay unbuilt.
+        model, ref_model = with_value_head(model), with_value_head(ref_model)
         check_parts(config, model, ref_model, tokenizer, dataset, num_shared_layers)
         set_seed(config.seed)
         self.config, self.tokenizer, self.dataset = config, tokenizer, dataset
@@ -109,7 +114,7 @@ class PPOTrainer(Objective, Publishable):
         generate_ref_response: bool = False,
         **generation_kwargs: Any,
     ) -> Any:
-        """Sample responses with the model's `generate`.
+        """Sample responses with the model's `generate`: as the keywords say, and else from the plain distribution.
 
         Args:
             query_tensor: The token ids of one prompt, or a list of such tensors.
@@ -123,7 +128,6 @@ class PPOTrainer(Objective, Publishable):
         Returns:
             A `[1, tokens]` tensor for one prompt, and a list of flat tensors for a list.
         """
-        sequences.warn_of_inherited_sampling(self._policy, generation_kwargs)
         options = {"length_sampler": length_sampler, "batch_size": batch_size, "return_prompt": return_prompt}
         if isinstance(query_tensor, Tensor) and length_sampler is not None:  # one length for both models
             options |= {"length_sampler": None}
@@ -190,7 +194,8 @@ class PPOTrainer(Objective, Publishable):
                 del logits, ref_logits, ours, theirs
             with _timed(timing, "compute_advantages"), torch.no_grad():
                 values, advantages, returns = self.compute_advantages(values, rewards, masks)
-            with _timed(timing, "optimize_step"):
+            with _timed(timing, "optimize_step"), ExitStack() as undo:
+                accumulate_over(undo, self.accelerator, config.gradient_accumulation_steps)
                 old = (logprobs.float(), values.float(), masks, advantages, returns)
                 train_stats = _over_minibatches(self._optimize(queries, responses, inputs, old))
             with _timed(timing, "calc_stats"):
@@ -198,6 +203,7 @@ class PPOTrainer(Objective, Publishable):
                 data |= {"logprobs": logprobs, "ref_logprobs": ref_logprobs, "non_score_reward": penalties}
                 stats = self.record_step_stats(kl_coef=self.kl_ctl.value, train_stats=train_stats, **data)
                 stats = _to_python(self.gather_stats(stats) if self.is_distributed else stats)
+        critic_metadata(_unwrapped(self.model).v_head)["value_meaning"] = returns_meaning(self.kl_ctl.value)
         stats["ppo/learning_rate"] = self.optimizer.param_groups[0]["lr"]
         self.kl_ctl.update(stats["objective/kl"], config.batch_size * self._ranks.size)
         if self.lr_scheduler is not None:
@@ -226,8 +232,11 @@ class PPOTrainer(Objective, Publishable):
             mean = Moments.of(scores, self._ranks.sum).mean
             with self._ranks.together():
                 if mean > self.highest_reward:
-                    self.push_to_hub(**self.config.push_to_hub_if_best_kwargs)
-                    self.highest_reward = mean
+                    try:
+                        self.push_to_hub(**self.config.push_to_hub_if_best_kwargs)
+                        self.highest_reward = mean
+                    except OSError as error:  # a failure of the Hub must not end a run
+                        warn_of_failed_push(error)
         self.compare_step += 1
 
     @contextmanager

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..saving.text import quote
+from ..utils.rows import changed_row
+from ..utils.text import quote
 
 
 def parse_renames(given: Any) -> dict[str, str]:
@@ -20,7 +21,7 @@ def renamed(columns: Iterable[str], renames: Mapping[str, str]) -> dict[str, str
     """Return the name that each column is to have."""
     names = {column: renames.get(column, column) for column in columns}
     if missing := [column for column in renames if column not in names]:
-        raise ValueError(f"--rename_columns names {missing}, but the columns are {list(names)}")
+        raise ValueError(f"--rename_columns names {missing}, but the columns are {quote(list(names))}")
     if len(set(names.values())) < len(names):
         raise ValueError(f"--rename_columns gives two columns one name: {list(names.values())}. Rename the other too")
     return names
@@ -33,14 +34,14 @@ def as_chat(row: Mapping[str, Any], system_prompt: str | None) -> dict[str, Any]
     prompt = row.get("prompt")
     chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) and prompt.strip() else prompt
     if system_prompt is None or not isinstance(chat, list):  # the trainer says what is wrong with any other prompt
-        return {**row, "prompt": chat}
+        return changed_row(row, {**row, "prompt": chat})
     if any(isinstance(message, Mapping) and message.get("role") == "system" for message in chat):
         raise ValueError(f"The prompt {quote(chat)} has a system message already. Remove --system_prompt.")
-    return {**row, "prompt": [{"role": "system", "content": system_prompt}, *chat]}
+    return changed_row(row, {**row, "prompt": [{"role": "system", "content": system_prompt}, *chat]})
 
 
 class ChatRows:
-    """A dataset's rows as chats, made as they are read. `Dataset.map` would undo the decoding of a JSON file."""
+    """A dataset's rows as chats, made as they are read. `Dataset.map` would give each message the keys of all."""
 
     def __init__(self, rows: Any, system_prompt: str | None) -> None:
         self.rows, self.system_prompt = rows, system_prompt

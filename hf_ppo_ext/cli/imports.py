@@ -8,7 +8,8 @@ from typing import Any
 
 import yaml
 
-from ..saving.text import quote
+from ..utils.text import quote
+from .yaml_files import load_yaml, typed
 
 
 def find_function(path: str, flag: str, default_module: str = "") -> Callable:
@@ -33,10 +34,10 @@ def find_reward(entry: Any) -> Callable:
     if isinstance(entry, str) and not entry.startswith("{"):
         return find_function(entry, "reward_funcs", "trl.rewards")
     try:
-        [(path, keywords)] = (yaml.safe_load(entry) if isinstance(entry, str) else entry).items()
+        [(path, keywords)] = (typed(load_yaml(entry)) if isinstance(entry, str) else entry).items()
     except (ValueError, yaml.YAMLError) as error:
         raise ValueError(
-            f"Give a reward factory as {{module.factory: {{name: value}}}}, not {quote(entry)}."
+            f"Give a reward factory as {{module.factory: {{name: value}}}}, not {quote(entry)}: {error}"
         ) from error
     factory = find_function(str(path), "reward_funcs", "trl.rewards")
     try:

@@ -3,7 +3,7 @@
 import argparse
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,12 +13,14 @@ from trl import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_qu
 
 from ..config import PPOConfig, setting
 from ..config_checks import refuse_old_keywords
-from ..modeling.loading import find_tokenizer, load_classifier, load_policy
-from ..rollout.datasets import is_stream
+from ..modeling.loading import as_critic, find_tokenizer, hub_keywords, load_policy, shared_keywords
+from ..rollout.datasets import count_rows, is_stream
 from ..trainer.precision import mixed_dtype
+from ..utils.text import quote
 from .columns import ChatRows, as_chat, parse_renames, renamed
 from .imports import find_function, find_reward
 from .prompt_files import SUFFIXES, RowStream, read_prompt_file
+from .yaml_files import Unquoted, load_yaml, typed
 
 SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods")
 
@@ -37,34 +39,44 @@ class JobArguments(ScriptArguments):
     environment_factory: str | None = setting(None, "The dotted path of an environment's class or factory.")
     value_model_path: str | None = setting(None, "Where to load the critic from. Default: a copy, as in PPOTrainer.")
     value_use_peft: bool = setting(False, "Train the critic through an adapter with the --lora_* settings.")
-    trust_remote_code: bool = setting(False, "Run the code in the policy's repo.")
+    trust_remote_code: bool = setting(False, "Run the code in the models' repos.")
+    config_path: str | None = field(default=None, init=False)
 
-
-def _word(value: Any) -> str:
-    return ("yes" if value else "no") if isinstance(value, bool) else str(value)
+    @property
+    def input_files(self) -> list[Path]:
+        return [Path(name) for name in (self.config_path, self.dataset_name, self.eval_dataset_name) if name]
 
 
 class _Parser(TrlParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{message}. See {self.prog} --help.")
 
-    def set_defaults_with_config(self, **settings: Any) -> list[str]:
-        """Read values as flags are read. YAML alone takes `no` for False, `1e-5` for text and `2` for no list."""
-        actions = {action.dest: action for action in self._actions if action.type is not None}
-        typed = {}
-        for key, value in settings.items():
-            name = key.replace("-", "_")
-            if name in actions and value is not None and not isinstance(value, dict):
-                action, values = actions[name], value if isinstance(value, list) else [value]
-                try:
-                    converted = [
-                        item if isinstance(item, dict) else self._get_value(action, _word(item)) for item in values
-                    ]
-                except argparse.ArgumentError as error:
-                    raise ValueError(f"In the config file, {error}.") from error
-                value = converted if action.nargs == "+" or isinstance(value, list) else converted[0]
-            typed[name] = value
-        return super().set_defaults_with_config(**typed)
+    def read_config(self, path: str) -> list[str]:
+        """Make the values of a YAML file the defaults, read as flags are. Returns its unknown keys, as flags."""
+        try:
+            settings = load_yaml(Path(path).read_text(encoding="utf-8-sig"))
+            if not isinstance(settings, dict) or not isinstance(settings.get("env", {}), dict):
+                raise ValueError("it must be a mapping of settings to values, and so must its `env`")
+            os.environ.update({name: str(value) for name, value in settings.pop("env", {}).items()})
+            values = {name.replace("-", "_"): value for name, value in settings.items()}
+            if len(values) < len(settings):
+                raise ValueError("a setting is given twice, with `-` and with `_`. Keep one")
+            return self.set_defaults_with_config(**{name: self._convert(name, value) for name, value in values.items()})
+        except (ValueError, yaml.YAMLError, argparse.ArgumentError) as error:
+            advice = " Save it as UTF-8." if isinstance(error, UnicodeError) else ""
+            raise ValueError(f"Cannot read {path}: {str(error).rstrip('.')}.{advice}") from error
+
+    def _convert(self, name: str, value: Any) -> Any:
+        action = next((action for action in self._actions if action.dest == name and action.type is not None), None)
+        if action is None or isinstance(value, dict):
+            return value if name == "rename_columns" or action is None else typed(value)
+        if isinstance(value, Unquoted) and value.is_null:
+            return None
+        items = [
+            self._get_value(action, str(item)) if isinstance(item, str) else typed(item)
+            for item in (value if isinstance(value, list) else [value])
+        ]
+        return items if action.nargs == "+" or isinstance(value, list) else items[0]
 
 
 def parse_job(arguments: list[str], command: str, settings: type) -> tuple[JobArguments, Any, ModelConfig]:
@@ -76,11 +88,16 @@ def parse_job(arguments: list[str], command: str, settings: type) -> tuple[JobAr
     ]
     if arguments[-1:] == ["--config"]:
         parser.error("--config needs the path of a YAML file")
-    try:
-        job, args, model, unknown = parser.parse_args_and_config(arguments, return_remaining_strings=True)
-    except (yaml.YAMLError, UnicodeError) as error:
-        raise ValueError(f"Cannot read {arguments[arguments.index('--config') + 1]} as UTF-8 YAML: {error}") from error
-    if unknown:
+    path, unknown = None, []
+    if arguments.count("--config") > 1:
+        parser.error("--config is given twice")
+    if "--config" in arguments:
+        place = arguments.index("--config")
+        path, arguments = arguments[place + 1], arguments[:place] + arguments[place + 2 :]
+        unknown = parser.read_config(path)
+    job, args, model, unknown_flags = parser.parse_args_into_dataclasses(arguments, return_remaining_strings=True)
+    job.config_path = path
+    if unknown := unknown + unknown_flags:
         names = [word[2:].split("=")[0] for word in unknown if word.startswith("--")]
         refuse_old_keywords(parser.prog, names)
         parser.error(f"Unknown settings: {', '.join(names or unknown)}")
@@ -113,13 +130,18 @@ def load_prompts(name: str, split: str, job: JobArguments, processes: int | None
             renamed(dataset.column_names or next(iter(dataset)), renames)
             dataset = dataset.rename_columns(renames)
         if dataset.column_names and not {"prompt", "input_ids"} & {*dataset.column_names}:
-            raise ValueError(f"{name} has no `prompt` column, only {dataset.column_names}. Use --rename_columns.")
+            raise ValueError(
+                f"{name} has no `prompt` column, only {quote(dataset.column_names)}. Use --rename_columns."
+            )
     if limit is not None:
-        dataset = dataset.take(limit if is_stream(dataset) else min(limit, len(dataset)))
+        dataset = dataset[:limit] if is_file(name) else dataset.take(min(limit, count_rows(dataset) or limit))
     if job.as_chat or job.system_prompt is not None:
         if is_stream(dataset):
             return dataset.map(as_chat, fn_kwargs={"system_prompt": job.system_prompt})
-        dataset = ChatRows(dataset, job.system_prompt)
+        is_list = isinstance(dataset, list)
+        dataset = (
+            [as_chat(row, job.system_prompt) for row in dataset] if is_list else ChatRows(dataset, job.system_prompt)
+        )
     return RowStream(dataset) if job.dataset_streaming and is_file(name) else dataset
 
 
@@ -135,28 +157,28 @@ def find_functions(job: JobArguments) -> dict[str, Any]:
 
 def load_models(policy_name: str, job: JobArguments, model: ModelConfig, args: PPOConfig) -> dict[str, Any]:
     """Load the policy, its tokenizer and any critic, as arguments of `PPOTrainer`."""
-    source = {"revision": model.model_revision, "trust_remote_code": job.trust_remote_code}
+    source = {
+        "revision": model.model_revision,
+    } | ({"trust_remote_code": True} if job.trust_remote_code else {})
     loading = {"attn_implementation": model.attn_implementation} | ({"dtype": model.dtype} if model.dtype else {})
     if (quantization := get_quantization_config(model)) is not None:
         loading_policy = {**loading, "quantization_config": quantization, "device_map": {"": args.device}}
     else:
         loading_policy = loading
-    extra, args.model_init_kwargs = args.model_init_kwargs, None
-    critic = None
-    if job.value_model_path:
-        dtype = (job.value_use_peft and mixed_dtype(args)) or "float32"
-        critic = load_classifier(job.value_model_path, "critic", new_head=True, **{"dtype": dtype, **loading})
+    extra = args.model_init_kwargs if isinstance(args.model_init_kwargs, dict) else {}
+    args.model_init_kwargs = access = shared_keywords(source | extra)  # for the reward models
+    dtype = (job.value_use_peft and mixed_dtype(args)) or "float32"
+    critic = as_critic(job.value_model_path, new_head=True, **{"dtype": dtype, **loading, **access})
     value_adapter = None
     if job.value_use_peft:
         value_adapter = get_peft_config(ModelConfig(**{**vars(model), "use_peft": True, "lora_task_type": "SEQ_CLS"}))
-    adapter, keywords = (
-        get_peft_config(model),
-        {**source, **loading_policy, **(extra if isinstance(extra, dict) else {})},
-    )
+    adapter, keywords = get_peft_config(model), {"trust_remote_code": False, **source, **loading_policy, **extra}
     is_frozen = adapter is not None or not args._trains_policy
     return {
         "model": load_policy(policy_name, adapted=is_frozen, base_dtype=mixed_dtype(args), **keywords),
-        "processing_class": find_tokenizer(policy_name, **source),
+        "processing_class": find_tokenizer(
+            policy_name, **hub_keywords(keywords), trust_remote_code=keywords["trust_remote_code"]
+        ),
         "peft_config": adapter,
         "value_model": critic,
         "value_peft_config": value_adapter,

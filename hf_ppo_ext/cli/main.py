@@ -1,9 +1,11 @@
 """The entry point: picks the subcommand, and turns users' errors into one line."""
 
 import os
+import signal
 import sys
 
-from ..saving.text import for_console
+from ..utils.secrets import redact
+from ..utils.text import for_console
 from . import fit_critic, train, value
 
 USAGE = """usage: hf-ppo train [--config run.yaml] [flags]    train a policy with PPO
@@ -23,7 +25,10 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(USAGE)
     try:
         command(rest)
+    except KeyboardInterrupt as interrupt:
+        print(for_console(f"hf-ppo: interrupted. {interrupt}".strip()), file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
     except (ArithmeticError, ImportError, OSError, RuntimeError, TypeError, ValueError) as error:
         if os.environ.get("HF_PPO_TRACEBACK"):
             raise
-        sys.exit(f"hf-ppo: error: {for_console(' '.join(str(error).split()))}")
+        sys.exit(f"hf-ppo: error: {for_console(redact(' '.join(str(error).split())))}")

@@ -1,22 +1,17 @@
 """Local files of prompts, as people and spreadsheets save them."""
 
 import csv
-import glob
 import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import datasets
-import pyarrow as pa
-import pyarrow.compute as pc
-from datasets import Dataset, Features, Value
-from datasets.fingerprint import Hasher
+from pyarrow import parquet
 
-from .. import __version__
-from ..saving.text import quote
+from ..utils.rows import PlacedRow
+from ..utils.text import quote
 from .columns import renamed
 
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".txt")
@@ -24,12 +19,13 @@ ENCODING = "utf-8-sig"
 SEPARATORS = ",;\t|"
 PROMPT_COLUMNS = ("prompt", "input_ids")
 MAX_ROWS_ABOVE_HEADER = 20
-BLANK = r"^(```\w*)?$"  # nothing, or the fence around a table that was pasted from a chat
+BLANK = re.compile(r"\s*(```\w*\s*)?")  # nothing, or the fence around a table that was pasted from a chat
 
 Renames = Mapping[str, str]
+Records = Iterator[tuple[str, dict[str, Any]]]  # each with its place in the file, such as "line 7"
 
 
-def read_prompt_file(path: Path, renames: Renames | None = None) -> Dataset:
+def read_prompt_file(path: Path, renames: Renames | None = None) -> list[PlacedRow]:
     """Read the file's rows, less the empty ones. After `renames`, the prompts are in `prompt` or `input_ids`."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
@@ -39,16 +35,18 @@ def read_prompt_file(path: Path, renames: Renames | None = None) -> Dataset:
     try:
         if path.stat().st_size == 0:
             raise ValueError("it is empty")
-        reader = {".csv": _read_table, ".tsv": _read_table, ".txt": _read_lines, ".parquet": _read_parquet}
-        return _tidy(reader.get(suffix, _read_json)(path, renames or {}))
+        if suffix in (".csv", ".tsv"):
+            records = _read_table(path, renames or {})
+        else:
+            records = {".txt": _read_lines, ".parquet": _read_parquet}.get(suffix, _read_json)(path)
+        return _as_rows(list(records), renames or {}, path)
     except Exception as error:
-        cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
-        advice = " Save it as UTF-8." if isinstance(cause, UnicodeError) else ""
-        raise ValueError(f"Cannot read {path}: {' '.join(str(cause or error).split()).rstrip('.')}.{advice}") from error
+        advice = " Save it as UTF-8." if isinstance(error, UnicodeError) else ""
+        raise ValueError(f"Cannot read {path}: {' '.join(str(error).split()).rstrip('.')}.{advice}") from error
 
 
 class RowStream:
-    """A file's rows as a stream. `Dataset.to_iterable_dataset` would not decode its JSON."""
+    """A file's rows as a stream."""
 
     def __init__(self, rows: Any) -> None:
         self.rows = rows
@@ -61,94 +59,52 @@ def _names_prompts(column: str) -> bool:
     return column.strip().lower() == "prompt"
 
 
-def _read_parquet(path: Path, renames: Renames) -> Dataset:
-    dataset = Dataset.from_parquet(glob.escape(str(path.absolute())))  # it takes a pattern
-    return dataset.rename_columns(renamed(dataset.column_names, renames))
+def _read_parquet(path: Path) -> Records:
+    with path.open("rb") as file:
+        return ((f"row {number}", row) for number, row in enumerate(parquet.read_table(file).to_pylist(), start=1))
 
 
-def _from_rows(path: Path, rows: Callable[[], Iterator[dict]], names: Mapping[str, str]) -> Dataset:
-    """Store the text columns that `rows` yields, under their new `names`."""
-    features = Features({name: Value("string") for name in names})
-    if next(rows(), None) is None:
-        raise ValueError("it has no prompts")
-    status = path.stat()
-    version = Hasher.hash([__version__, str(path.resolve()), status.st_mtime_ns, status.st_size, repr(features)])
-    return Dataset.from_generator(rows, features, fingerprint=version).rename_columns(dict(names))
+def _read_lines(path: Path) -> Records:
+    with path.open(encoding=ENCODING) as file:
+        yield from ((f"line {number}", {"prompt": line.strip()}) for number, line in enumerate(file, start=1))
 
 
-def _json_values(path: Path) -> Iterator[Any]:
-    """Yield the value on each line, or the one value of a whole file."""
+def _read_json(path: Path) -> Records:
+    """Yield the object on each line, or those of a whole file. Arrow would turn the text "2024-01-02" into a date."""
     with path.open(encoding=ENCODING) as file:
         for number, line in enumerate(file, start=1):
             try:
-                yield from [json.loads(line)] if line.strip() else []
+                value = json.loads(line) if line.strip() else []
             except json.JSONDecodeError:
-                yield json.loads("\n" * (number - 1) + line + file.read())  # so that an error names the right line
+                value = json.loads("\n" * (number - 1) + line + file.read())  # so that an error names the right line
+            for position, record in enumerate(value if isinstance(value, list) else [value], start=1):
+                place = f"item {position} of the list in line {number}" if isinstance(value, list) else f"line {number}"
+                if not isinstance(record, dict):
+                    raise ValueError(f'{place} holds {quote(record)}, where an object like {{"prompt": "..."}} belongs')
+                yield place, record
 
 
-def _json_records(path: Path) -> Iterator[dict]:
-    """Yield the file's objects. Arrow's own reader would turn the text "2024-01-02" into a timestamp."""
-    for value in _json_values(path):
-        for record in value if isinstance(value, list) else [value]:
-            if not isinstance(record, dict):
-                raise ValueError(f'it holds {quote(record)}, where an object such as {{"prompt": "..."}} belongs')
-            yield record
-
-
-def _read_json(path: Path, renames: Renames) -> Dataset:
-    """Keep all but plain text as JSON until a row is read. Arrow would give a whole column one type and shape."""
-    is_text: dict[str, bool] = {}
-    for record in _json_records(path):
-        for name, value in record.items():
-            is_text[name] = is_text.get(name, True) and (value is None or isinstance(value, str))
-
-    def rows() -> Iterator[dict]:
-        for record in _json_records(path):
-            cells = ((name, record.get(name)) for name in is_text)
-            yield {name: cell if cell is None or is_text[name] else json.dumps(cell) for name, cell in cells}
-
-    names = renamed(is_text, renames)
-    encoded = {"prompt" if _names_prompts(new) else new for old, new in names.items() if not is_text[old]}
-    dataset = _from_rows(path, rows, names)
-    return dataset.with_transform(partial(_decode_json, encoded)) if encoded else dataset
-
-
-def _decode_json(encoded: set[str], batch: dict[str, list]) -> dict[str, list]:
-    decoded = {name: [cell and json.loads(cell) for cell in batch[name]] for name in encoded & batch.keys()}
-    return batch | decoded
-
-
-def _read_lines(path: Path, renames: Renames) -> Dataset:
-    def rows() -> Iterator[dict[str, str]]:
-        with path.open(encoding=ENCODING) as file:
-            yield from ({"prompt": line.strip()} for line in file)
-
-    return _from_rows(path, rows, renamed(["prompt"], renames))
-
-
-def _records(path: Path, separator: str, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
-    """Yield each record with the number of its first line."""
+def _table_records(lines: list[str], separator: str, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+    """Yield each record with the number of its first line. Only a quoted cell keeps the spaces around its text."""
     csv.field_size_limit(2**31 - 1)
-    with path.open(encoding=ENCODING, newline="") as file:
-        reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict)
-        line = 1
-        try:
-            for cells in reader:
-                yield line, cells
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise ValueError(
-                f"line {line} has a stray quote. Quote the whole cell, and double the quotes in it"
-            ) from error
+    reader, first = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict), 1
+    try:
+        for cells in reader:
+            raw = "".join(lines[first - 1 : reader.line_num])
+            yield first, [cell if '"{}"'.format(cell.replace('"', '""')) in raw else cell.strip() for cell in cells]
+            first = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(
+            f"line {first} has a stray quote. Quote the whole cell, and double the quotes in it"
+        ) from error
 
 
-def _find_header(path: Path, renames: Renames) -> tuple[str, int, list[str]]:
+def _find_header(lines: list[str], usual: str, renames: Renames) -> tuple[str, int, list[str]]:
     """Find the row with `prompt`. Returns the separator, the number of records down to it, and its cells."""
-    usual = "\t" if path.suffix.lower() == ".tsv" else ","
     found = [
         (separator, count, cells)
         for separator in dict.fromkeys(usual + SEPARATORS)
-        for count, (_, cells) in enumerate(itertools.islice(_records(path, separator), MAX_ROWS_ABOVE_HEADER), start=1)
+        for count, (_, cells) in enumerate(itertools.islice(_table_records(lines, separator), MAX_ROWS_ABOVE_HEADER), 1)
         if any(_names_prompts(renames.get(cell.strip(), cell)) for cell in cells)
     ]
     if not found:
@@ -158,45 +114,48 @@ def _find_header(path: Path, renames: Renames) -> tuple[str, int, list[str]]:
     return min(found, key=lambda header: (header[1], -sum(map(bool, header[2]))))
 
 
-def _read_table(path: Path, renames: Renames) -> Dataset:
-    separator, skipped, header = _find_header(path, renames)
+def _read_table(path: Path, renames: Renames) -> Records:
+    with path.open(encoding=ENCODING) as file:
+        lines = file.readlines()
+    separator, skipped, header = _find_header(lines, "\t" if path.suffix.lower() == ".tsv" else ",", renames)
     names = {index: cell.strip() for index, cell in enumerate(header) if cell.strip()}
     if len({name.lower() for name in names.values()}) < len(names):
-        raise ValueError(f"the header {header} names a column twice. Rename one")
-
-    def rows() -> Iterator[dict[str, str]]:
-        for line, cells in itertools.islice(_records(path, separator, strict=True), skipped, None):
-            if any(cell.strip() for cell in cells[max(names) + 1 :]):
-                raise ValueError(
-                    f"line {line} has {len(cells)} cells under a header of {max(names) + 1}. "
-                    f"Put a text that has {separator!r} in it between double quotes"
-                )
-            yield {name: cells[index].strip() if index < len(cells) else "" for index, name in names.items()}
-
-    return _from_rows(path, rows, renamed(names.values(), renames))
-
-
-def _is_blank(column: pa.ChunkedArray) -> Any:
-    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-        return pc.match_substring_regex(pc.utf8_trim_whitespace(column), BLANK).fill_null(True).to_numpy()
-    return column.is_null().to_numpy()
+        raise ValueError(f"the header {quote(header)} names a column twice. Rename one")
+    for line, cells in itertools.islice(_table_records(lines, separator, strict=True), skipped, None):
+        if any(cell.strip() for cell in cells[max(names) + 1 :]):
+            raise ValueError(
+                f"line {line} has {len(cells)} cells under a header of {max(names) + 1}. "
+                f"Put a text that has {separator!r} in it between double quotes"
+            )
+        # Many programs write tabs without quoting, so that a quote may be part of the text.
+        if separator == "\t" and any("\n" in cell and ("\t" in cell or len(header) == 1) for cell in cells):
+            raise ValueError(
+                f"the quote in line {line} may open one cell of several lines, or belong to the text of one row. "
+                "Quote that cell and double the quotes in it, or for several lines in a cell use .csv or .jsonl"
+            )
+        yield f"line {line}", {name: cells[index] if index < len(cells) else "" for index, name in names.items()}
 
 
-def _tidy(dataset: Dataset) -> Dataset:
-    matches = [name for name in dataset.column_names if _names_prompts(name)]
-    if len(matches) > 1:
-        raise ValueError(f"it has the columns {matches}. Keep one spelling")
-    if matches and matches != ["prompt"]:
-        dataset = dataset.rename_column(matches[0], "prompt")
-    name = next((name for name in PROMPT_COLUMNS if name in dataset.column_names), None)
-    if name is None:
-        raise ValueError(f"it has no `prompt` column, only {dataset.column_names}. Use --rename_columns")
-    blank = {name: _is_blank(dataset.data.column(name)) for name in dataset.column_names}
-    kept = [row for row, cells in enumerate(zip(*blank.values(), strict=True)) if not all(cells)]
-    if (missing := next((row for row in kept if blank[name][row]), None)) is not None:
-        raise ValueError(f"record {missing + 1} has no prompt: {dataset[missing]}. Fill it in, or remove it")
-    if not kept:
+def _is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and BLANK.fullmatch(cell) is not None)
+
+
+def _as_rows(records: list[tuple[str, dict[str, Any]]], renames: Renames, path: Path) -> list[PlacedRow]:
+    """Give every record all of the file's columns, under their new names."""
+    records = [(place, record) for place, record in records if not all(map(_is_blank, record.values()))]
+    if not records:
         raise ValueError("it has no prompts")
-    if name == "prompt" and not isinstance(example := dataset[kept[0]][name], str | list):
-        raise ValueError(f"a prompt must be text or a list of chat messages, not {quote(example)}")
-    return dataset.select(kept)
+    names = renamed(dict.fromkeys(name for _, record in records for name in record), renames)
+    if len(matches := [old for old, new in names.items() if _names_prompts(new)]) > 1:
+        raise ValueError(f"it has the columns {matches}. Keep one spelling")
+    names |= dict.fromkeys(matches, "prompt")
+    if (column := next((name for name in PROMPT_COLUMNS if name in names.values()), None)) is None:
+        raise ValueError(f"it has no `prompt` column, only {quote([*names.values()])}. Use --rename_columns")
+    rows = []
+    for place, record in records:
+        rows.append(row := PlacedRow({new: record.get(old) for old, new in names.items()}, f"{place} of {path}"))
+        if _is_blank(row[column]):
+            raise ValueError(f"{place} has no prompt: {quote(record)}. Fill it in, or remove it")
+        if column == "prompt" and not isinstance(row[column], str | list):
+            raise ValueError(f"the prompt in {place} must be text or a list of chat messages, not {quote(row[column])}")
+    return rows

@@ -6,7 +6,8 @@ from typing import Any
 
 from ..fitting.examples import RESPONSE_COLUMNS, SCORE_COLUMNS, find_column
 from ..rollout.datasets import each_row
-from ..saving.text import quote
+from ..utils.rows import changed_row, place_of
+from ..utils.text import quote
 
 THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")  # or three decimals after a comma
 FIRST_UNSPACED = 0x0E00  # Thai, Chinese and Japanese come after the alphabets that put spaces between words
@@ -16,21 +17,22 @@ def scored_rows(rows: Any, name: str) -> list[dict[str, Any]]:
     """Give each row a `completion` and a numeric `score`, under whichever of their names the file has them."""
     scored, is_table = [], name.lower().endswith((".csv", ".tsv"))
     for index, row in each_row(rows):
-        what = f"Record {index + 1} of {name}"
+        what = f"The example in {place_of(index, row, name)}"
         response_column, score_column = (find_column(row, names, what) for names in (RESPONSE_COLUMNS, SCORE_COLUMNS))
-        row = dict(row)
-        response, score = row.pop(response_column), row.pop(score_column)
+        response, score = row[response_column], _number(row[score_column], what)
         if is_table and _run_together(row.get("prompt"), response):
             response = f" {response}"
-        scored.append(row | {"completion": response, "score": _number(score, what)})
+        others = {column: cell for column, cell in row.items() if column not in (response_column, score_column)}
+        scored.append(changed_row(row, others | {"completion": response, "score": score}))
     if is_table and scored and not scored[-1]["completion"]:
-        raise ValueError(f"The last record of {name} has no response, like a row of totals. Remove it, or move it up.")
+        raise ValueError(f"The last row of {name} has no response, like a row of totals. Remove it, or move it up.")
     return scored
 
 
 def _run_together(prompt: Any, response: str) -> bool:
-    """Tell whether a space belongs before the response. A table's cells lose theirs, and some scripts have none."""
-    return isinstance(prompt, str) and response[:1].isalnum() and ord(response[0]) < FIRST_UNSPACED
+    """Tell whether a space belongs before the response. Unquoted cells lose theirs, and some scripts have none."""
+    ends_in_word = isinstance(prompt, str) and not prompt[-1:].isspace()
+    return ends_in_word and response[:1].isalnum() and ord(response[0]) < FIRST_UNSPACED
 
 
 def _number(cell: Any, what: str) -> float:
@@ -42,5 +44,5 @@ def _number(cell: Any, what: str) -> float:
     except ValueError:
         number = math.nan
     if not math.isfinite(number):
-        raise ValueError(f"{what} has the score {quote(cell)}. Give a finite number, or remove the record.")
+        raise ValueError(f"{what} has the score {quote(cell)}. Give a finite number, or remove the row.")
     return number

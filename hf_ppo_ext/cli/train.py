@@ -1,12 +1,14 @@
 """`hf-ppo train`: a whole job from flags or a YAML file."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from trl import ModelConfig
 
 from ..config import PPOConfig, setting
 from ..modeling.precision import trains_in_half_precision
+from ..saving.records import is_of_run, numbered
 from ..trainer.ppo import PPOTrainer
 from .job import JobArguments, find_functions, is_file, load_models, load_prompts, parse_job
 
@@ -57,7 +59,20 @@ def run(arguments: list[str]) -> None:
     datasets = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
     trainer = PPOTrainer(args, reward_model=args.reward_model_path, **models, **functions, **datasets)
     trainer.create_model_card(dataset_name=job.dataset_name)
-    trainer.train()
+    if trainer.storage.publisher is not None:
+        trainer.storage.publisher.inputs = job.input_files
+    try:
+        trainer.train()
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(_how_to_resume(Path(args.output_dir), trainer.storage.run_id)) from None
     if args.do_eval and args.eval_strategy == "no":
+        trainer.save_pretrained(args.output_dir)  # first, since evaluation may fail
         trainer.log_metrics("eval", trainer.evaluate())  # the progress bar, which would print them, has closed
     trainer.save_model()
+
+
+def _how_to_resume(output_dir: Path, run_id: str | None) -> str:
+    newest = next((folder for folder in numbered(output_dir) if is_of_run(folder, run_id)), None)
+    if newest is None:
+        return "This run has saved no checkpoint. Set --save_steps to save sooner."
+    return f"The newest checkpoint is {newest}. To go on from it, add --resume_from_checkpoint true."

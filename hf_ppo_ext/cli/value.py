@@ -8,7 +8,7 @@ from rich.text import Text
 from transformers.utils import logging
 
 from ..critic.critic import Critic
-from ..saving.text import for_console
+from ..utils.text import for_console
 
 LOW, HIGH = (244, 165, 130), (146, 197, 222)  # orange and blue, which colour-blind readers can tell apart
 

@@ -11,15 +11,15 @@ from transformers import PreTrainedTokenizerBase
 from ..forward.passes import forward_scores
 from ..forward.runner import Runner
 from ..modeling.adapter import adapter_for
-from ..modeling.loading import find_tokenizer, hub_keywords, load_classifier
-from ..modeling.parts import Model, has_score_head
+from ..modeling.critics import critic_metadata
+from ..modeling.loading import as_policy, find_tokenizer, hub_keywords, load_classifier, paired_critic
+from ..modeling.parts import Model, Name, has_score_head
 from ..modeling.precision import compute_in_fp32
 from ..modeling.vocabulary import vocabulary_mismatch
 from ..reports import CriticReport
 from ..rollout.prompts import encode_text, token_ids
 from ..rollout.randomness import global_random_state_kept
-from ..rollout.stopping import ResponseEnd, end_of_turn_ids
-from ..saving.exports import CRITIC_FOLDER
+from ..rollout.stopping import ResponseEnd, StopStrings, end_of_turn_ids
 from ..types import Stem, TokenSequence
 from .guidance import Guidance
 from .standalone import PARTS, CriticJob
@@ -38,6 +38,11 @@ class Ranked(NamedTuple):
     position: int  # among the responses as they were given
 
 
+def _each(texts: Any) -> Sequence[Text]:
+    """Return one text or chat, or several, as a sequence."""
+    return [texts] if isinstance(texts, str) or (len(texts) > 0 and isinstance(texts[0], dict)) else texts
+
+
 class Critic:
     """Estimates the return that its policy will collect from a prompt or a partial response.
 
@@ -47,7 +52,13 @@ class Critic:
         batch_size: Sequences in one forward pass.
     """
 
-    def __init__(self, model: Model, tokenizer: PreTrainedTokenizerBase, batch_size: int = 16) -> None:
+    model: Model
+    tokenizer: PreTrainedTokenizerBase
+
+    def __init__(self, model: Model | Name, tokenizer: PreTrainedTokenizerBase, batch_size: int = 16) -> None:
+        if isinstance(model, Name):
+            loaded = self.from_pretrained(model)
+            model, tokenizer = loaded.model, tokenizer or loaded.tokenizer
         if not has_score_head(model) or getattr(model.score, "out_features", 1) != 1:
             raise ValueError("A critic is a model with a one-label `score` head, as save_value_model writes it.")
         self.model, self.tokenizer = model, tokenizer
@@ -59,7 +70,7 @@ class Critic:
         """Load a critic.
 
         Args:
-            name_or_path: Its repo or folder, or a policy's folder that has one inside.
+            name_or_path: Its repo or folder, or those of a policy that was saved with its critic.
             batch_size: Sequences in one forward pass.
             kwargs: For transformers' `from_pretrained`.
 
@@ -67,8 +78,8 @@ class Critic:
             The critic.
         """
         name = os.fspath(name_or_path)
-        if os.path.isdir(inner := os.path.join(name, CRITIC_FOLDER)):
-            name = inner
+        if paired := paired_critic(name, hub_keywords(kwargs)):
+            name, kwargs["revision"] = paired
         if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
             raise ValueError(f"{name} holds no exported critic. Train with save_value_model=True.")
         model = load_classifier(name, "critic", **kwargs)
@@ -151,8 +162,7 @@ class Critic:
         """
         if isinstance(responses, str):
             raise TypeError("responses must be a list of texts or of token ids, and not one text.")
-        stored = getattr(self.model.config, "response_end", None)
-        end = ResponseEnd(**stored) if stored else ResponseEnd.usual(self.tokenizer)
+        end = self._response_end()
         given, ends, size = [], [], adapter_for(self.model).vocabulary_size
         for position, response in enumerate(responses):
             ids: Any = response
@@ -160,13 +170,13 @@ class Critic:
                 ids = end.finished(self._tokenize(response), response, isinstance(prompt, list))
             ends.append(token_ids(ids, size, f"Response {position}") if len(ids) else [])
             given.append(response if isinstance(response, str) else ends[-1])
-        [start] = self._encode([prompt], new_tokens=max(map(len, ends), default=0))
+        [start] = self._encode([prompt], [max(map(len, ends), default=0)])
         values = self._last_values([(start, ids) for ids in ends])
         return sorted(map(Ranked, given, values, range(len(ends))), key=lambda ranked: -ranked.value)
 
     def generate(
         self,
-        policy: Model,
+        policy: Model | Name,
         prompts: Text | Sequence[Text],
         *,
         max_new_tokens: int = 64,
@@ -191,42 +201,56 @@ class Critic:
         """
         if min(max_new_tokens, num_candidates, chunk_tokens) < 1 or temperature <= 0:
             raise ValueError("max_new_tokens, num_candidates and chunk_tokens must be at least 1, temperature above 0.")
+        if isinstance(policy, Name):
+            policy = as_policy(policy).to(next(self.model.parameters()).device)
         policy = getattr(policy, "pretrained_model", policy)
         if evidence := vocabulary_mismatch(self.model, None, policy, self.tokenizer):
             raise ValueError(f"The critic belongs to another policy: {evidence}.")
-        starts = self._encode(prompts, new_tokens=max_new_tokens)
+        prompts = _each(prompts)
+        starts = self._encode(prompts, [max_new_tokens] * len(prompts))
         seed = int(torch.randint(2**31, ())) if seed is None else seed
-        stop_ids = end_of_turn_ids(self.tokenizer, policy)
-        guidance = Guidance(max_new_tokens, num_candidates, chunk_tokens, temperature, seed, stop_ids)
+        end = self._response_end(policy)
+        strings = StopStrings(tuple(end.strings), self.tokenizer) if end.strings else None
+        stop_ids = [frozenset(end.text_ids if isinstance(prompt, str) else end.chat_ids) for prompt in prompts]
+        guidance = Guidance(max_new_tokens, num_candidates, chunk_tokens, temperature, seed, stop_ids, strings)
         responses = guidance.generate(policy, self.model, starts, self._runner.limits.sequences)
         return [self.tokenizer.decode(response, skip_special_tokens=True) for response in responses]
 
-    def _encode(self, texts: Any, new_tokens: int = 0) -> list[list[int]]:
-        is_one = isinstance(texts, str) or (len(texts) > 0 and isinstance(texts[0], dict))
-        window, sequences = adapter_for(self.model).context_window, []
-        for index, text in enumerate([texts] if is_one else texts):
+    def _response_end(self, policy: Model | None = None) -> ResponseEnd:
+        """Return how responses ended in training, or if the critic does not record that, how they usually do."""
+        if stored := critic_metadata(self.model).get("response_end") or getattr(
+            self.model.config, "response_end", None
+        ):
+            return ResponseEnd(**stored)
+        if policy is None:
+            return ResponseEnd.usual(self.tokenizer)
+        ids = sorted(end_of_turn_ids(self.tokenizer, policy))
+        return ResponseEnd(ids, ids)
+
+    def _encode(self, texts: Sequence[Text], response_lengths: Sequence[int]) -> list[list[int]]:
+        """Tokenize each text, and check that it fits the context window with a response of its length."""
+        adapter, sequences = adapter_for(self.model), []
+        for index, (text, length) in enumerate(zip(texts, response_lengths, strict=True)):
             what = f"Text {index}"
-            sequences.append(
-                token_ids(encode_text(self.tokenizer, text, what), adapter_for(self.model).vocabulary_size, what)
-            )
-            if window is not None and len(sequences[-1]) + new_tokens > window:
+            ids = token_ids(encode_text(self.tokenizer, text, what), adapter.vocabulary_size, what)
+            needed = max(len(ids), length + 1) if adapter.has_encoder else len(ids) + length
+            if needed > (adapter.context_window or needed):
                 raise ValueError(
-                    f"{what} needs {len(sequences[-1]) + new_tokens} positions of the critic's {window}. Shorten it."
+                    f"{what} needs {needed} positions of the critic's {adapter.context_window}. Shorten it."
                 )
+            sequences.append(ids)
         return sequences
 
     def _tokenize(self, response: str) -> list[int]:
         return self.tokenizer.encode(response, add_special_tokens=False)
 
     def _pairs(self, texts: Any, responses: str | Sequence[str] | None) -> list[Stem]:
-        if responses is None:
-            return [(ids, []) for ids in self._encode(texts)]
+        texts = _each(texts)
         responses = [responses] if isinstance(responses, str) else responses
-        ends = [self._tokenize(response) for response in responses]
-        starts = self._encode(texts, new_tokens=max(map(len, ends), default=0))
-        if len(starts) != len(ends):
-            raise ValueError(f"Got {len(ends)} responses for {len(starts)} texts. Give one each.")
-        return list(zip(starts, ends, strict=True))
+        ends = [[] for _ in texts] if responses is None else [self._tokenize(response) for response in responses]
+        if len(texts) != len(ends):
+            raise ValueError(f"Got {len(ends)} responses for {len(texts)} texts. Give one each.")
+        return list(zip(self._encode(texts, [len(ids) for ids in ends]), ends, strict=True))
 
     def _values(self, sequences: list[TokenSequence]) -> list[Tensor]:
         offset = getattr(self.model.config, "value_offset", 0.0)

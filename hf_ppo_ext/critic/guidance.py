@@ -1,8 +1,9 @@
 """Guided generation: sample several chunks, keep the one that the critic values most, and repeat."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -12,6 +13,7 @@ from ..forward.modes import ppo_mode
 from ..modeling.parts import Model, base_of
 from ..rollout.decoding import draw
 from ..rollout.randomness import uniform_noise
+from ..rollout.stopping import StopStrings
 from .readers import Reader, choose_reader
 
 logger = logging.getLogger(__name__)
@@ -26,7 +28,8 @@ class Guidance:
     chunk_tokens: int
     temperature: float
     seed: int
-    stop_ids: frozenset[int]
+    stop_ids: Sequence[frozenset[int]]  # of each prompt
+    stop_strings: StopStrings | None
 
     def generate(self, policy: Model, critic: Model, prompts: Sequence[list[int]], batch_size: int) -> list[list[int]]:
         """Return a response to each prompt. A pass holds `batch_size` candidates, or else those of one prompt."""
@@ -49,17 +52,24 @@ class Guidance:
                 reader.select([row for row in rows.values() for _ in range(count)])
             length = min(self.chunk_tokens, self.max_new_tokens - written)
             seeds = [(self.seed, number, (first + prompt) * count + each) for prompt in rows for each in range(count)]
-            chunks, values = self._sample(policy, critic, torch.stack([uniform_noise(seed, length) for seed in seeds]))
+            stops = [partial(self._stops, first + prompt, responses[prompt]) for prompt in rows for _ in range(count)]
+            noise = torch.stack([uniform_noise(seed, length) for seed in seeds])
+            chunks, values = self._sample(policy, critic, noise, stops)
             for place, prompt in enumerate(list(rows)):
                 rows[prompt] = best = max(range(place * count, (place + 1) * count), key=values.__getitem__)
-                responses[prompt] += chunks[best]
-                if chunks[best][-1] in self.stop_ids:
+                if stops[best](chunks[best]):
                     del rows[prompt]
+                responses[prompt] += chunks[best]
             if not rows:
                 break
         return responses
 
-    def _sample(self, policy: Reader, critic: Reader, noise: torch.Tensor) -> tuple[list[list[int]], list[float]]:
+    def _stops(self, prompt: int, response: list[int], chunk: list[int]) -> bool:
+        return chunk[-1] in self.stop_ids[prompt] or bool(self.stop_strings and self.stop_strings.end(response + chunk))
+
+    def _sample(
+        self, policy: Reader, critic: Reader, noise: torch.Tensor, stops: Sequence[Callable[[list[int]], bool]]
+    ) -> tuple[list[list[int]], list[float]]:
         """Add a chunk to each row. Returns the chunks up to any stop token, and the value at the end of each."""
         chunks: list[list[int]] = [[] for _ in noise]
         values, running = [0.0] * len(noise), set(range(len(noise)))
@@ -73,7 +83,7 @@ class Guidance:
             critic.append(tokens)
             for row in running:
                 chunks[row].append(tokens[row])
-            if ending := {row for row in running if tokens[row] in self.stop_ids or step == noise.shape[1]}:
+            if ending := {row for row in running if stops[row](chunks[row]) or step == noise.shape[1]}:
                 latest, running = critic.output()[:, 0].tolist(), running - ending
                 for row in ending:
                     values[row] = latest[row]

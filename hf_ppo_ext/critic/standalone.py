@@ -1,6 +1,5 @@
 """A critic for a policy that PPO does not train."""
 
-import json
 import os
 import warnings
 from collections.abc import Mapping
@@ -10,17 +9,19 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from huggingface_hub import HfApi
 from torch import nn
 
 from ..config import PPOConfig
 from ..fitting.settings import FitSettings
-from ..modeling.loading import is_hub_id, load_classifier, source_name
+from ..modeling.loading import is_hub_id
+from ..modeling.sources import own_name, source_repos
 from ..rollout.datasets import each_row, is_stream
 from ..saving.cards import CardFacts
-from ..saving.exports import CRITIC_FOLDER
-from ..saving.hub import HubRepos
+from ..saving.folders import CRITIC_FOLDER, holds_other_than_critic
+from ..saving.hub import CRITIC_SUFFIX, HubAccess, open_critic_repo
+from ..saving.repos import Repo
 from ..trainer.ppo import PPOTrainer
+from ..utils.rows import PlacedRow, place_of
 
 # The fields of PPOConfig that act on a fit
 SETTINGS = (
@@ -79,52 +80,48 @@ class CriticJob:
             raise TypeError("dataset must be one dataset of rows, such as load_dataset(name, split='train').")
         if eval_dataset is None:
             dataset, eval_dataset = _hold_out_prompts(dataset, args.seed)
-        if isinstance(start := parts.get("value_model"), str | os.PathLike):
-            parts["value_model"] = load_classifier(os.fspath(start), "critic", new_head=True, dtype="float32")
         with ExitStack() as undo:
             for weight in (
                 getattr(model, "pretrained_model", model).parameters() if isinstance(model, nn.Module) else ()
             ):
                 undo.callback(weight.requires_grad_, weight.requires_grad)
             trainer = PPOTrainer(args, model=model, train_dataset=dataset, eval_dataset=eval_dataset, **parts)
-        policy, ranks, repos = source_name(trainer.policy_model), trainer.backend.ranks, None
+        policy, ranks, exporter = trainer.policy_model, trainer.backend.ranks, trainer.storage.exporter
+        exporter.critic_sources = list(dict.fromkeys(exporter.critic_sources + source_repos(policy)))
+        if eval_dataset is not None:
+            trainer.critic_work().check_held_out(eval_dataset)
+        repo = None
         with ranks.together():
             if self.pushes and ranks.index == 0:
-                repos = self._open_repo(policy)
+                repo = self._open_repo(exporter.critic_sources)
         trainer.fit_critic(**asdict(self.fitting))
-        if eval_dataset is not None:
-            trainer.evaluate_critic()
 
         facts = trainer.storage.card_facts(trainer.state)
         shown = {*SETTINGS} - (set() if has_reward else {*SAMPLING_SETTINGS, "response_length"})
         facts.hyperparameters = {name: value for name, value in facts.hyperparameters.items() if name in shown}
         facts.hyperparameters |= {name: value for name, value in asdict(self.fitting).items() if name in self.given}
         facts.defaults -= self.given
-        facts.policy_repo = policy if is_hub_id(policy) else None
+        facts.policy_repo = own_name(policy) if is_hub_id(own_name(policy)) else None
         facts.update({"dataset_name": name, "model_name": None if facts.policy_repo else "A language model's"})
-        facts.critic_repo, facts.critic_revision = repos.policy if repos else None, args.hub_revision
-        trainer.storage.exporter.export_critic(self.folder, facts)
+        facts.critic_repo, facts.critic_revision = repo.id if repo else None, args.hub_revision
+        files = exporter.export_critic(self.folder, facts)  # before the report, which may fail
+        if eval_dataset is not None:
+            trainer.evaluate_critic()
+        files += exporter.write_critic_card(self.folder, facts)
         with ranks.together():
-            if repos is not None:
-                repos.upload_export(self.folder, "Fit the critic", generated=False)
+            if repo is not None:
+                repo.upload_model(self.folder, files, "Fit the critic")
         return facts
 
-    def _open_repo(self, policy: str) -> HubRepos:
-        args, private = self.args, self.args.hub_private_repo
-        if private is None and is_hub_id(policy):  # the critic may start from the policy's weights
-            info = HfApi(token=args.hub_token).repo_info(policy)
-            private = bool(info.private or info.gated) or None
-        name = args.hub_model_id or self.folder.absolute().name
-        repos = HubRepos.open(name, None, token=args.hub_token, private=private, revision=args.hub_revision)
-        if repos.policy.lower() == policy.lower():
-            raise ValueError(f"The critic would replace its policy in {policy}. Give it a hub_model_id of its own.")
-        return repos
+    def _open_repo(self, sources: list[str]) -> Repo:
+        args, folder = self.args, self.folder.absolute()
+        name = folder.parent.name + CRITIC_SUFFIX if folder.name == CRITIC_FOLDER else folder.name
+        access = HubAccess(args.hub_token, args.hub_private_repo, args.hub_revision, "hub_private_repo", "hub_model_id")
+        return open_critic_repo(args.hub_model_id or name, sources, access)
 
 
 def _refuse_other_model(folder: Path) -> None:
-    config = folder / "config.json"
-    is_other = config.exists() and json.loads(config.read_bytes()).get("label2id") != {"value": 0}
-    if is_other or (folder / "adapter_config.json").exists():
+    if folder.is_dir() and holds_other_than_critic(os.listdir(folder), folder.joinpath):
         raise ValueError(
             f"{folder} holds a model that is no critic. Write to another, such as {folder / CRITIC_FOLDER}."
         )
@@ -132,7 +129,8 @@ def _refuse_other_model(folder: Path) -> None:
 
 def _hold_out_prompts(dataset: Any, seed: int) -> tuple[Any, Any]:
     """Set aside all rows of some prompts, for the report."""
-    rows = [] if dataset is None or is_stream(dataset) else [row for _, row in each_row(dataset)]
+    numbered = () if dataset is None or is_stream(dataset) else each_row(dataset)
+    rows = [PlacedRow(row, place_of(n, row, "the dataset")) if isinstance(row, Mapping) else row for n, row in numbered]
     keys = [repr((row.get("prompt"), row.get("input_ids")) if isinstance(row, Mapping) else row) for row in rows]
     if len(prompts := list(dict.fromkeys(keys))) < MIN_PROMPTS:
         warnings.warn(

@@ -15,7 +15,7 @@ from ..rollout.datasets import count_rows
 from ..types import Episode, TokenSequence
 from .agreement import Prefix, measure_agreement
 from .examples import Example
-from .sampling import OutcomeSampler, draw_rows, half_length, progress_bar
+from .sampling import OutcomeSampler, half_length, progress_bar
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,9 @@ class CriticEvaluator:
         prompts = min(prefixes, count_rows(dataset) or prefixes)
         per_prompt = math.ceil(prefixes / prompts)
         size = max(continuations, per_prompt)
-        rows = draw_rows(dataset, prompts, np.random.default_rng([sampler.args.seed, *sampler.key]))
+        rows = sampler.checked_rows(
+            dataset, "eval_dataset", prompts, np.random.default_rng([sampler.args.seed, *sampler.key])
+        )
         with progress_bar(sampler.args, "Measuring the critic", prompts * size, "episode") as bar:
             outcomes = sampler.sample(rows, "eval_dataset", size, bar)
             lengths = self.backend.ranks.merge(

@@ -11,8 +11,9 @@ from torch import Tensor
 from ..rollout.datasets import each_row
 from ..rollout.prompts import PromptEncoder, token_ids
 from ..rollout.stopping import ResponseEnd
-from ..saving.text import quote
 from ..types import Episode, TokenSequence
+from ..utils.rows import place_of
+from ..utils.text import quote
 
 RESPONSE_COLUMNS, SCORE_COLUMNS = ("completion", "response"), ("score", "reward")
 
@@ -47,13 +48,13 @@ def scored_examples(dataset: Any, name: str, encoder: PromptEncoder, end: Respon
     """Read rows of a prompt, a response and its score. Each position aims at the score."""
     examples, tokenizer = [], encoder.tokenizer
     for index, row in each_row(dataset):
-        what, [prompt] = f"Row {index} of {name}", encoder.encode([(index, row)], name)
+        what, [prompt] = f"The example in {place_of(index, row, name)}", encoder.encode([(index, row)], name)
         response, score = (row[find_column(row, names, what)] for names in (RESPONSE_COLUMNS, SCORE_COLUMNS))
         text = _response_text(response, what)
         if not isinstance(score, Real) or not math.isfinite(score):
             raise ValueError(f"{what} has the score {quote(score)}. Give a finite number, or remove the row.")
         ids = end.finished(tokenizer.encode(text, add_special_tokens=False, verbose=False), text, prompt.is_chat)
-        ids = token_ids(ids, encoder.vocabulary_size, f"The response in row {index} of {name}")
+        ids = token_ids(ids, encoder.vocabulary_size, f"The response in {place_of(index, row, name)}")
         length = len(ids) + (1 if encoder.has_encoder else len(prompt.ids))
         if length > (encoder.context_window or length):
             raise ValueError(f"{what} needs {length} positions of the model's {encoder.context_window}. Shorten it.")
@@ -66,7 +67,7 @@ def find_column(row: Mapping[str, Any], names: Sequence[str], what: str) -> str:
     found = [column for column in row if column.strip().lower() in names]
     if len(found) != 1:
         raise ValueError(
-            f"{what} needs one column called {' or '.join(names)}, and has {list(row)}. "
+            f"{what} needs one column called {' or '.join(names)}, and has {quote(list(row))}. "
             "Without a reward, each row is a prompt with a scored response."
         )
     return found[0]

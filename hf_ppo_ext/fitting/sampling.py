@@ -74,13 +74,19 @@ class OutcomeSampler:
             args.local_batch_size or 0,
         )
 
+    def checked_rows(self, dataset: Any, source: str, count: int, rng: np.random.Generator) -> Iterator[Row]:
+        """Draw `count` rows, and refuse a bad one now, before any is sampled."""
+        rows = list(draw_rows(dataset, count, rng))
+        self.collector.check([*dict(rows).items()], source)
+        return iter(rows)
+
     def examples(self, dataset: Any, episodes: int, rng: np.random.Generator, *, branches: bool) -> list[Example]:
         """Sample so many episodes, and return those of all processes.
 
         With `branches`, some start again from an early token of an episode with an unusual outcome, where more of
         those are to be found. Only what follows the cut is learnt, so each target is still a fair sample.
         """
-        ranks, rows = self.collector.ranks, draw_rows(dataset, episodes, rng)
+        ranks, rows = self.collector.ranks, self.checked_rows(dataset, "the dataset", episodes, rng)
         count = int(episodes * BRANCH_SHARE) if branches and self.can_branch else 0
         with progress_bar(self.args, "Sampling for the critic", episodes, "episode") as bar:
             outcomes = self.sample(itertools.islice(rows, episodes - count), "the dataset", 1, bar)
@@ -105,7 +111,7 @@ class OutcomeSampler:
         Only what follows the start is learnt, so the values are still the policy's. Some episodes are the policy's
         throughout, to teach the first states.
         """
-        ranks, rows = self.collector.ranks, draw_rows(dataset, episodes, rng)
+        ranks, rows = self.collector.ranks, self.checked_rows(dataset, "the dataset", episodes, rng)
         shares = (itertools.islice(rows, len(range(turn, episodes, CUTS + 1))) for turn in range(CUTS + 1))
         with progress_bar(self.args, "Sampling for the critic", episodes, "episode") as bar:
             plain = self.sample(next(shares), "the dataset", 1, bar)

@@ -14,7 +14,8 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from ..distributed.tensors import is_partitioned
-from ..modeling.parts import Model, overriding
+from ..modeling.parts import Model
+from ..utils.overrides import overriding
 
 # Reading the weights costs a pass as much as about 80 tokens do. Beyond this, that is too little to matter.
 MAX_FILLED_TOKENS = 1024

@@ -14,7 +14,8 @@ from torch.amp import autocast
 
 from ..distributed.tensors import is_partitioned
 from ..modeling.adapter import adapter_for
-from ..modeling.parts import Model, compute_dtype, overriding
+from ..modeling.parts import Model, compute_dtype
+from ..utils.overrides import overriding
 
 
 def operand_dtype(weight: Tensor) -> torch.dtype:

@@ -13,7 +13,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..modeling.adapter import adapter_for
 from ..modeling.longrope import longrope_switch, rotate_by_sequence
-from ..modeling.parts import Model, overriding
+from ..modeling.parts import Model
+from ..utils.overrides import overriding
 from .attention import PACKED, packed_config
 from .cpu import fused_gelu
 

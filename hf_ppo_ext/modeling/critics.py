@@ -6,7 +6,7 @@ import inspect
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -18,9 +18,14 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 
 from ..distributed.tensors import full_shape, without_zero3
 from .adapter import adapter_for
-from .parts import Model
+from .parts import Model, base_of
 
 HEAD_FILE = "value_head.safetensors"
+CRITIC_FOLDER = "_value_model"  # inside its policy's folder
+PAIR_FILE = "value_model.json"  # in the policy's repo: the repo and commit of the critic that was pushed with it
+CRITIC_LABELS = {"value": 0}  # the `label2id` by which an exported critic is known
+
+Meaning = Literal["score", "returns", "returns_with_kl"]
 
 
 class BackboneCritic(nn.Module):
@@ -126,3 +131,18 @@ def assign(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     model.load_state_dict(
         {name: parameters.get(id(state[name]), state[name]) for name in model.state_dict()}, assign=True
     )
+
+
+def critic_metadata(critic: Model) -> dict[str, Any]:
+    """Return the entries that an export adds to the critic's config. They stay with the critic, and may be changed."""
+    return vars(base_of(critic)).setdefault("export_metadata", {})
+
+
+def value_meaning(critic: Model) -> Meaning | None:
+    """Return what the critic has last learnt to estimate, if that is known."""
+    stored = getattr(getattr(base_of(critic), "config", None), "value_meaning", None)
+    return critic_metadata(critic).get("value_meaning", stored)
+
+
+def returns_meaning(kl_coef: float) -> Meaning:
+    return "returns_with_kl" if kl_coef else "returns"

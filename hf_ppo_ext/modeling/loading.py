@@ -1,9 +1,11 @@
 """Models and tokenizers by id or folder."""
 
+import json
 import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,9 +24,18 @@ from transformers.utils import cached_file, find_adapter_config_file
 
 from ..distributed.tensors import full_shape
 from .adapter import ModelAdapter, MultimodalAdapter, adapter_class
-from .critics import HEAD_FILE, BackboneCritic, critic_on, stock_class, without_pooler
+from .critics import (
+    CRITIC_FOLDER,
+    CRITIC_LABELS,
+    HEAD_FILE,
+    PAIR_FILE,
+    BackboneCritic,
+    critic_on,
+    stock_class,
+    without_pooler,
+)
 from .keywords import HUB_KEYWORDS, current_keywords
-from .parts import Model, base_of
+from .parts import Model, Name, base_of
 
 
 def hub_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -32,7 +43,45 @@ def hub_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
     return {name: keywords[name] for name in HUB_KEYWORDS if keywords.get(name) is not None}
 
 
-def load_policy(name: str, *, adapted: bool = False, base_dtype: torch.dtype | None = None, **keywords: Any) -> Model:
+def shared_keywords(keywords: Any) -> dict[str, Any]:
+    """Pick those of the policy's `from_pretrained` keywords that also hold for a run's other models."""
+    names = ("cache_dir", "local_files_only", "token", "trust_remote_code")
+    return {name: keywords[name] for name in names if name in (keywords or {})}
+
+
+def find_file(name: str, filename: str, source: dict[str, Any]) -> str | None:
+    """Return the local path of a file in a folder or a repo, or None if there is no such file."""
+    return cached_file(name, filename, _raise_exceptions_for_missing_entries=False, **source)
+
+
+def paired_critic(name: str, source: dict[str, Any]) -> tuple[str, str | None] | None:
+    """Return the folder, or the repo and commit, of the critic that was saved with the policy `name`, if any."""
+    if not os.path.isdir(name):
+        record = find_file(name, PAIR_FILE, source)
+        pair = record and json.loads(Path(record).read_bytes())
+        return (pair["repo"], pair["commit"]) if pair else None
+    folder = os.path.join(name, CRITIC_FOLDER)
+    if os.path.isdir(folder) and not os.path.isfile(os.path.join(folder, "config.json")):
+        raise FileNotFoundError(f"{name} holds no exported critic. Save with save_value_model=True.")
+    return (folder, None) if os.path.isdir(folder) else None
+
+
+def as_policy(model: Any, **keywords: Any) -> Any:
+    """Load a language model that is given by id or folder, with `keywords`. Anything else is returned as it is."""
+    return load_policy(os.fspath(model), **keywords) if isinstance(model, Name) else model
+
+
+def as_critic(model: Any, *, new_head: bool = False, **keywords: Any) -> Any:
+    """Do the same for a critic. The id or folder of a policy stands for the critic that was saved with it."""
+    if not isinstance(model, Name):
+        return model
+    name, revision = paired_critic(os.fspath(model), hub_keywords(keywords)) or (model, keywords.get("revision"))
+    return load_classifier(os.fspath(name), "critic", new_head=new_head, **keywords | {"revision": revision})
+
+
+def load_policy(
+    name: str, *, adapted: bool = False, base_dtype: torch.dtype | str | None = None, **keywords: Any
+) -> Model:
     """Load a language model in the class that it was saved from, or a trainable adapter on its base model.
 
     Args:
@@ -45,7 +94,9 @@ def load_policy(name: str, *, adapted: bool = False, base_dtype: torch.dtype | N
     is_adapter = find_adapter_config_file(name, **hub_keywords(keywords)) is not None
     keywords.setdefault("dtype", base_dtype if base_dtype and (adapted or is_adapter) else torch.float32)
     if not is_adapter:
-        return _whole(name, *_read(_policy_class(_config(name, keywords)), name, keywords), "language model")
+        kind = _policy_class(config := _config(name, keywords))
+        _refuse_untrusted_class(name, config, kind.__name__, keywords)
+        return _whole(name, *_read(kind, name, keywords), "language model")
     base_name, base_keywords, shapes = _adapter_source(name, keywords)
     config = _config(base_name, base_keywords)
     # An adapter for a multimodal checkpoint may have been trained on its language model alone.
@@ -76,7 +127,7 @@ def load_classifier(name: str, role: str, *, new_head: bool = False, **keywords:
         base = load_classifier(base_name, role, new_head=new_head or labels is not None, **base_keywords | settings)
         return _with_adapter(base, name, shapes, keywords, is_trainable=new_head)
     config = _config(name, keywords)
-    head_file = cached_file(name, HEAD_FILE, _raise_exceptions_for_missing_entries=False, **source)
+    head_file = find_file(name, HEAD_FILE, source)
     if head_file and "score.weight" in (head := load_file(head_file)):
         kind = stock_class(config, config.architectures[0])
         backbone = _whole(name, *_read(kind, name, keywords | without_pooler(kind) | {"config": config}), role)
@@ -89,6 +140,8 @@ def load_classifier(name: str, role: str, *, new_head: bool = False, **keywords:
         keywords["num_labels"] = 1
     if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not keywords.get("trust_remote_code"):
         raise ValueError(f"{name} is no trained {role}: it has no `score` head.")
+    if config.label2id != CRITIC_LABELS:  # our exports are of stock classes, whatever they took over from a policy
+        _refuse_untrusted_class(name, config, "AutoModelForSequenceClassification", keywords, exact=not new_head)
     model, report = _read(AutoModelForSequenceClassification, name, keywords)
     labels = _labels({key: saved for key, saved, _ in report["mismatched_keys"]})
     if labels is not None and "num_labels" not in keywords:  # a config that names no labels is taken to have two
@@ -109,6 +162,25 @@ def load_classifier(name: str, role: str, *, new_head: bool = False, **keywords:
 def _config(name: str, keywords: dict[str, Any]) -> Any:
     trust = keywords.get("trust_remote_code")
     return keywords.get("config") or AutoConfig.from_pretrained(name, trust_remote_code=trust, **hub_keywords(keywords))
+
+
+def _refuse_untrusted_class(name: str, config: Any, auto_class: str, keywords: dict, *, exact: bool = False) -> None:
+    """Raise if a checkpoint was saved from a class of its own, and transformers would put a stock one in its place.
+
+    Many repos still hold the code of a class that transformers has since taken over under the same name. That passes.
+    Where the outputs have to be `exact`, as a reward model's do, it takes `trust_remote_code=False` to pass.
+    """
+    own = (getattr(config, "auto_map", None) or {}).get(auto_class, "").rpartition(".")[2]
+    trust, saved = keywords.get("trust_remote_code"), (config.architectures or [""])[0]
+    if own and not trust and (stock_class(config, own) is None or (exact and trust is None)):
+        raise ValueError(
+            f"{name} has code of its own, {own}, and transformers' class may give other numbers. "
+            "Set trust_remote_code=True, in model_init_kwargs or as a flag, or load it yourself and pass the model."
+        )
+    if exact and saved and not own and stock_class(config, saved) is None:
+        raise ValueError(
+            f"{name} was saved from the class {saved}, which transformers lacks. Load it yourself, and pass the model."
+        )
 
 
 def _policy_class(config: Any) -> Any:
@@ -171,6 +243,7 @@ def _with_adapter(
         if {id(layer.weight) for layer in layers} != {id(layer.weight) for layer in saved_rows}:
             raise ValueError(f"{name} resized the vocabulary, but holds only one of the two embeddings. Save both.")
         base.resize_token_embeddings(max(resized), mean_resizing=False)
+    base.adapter_name_or_path = name  # which PEFT forgets
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
         try:

@@ -1,9 +1,7 @@
 """Helpers for models that do not depend on their family."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any, Protocol, TypeAlias
+import os
+from typing import Protocol, TypeAlias
 
 import torch
 from peft import PeftModel
@@ -11,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 Model: TypeAlias = PreTrainedModel | PeftModel
+Name: TypeAlias = str | os.PathLike  # a Hub id or a folder
 
 
 class ScoreModule(Protocol):
@@ -62,23 +61,6 @@ def block_names(*models: nn.Module) -> list[str]:
     modules = [module for model in models for module in model.modules()]
     declared = {name for module in modules for name in getattr(module, "_no_split_modules", None) or ()}
     return sorted(declared & {type(module).__name__ for module in modules})
-
-
-def override_until(undo: ExitStack, owner: object, name: str, value: Any) -> None:
-    """Set an attribute of `owner` until `undo` is closed."""
-    attributes = vars(owner)
-    if name in attributes:
-        undo.callback(attributes.__setitem__, name, attributes[name])
-    else:
-        undo.callback(attributes.pop, name)
-    attributes[name] = value
-
-
-@contextmanager
-def overriding() -> Iterator[Callable[[object, str, Any], None]]:
-    """Set attributes of objects until the block ends."""
-    with ExitStack() as undo:
-        yield partial(override_until, undo)
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:

@@ -2,29 +2,24 @@
 
 import json
 import os
-import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from peft import PeftModel, get_peft_model
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
-from transformers.utils import cached_file
 
-from ..distributed.ranks import Ranks
-from ..distributed.tensors import whole_state
 from ..modeling.adapter import adapter_for, refuse_unsupported_policy
-from ..modeling.critics import HEAD_FILE
+from ..modeling.critics import CRITIC_FOLDER, HEAD_FILE
 from ..modeling.keywords import check_against_loaded, current_keywords
-from ..modeling.loading import hub_keywords, load_policy
+from ..modeling.loading import as_policy, find_file, hub_keywords, load_policy, paired_critic
 from ..modeling.parts import Model, set_trainable
 from ..modeling.precision import compute_in_fp32
-from ..saving.exports import CRITIC_FOLDER, write_policy
-from ..saving.hub import HubRepos
 from ..saving.weights import TENSORS_FILE
+from .publishing import Publishable
 
 HEAD_KEYS = ("v_head.summary.weight", "v_head.summary.bias")
 # The language model's members that scripts call on the wrapper
@@ -45,7 +40,7 @@ class ValueHead(nn.Module):
         return self.summary(self.dropout(hidden_states))
 
 
-class PreTrainedModelWrapper(nn.Module):
+class PreTrainedModelWrapper(Publishable, nn.Module):
     """A language model and `v_head`, which gives a value at each token, on one backbone.
 
     Args:
@@ -65,7 +60,7 @@ class PreTrainedModelWrapper(nn.Module):
         v_head_initializer_range: float = 0.2,
     ) -> None:
         super().__init__()
-        refuse_unsupported_policy(pretrained_model)
+        refuse_unsupported_policy(pretrained_model := as_policy(pretrained_model))
         if v_head_init_strategy not in (None, "normal"):
             raise ValueError(f"v_head_init_strategy must be None or 'normal', but is {v_head_init_strategy!r}.")
         has_encoder = adapter_for(pretrained_model).has_encoder
@@ -126,7 +121,7 @@ class PreTrainedModelWrapper(nn.Module):
         model, head_state, kwargs = pretrained_model_name_or_path, None, current_keywords(kwargs)
         if isinstance(model, str | os.PathLike):
             head_state = _read_head(os.fspath(model), hub_keywords(kwargs))
-            model = load_policy(os.fspath(model), **kwargs)
+            model = load_policy(os.fspath(model), adapted=peft_config is not None, base_dtype="auto", **kwargs)
         else:
             refuse_unsupported_policy(model)
             check_against_loaded(model, kwargs)
@@ -178,44 +173,6 @@ class PreTrainedModelWrapper(nn.Module):
         """Pass all arguments to the language model's `generate`, and return its result."""
         return self.pretrained_model.generate(*args, **kwargs)
 
-    def save_pretrained(self, save_directory: str | os.PathLike, max_shard_size: str = "50GB") -> None:
-        """Write the language model or its adapter, and the head beside it.
-
-        Args:
-            save_directory: The folder.
-            max_shard_size: The largest weights file.
-        """
-        folder = Path(save_directory)
-        write_policy(self.pretrained_model, folder, max_shard_size)
-        save_file(whole_state(self.v_head.state_dict(prefix="v_head.")), folder / HEAD_FILE)
-        if not self.is_peft_model and Ranks.current().writes and any(folder.glob("model-*-of-*.safetensors")):
-            (folder / "model.safetensors").unlink(missing_ok=True)  # an earlier save's, which loaders would prefer
-
-    def push_to_hub(
-        self,
-        repo_id: str,
-        commit_message: str = "Upload model",
-        private: bool | None = None,
-        token: str | None = None,
-        revision: str | None = None,
-    ) -> Any:
-        """Publish what `save_pretrained` writes.
-
-        Args:
-            repo_id: The repo.
-            commit_message: The commit's message.
-            private: Whether a new repo is private.
-            token: A Hub token with write access. Default: the stored one.
-            revision: The branch.
-
-        Returns:
-            The commit.
-        """
-        repos = HubRepos.open(repo_id, None, token=token, private=private, revision=revision)
-        with tempfile.TemporaryDirectory() as folder:
-            self.save_pretrained(folder)
-            return repos.upload_export(Path(folder), commit_message)
-
 
 class AutoModelForCausalLMWithValueHead(PreTrainedModelWrapper):
     """A decoder-only language model with a value head. `PreTrainedModelWrapper` has the arguments and methods."""
@@ -232,11 +189,25 @@ class AutoModelForSeq2SeqLMWithValueHead(PreTrainedModelWrapper):
     lm_head_namings = ("lm_head", "embed_out", "output_projection")  # for scripts, which look for the head by name
 
 
+def _find_trained_tensors(name: str, source: dict[str, Any]) -> str | None:
+    """Find the critic's tensors that a trainer saved in the policy's folder, or pushed to the critic's repo."""
+    if (path := find_file(name, f"{CRITIC_FOLDER}/{TENSORS_FILE}", source)) or os.path.isdir(name):
+        return path
+    if (paired := paired_critic(name, source)) is None:
+        return None
+    try:
+        return find_file(paired[0], TENSORS_FILE, source | {"revision": paired[1]})
+    except OSError as error:
+        raise OSError(
+            f"The critic of {name} is in {paired[0]}, which cannot be read. Pass a token that has access. "
+            "For a new value head, load the language model yourself and pass that."
+        ) from error
+
+
 def _read_head(name: str, source: dict[str, Any]) -> dict[str, Tensor] | None:
     """Find the head in a trainer's save, in our own file, or among the weights, where TRL's class put it."""
 
-    def find(filename: str) -> str | None:
-        return cached_file(name, filename, _raise_exceptions_for_missing_entries=False, **source)
+    find = partial(find_file, name, source=source)
 
     def read(filename: str) -> dict[str, Tensor]:
         if (path := find(filename)) is None:
@@ -246,11 +217,10 @@ def _read_head(name: str, source: dict[str, Any]) -> dict[str, Tensor] | None:
         with safe_open(path, "pt") as file:
             return {key: file.get_tensor(key) for key in {*HEAD_KEYS} & {*file.keys()}}
 
-    trained = Path(name) / CRITIC_FOLDER / TENSORS_FILE
-    if trained.exists() and not (Path(name) / HEAD_FILE).exists():  # a trainer's save removes an older head file
-        state = {f"v_head.{key}": tensor for key, tensor in load_file(trained).items()}
-        if state.keys() == {*HEAD_KEYS}:
-            return state
+    if find(HEAD_FILE) is None and (trained := _find_trained_tensors(name, source)):
+        with safe_open(trained, "pt") as file:
+            if {f"v_head.{key}" for key in file.keys()} == {*HEAD_KEYS}:  # noqa: SIM118
+                return {key: file.get_tensor(key.removeprefix("v_head.")) for key in HEAD_KEYS}
     for filename in (HEAD_FILE, "model.safetensors", "pytorch_model.bin"):
         files = {filename}
         if (index := find(f"{filename}.index.json")) is not None:

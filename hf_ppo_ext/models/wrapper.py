@@ -4,7 +4,6 @@ import copy
 import json
 import os
 import re
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,19 +12,28 @@ import torch
 from huggingface_hub import ModelCard
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.utils import cached_file
 
 from ..distributed.ranks import Ranks
 from ..forward.modes import ppo_mode
 from ..forward.passes import forward_backbone, forward_policy, forward_scores
 from ..modeling.adapter import adapter_for
 from ..modeling.keywords import current_keywords
-from ..modeling.loading import find_tokenizer, hub_keywords, load_classifier, load_policy
-from ..modeling.parts import Model, base_of, block_names
+from ..modeling.loading import (
+    as_critic,
+    as_policy,
+    find_file,
+    find_tokenizer,
+    hub_keywords,
+    load_classifier,
+    load_policy,
+    paired_critic,
+)
+from ..modeling.parts import Model, Name, base_of, block_names
+from ..modeling.sources import SETTINGS_FILE
 from ..saving.cards import CRITIC_KEY, CardFacts
-from ..saving.exports import CRITIC_FOLDER, Exporter
-from ..saving.folders import CARD, PAIR_FILE
-from ..saving.hub import CRITIC_SUFFIX, HubRepos
+from ..saving.exports import Exporter
+from ..saving.folders import CARD
+from ..saving.hub import CRITIC_SUFFIX, HubAccess, push_export
 from ..types import TokenOutputs, TokenSequence
 from .value_head import ValueHead
 
@@ -34,15 +42,15 @@ class PolicyAndValueWrapper(nn.Module):
     """The policy and the critic as one module.
 
     Args:
-        policy: A language model.
-        value_model: A critic with a `score` head, or a value head on the policy's backbone.
+        policy: A language model, its id or its folder.
+        value_model: A critic with a `score` head, its id or its folder, or a value head on the policy's backbone.
         processing_class: The tokenizer to save with them.
     """
 
-    def __init__(self, policy: Model, value_model: Model, processing_class: Any = None) -> None:
+    def __init__(self, policy: Model | Name, value_model: Model | Name, processing_class: Any = None) -> None:
         super().__init__()
-        self.policy = policy
-        self.value_model = value_model
+        self.policy = policy = as_policy(policy)
+        self.value_model = value_model = as_critic(value_model)
         self.processing_class = processing_class
         self.config = copy.deepcopy(policy.config)  # Trainer writes to this one, and the policy's stays as it came
         if processing_class is not None:  # so that Trainer finds nothing to align and warn about
@@ -193,11 +201,8 @@ class PolicyAndValueWrapper(nn.Module):
             The policy's commit.
         """
         exporter = self._exporter(processing_class, max_shard_size)
-        repos = HubRepos.open(repo_id, value_repo_id or True, token=token, private=private, revision=revision)
-        exporter.refuse_own_base(repos.policy)
-        with tempfile.TemporaryDirectory() as folder:
-            exporter.export(Path(folder), CardFacts(repos.policy, repos.critic, revision))
-            return repos.upload_export(Path(folder), commit_message)
+        access = HubAccess(token, private, revision, critic_setting="value_repo_id")
+        return push_export(exporter, CardFacts(), repo_id, value_repo_id or True, access, commit_message)
 
     def _exporter(self, processing_class: Any, max_shard_size: str) -> Exporter:
         tokenizer = self.processing_class if processing_class is None else processing_class
@@ -228,29 +233,18 @@ class PolicyAndValueWrapper(nn.Module):
 def _find_critic(name: str, named: str | None, source: dict[str, Any]) -> tuple[str, str | None]:
     """Return the folder or repo of the critic that goes with the policy `name`, and its revision."""
     revision = source.get("revision")
-    if os.path.isdir(name):
-        return named or _critic_inside(name), revision
-
-    def find(filename: str) -> str | None:
-        return cached_file(name, filename, _raise_exceptions_for_missing_entries=False, **source)
-
-    if record := find(PAIR_FILE):
-        pair = json.loads(Path(record).read_bytes())
-        if named in (None, pair["repo"]):
-            return pair["repo"], pair["commit"]
+    paired = paired_critic(name, source) if named is None or not os.path.isdir(name) else None
+    if paired is not None and named in (None, paired[0]):
+        return paired
     is_commit = re.fullmatch(r"[0-9a-f]{40}", revision or "")  # which means nothing in another repo
     if named is not None:
         return named, None if is_commit else revision
-    if is_commit:
-        raise ValueError(f"That commit of {name} records no critic. Pass a branch, or value_model_name_or_path.")
-    card = find(CARD)
-    return (card and ModelCard.load(card).data.get(CRITIC_KEY)) or name + CRITIC_SUFFIX, revision
-
-
-def _critic_inside(name: str) -> str:
-    folder = os.path.join(name, CRITIC_FOLDER)
-    if not os.path.isfile(os.path.join(folder, "config.json")):
-        raise FileNotFoundError(
-            f"{name} holds no exported critic. Save with save_value_model=True, or pass value_model_name_or_path."
-        )
-    return folder
+    if not (os.path.isdir(name) or is_commit):  # the first release wrote no record of the pair
+        card, settings = (find_file(name, file, source) for file in (CARD, SETTINGS_FILE))
+        if card and (linked := ModelCard.load(card).data.get(CRITIC_KEY)):
+            return linked, revision
+        if settings and (saved := json.loads(Path(settings).read_bytes())).get("save_value_model"):
+            return saved["hub_value_model_id"] or name + CRITIC_SUFFIX, revision
+    raise FileNotFoundError(
+        f"{name} holds no exported critic. Save with save_value_model=True, or pass value_model_name_or_path."
+    )

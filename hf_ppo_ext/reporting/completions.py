@@ -12,9 +12,12 @@ from rich.text import Text
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from ..config import OnPolicyConfig
-from ..saving.exports import COMPLETIONS_FOLDER
-from ..saving.text import for_console
+from ..saving.folders import COMPLETIONS_FOLDER
 from ..types import Episode, Rollout, Scores
+from ..utils.metric_names import users_name
+from ..utils.secrets import redact
+from ..utils.text import for_console
+from .tables import as_json_value
 
 TEMPERATURE = 0.01  # nearly greedy, as in TRL, so that tables of different steps are comparable
 
@@ -58,16 +61,13 @@ def to_records(rollout: Rollout, scores: Scores | None, tokenizer: PreTrainedTok
     """Make one row of the table for each episode, with TRL's column names."""
     extras = {} if scores is None else scores.extra_columns
     totals = [None] * len(rollout) if scores is None else scores.totals.tolist()
-    return [
-        {
-            **{name: values[row] for name, values in extras.items() if row < len(values)},
-            "step": step,
-            "query": tokenizer.decode(episode.prompt.ids, skip_special_tokens=True),
-            "model response": _response_text(episode, tokenizer),
-            "score": score,
-        }
-        for row, (episode, score) in enumerate(zip(rollout.episodes, totals, strict=True))
-    ]
+    records = []
+    for row, (episode, score) in enumerate(zip(rollout.episodes, totals, strict=True)):
+        query = tokenizer.decode(episode.prompt.ids, skip_special_tokens=True)
+        own = {"step": step, "query": query, "model response": _response_text(episode, tokenizer), "score": score}
+        added = {users_name(name, own): values[row] for name, values in extras.items() if row < len(values)}
+        records.append(redact({name: as_json_value(cell) for name, cell in added.items()} | own))
+    return records
 
 
 def print_records(records: list[Record], step: int) -> None:
@@ -83,5 +83,5 @@ def print_records(records: list[Record], step: int) -> None:
 def write_records(records: list[Record], output_dir: str, step: int) -> None:
     folder = Path(output_dir) / COMPLETIONS_FOLDER
     folder.mkdir(parents=True, exist_ok=True)
-    lines = (json.dumps(record, default=str) + "\n" for record in records)
+    lines = (json.dumps(record) + "\n" for record in records)
     (folder / f"step-{step:06d}.jsonl").write_text("".join(lines), encoding="utf-8")

@@ -8,10 +8,11 @@ import pandas
 from transformers import TrainerCallback
 from transformers.integrations import CometCallback, MLflowCallback, TensorBoardCallback, TrackioCallback, WandbCallback
 
-from ..saving.exports import COMPLETIONS_FOLDER
+from ..saving.folders import COMPLETIONS_FOLDER
 from ..saving.provenance import GitState
-from ..saving.text import for_markdown, markdown_table
+from ..utils.text import for_markdown, markdown_table
 from .completions import Record
+from .tables import of_one_type
 
 STEP_AXIS = "train/global_step"  # what Trainer's own metrics are plotted against
 
@@ -59,7 +60,9 @@ class Trackers(TrainerCallback):
             mlflow._ml_flow.set_tags(config)
 
     def log_completions(self, records: list[Record], step: int) -> None:
-        frame = pandas.DataFrame(records)
+        names = dict.fromkeys(name for record in records for name in record)
+        columns = {name: of_one_type([record.get(name) for record in records]) for name in names}
+        frame = pandas.DataFrame(columns, dtype=object)  # or a None among texts would become a number, NaN
         trackio = self._trackio()
         if trackio and self.handler.is_private():  # any later run of the project may sync all of it to a public Space
             warnings.warn(f"The run is private, so Trackio gets no samples. See {COMPLETIONS_FOLDER}/.", stacklevel=1)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..rollout.user_code import FAILURES, EventLoop, private_copy
-from ..saving.text import quote
+from ..utils.text import quote
 
 
 class FunctionCaller:

@@ -11,7 +11,8 @@ from ..algorithm.kl import KL_ESTIMATORS, MAX_CONTROL_ERROR, adapt_kl_coef, esti
 from ..forward.runner import Runner
 from ..modeling.adapter import adapter_for, refuse_unsupported_policy
 from ..modeling.copies import frozen_snapshot
-from ..modeling.parts import Model, is_quantized
+from ..modeling.loading import as_policy
+from ..modeling.parts import Model, Name, base_of, is_quantized
 from ..modeling.precision import should_widen, widened
 from ..rollout.prompts import one_mask_each, read_mask, token_ids
 from ..types import Episode, Prompt, Rollout
@@ -44,14 +45,14 @@ class KLRewardTransform:
 
     def __init__(
         self,
-        actor: Model,
+        actor: Model | Name,
         coef: float = 0.05,
         *,
         estimator: str = "k1",
         target: float | None = None,
         horizon: int = 10_000,
         temperature: float = 1.0,
-        ref_model: Model | None = None,
+        ref_model: Model | Name | None = None,
         batch_size: int = 16,
     ) -> None:
         if estimator not in KL_ESTIMATORS:
@@ -60,12 +61,13 @@ class KLRewardTransform:
             raise ValueError("coef must be 0 or more, and horizon, temperature and batch_size above 0.")
         if target is not None and not (target > 0 and coef > 0):
             raise ValueError("An adaptive coefficient needs both target and coef above 0.")
-        self.actor = getattr(actor, "pretrained_model", actor)
+        self.actor = as_policy(getattr(actor, "pretrained_model", actor))
         refuse_unsupported_policy(self.actor)
-        self.reference = frozen_snapshot(self.actor) if ref_model is None else ref_model
+        given = as_policy(getattr(ref_model, "pretrained_model", ref_model), dtype=base_of(self.actor).dtype)
+        self.reference = frozen_snapshot(self.actor) if given is None else given
         self.coef, self.estimator, self.target, self.horizon = coef, estimator, target, horizon
         self.temperature = temperature
-        self._runner, self._owns_reference = Runner(batch_size), ref_model is None
+        self._runner, self._owns_reference = Runner(batch_size), isinstance(ref_model, Name | None)
 
     def __call__(
         self,

@@ -23,7 +23,7 @@ from ..types import Episode, TokenSequence
 from .layout import AlignedLayout
 
 
-def _has_custom_forward(model: Model) -> bool:
+def has_custom_forward(model: Model) -> bool:
     """Tell whether a transformers model's `forward` comes from a subclass or from remote code."""
     base = base_of(model)
     return isinstance(base, PreTrainedModel) and not type(base).forward.__module__.startswith(
@@ -64,8 +64,8 @@ class RewardModel:
         self.tokenizer, self.policy_tokenizer = own_tokenizer, tokenizer
         self.follows_encoder = adapter_for(policy).has_encoder  # whose response does not continue its prompt
         self.follows_trl = prefers_ids and self.reads_ids
-        self.is_custom = _has_custom_forward(model) and not self.follows_trl
-        if self.follows_trl and is_classifier and _has_custom_forward(model):
+        self.is_custom = has_custom_forward(model) and not self.follows_trl
+        if self.follows_trl and is_classifier and has_custom_forward(model):
             warnings.warn(
                 f"As in TRL, reward_model is scored by its backbone and `score`, so the `forward` of {name} is not "
                 "called. Pass it in reward_funcs if it should be.",
@@ -73,8 +73,8 @@ class RewardModel:
             )
         self.is_plain = not isinstance(base_of(model), PreTrainedModel | BackboneCritic)
         can_align = self.reads_ids and self._uses_head and not adapter_for(model).has_encoder
-        self.padding_side = padding_side if can_align else None
-        self._may_expect_alignment = can_align and self.is_plain and padding_side is None
+        self.asked_side = padding_side if can_align else None
+        self.is_aligned = can_align and (padding_side == "left" or (padding_side is None and self.is_plain))
         self._warned_of_truncation = False
 
     @property
@@ -87,7 +87,7 @@ class RewardModel:
     @property
     def can_start_critic(self) -> bool:
         """Whether a copy would serve as a critic. A rule in the form of a module has nothing to train."""
-        if self.is_plain and self.padding_side == "left":  # it counts on a layout that no critic gets
+        if self.is_plain and self.asked_side == "left":  # it counts on a layout that no critic gets
             return False
         return self.shares_tokenizer and len(self.labels) == 1 and next(self.model.parameters(), None) is not None
 
@@ -121,17 +121,9 @@ class RewardModel:
         self, runner: Runner, sequences: Sequence[list[int]], episodes: Sequence[Episode], response_length: int
     ) -> list[float]:
         """Return the reward of each sequence that `encode` gave for `episodes`."""
-        layout, prompt_lengths = AlignedLayout.of(episodes, response_length), [len(e.prompt.ids) for e in episodes]
-        if self.padding_side == "left":
-            return self._score_aligned(runner, layout, sequences, prompt_lengths)
-        if self._may_expect_alignment and any(length != layout.prompt_width for length in prompt_lengths):
-            self._may_expect_alignment = False
-            warnings.warn(
-                f"The reward model {self.name} gets right-padded rows, so its responses do not start in one column "
-                "as they did in TRL. If it slices them out, as in input_ids[:, prompt_width:], set "
-                "reward_padding_side='left'. If not, reward_padding_side='right' silences this.",
-                stacklevel=1,
-            )
+        if self.is_aligned:
+            layout = AlignedLayout.of(episodes, response_length)
+            return self._score_aligned(runner, layout, sequences, [len(each.prompt.ids) for each in episodes])
         if self.is_custom:  # there is no telling what an unknown `forward` makes of padding
             runner = copy.copy(runner)
             runner.limits = BatchLimits(1)

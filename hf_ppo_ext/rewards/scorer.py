@@ -13,15 +13,16 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, TrainerState
 
 from ..backends.replicated import Backend
 from ..config import PPOConfig
-from ..modeling.loading import find_tokenizer, load_classifier, source_name
+from ..modeling.loading import find_tokenizer, load_classifier, shared_keywords, source_name
 from ..modeling.parts import Model
 from ..rollout.stopping import end_of_turn_ids
 from ..rollout.toolbox import Toolbox
 from ..rollout.user_code import as_list
-from ..saving.text import quote
 from ..types import Episode, Rollout, Scores
+from ..utils.metric_names import users_name
+from ..utils.text import quote
 from .functions import FunctionCaller
-from .models import RewardModel
+from .models import RewardModel, has_custom_forward
 from .scores import check_scores
 
 
@@ -29,6 +30,11 @@ def _name_of(source: Any) -> str:
     if isinstance(source, nn.Module):
         return os.path.basename(source_name(source).rstrip("/")) or type(source).__name__
     return getattr(getattr(source, "func", source), "__name__", type(source).__name__)
+
+
+def _check_one_each(setting: str, values: Sequence[Any], sources: int) -> None:
+    if len(values) != sources:
+        raise ValueError(f"{setting} has {len(values)} entries for {sources} reward sources. Give one each.")
 
 
 class Scorer:
@@ -47,25 +53,24 @@ class Scorer:
         self.tokenizer, self.args = tokenizer, args
         given = as_list(reward_model) + as_list(reward_funcs)
         own_tokenizers = as_list(tokenizers) or [None] * len(given)
-        self.weights = [1.0] * len(given) if args.reward_weights is None else args.reward_weights
-        for setting, values in (("reward_processing_classes", own_tokenizers), ("reward_weights", self.weights)):
-            if len(values) != len(given):
-                raise ValueError(f"{setting} has {len(values)} entries for {len(given)} reward sources. Give one each.")
+        self._given, access = len(given), shared_keywords(args.model_init_kwargs)
+        _check_one_each("reward_processing_classes", own_tokenizers, len(given))
 
         self.sources: dict[str, RewardModel | Callable] = {}
         for position, (source, own_tokenizer) in enumerate(zip(given, own_tokenizers, strict=True)):
+            prefers_ids = position == 0 and reward_model is not None and own_tokenizer is None  # TRL's way
             if isinstance(source, str | os.PathLike):
-                source = load_classifier(os.fspath(source), "reward model")
+                source = load_classifier(os.fspath(source), "reward model", **access)
+                prefers_ids &= not has_custom_forward(source)
             if not callable(source):
                 raise TypeError(f"A reward source must be a function, a model or a model id, but is {quote(source)}.")
             name = _name_of(source)
             name = f"{name}_{position}" if name in self.sources else name
             if isinstance(source, nn.Module):
-                prefers_ids = position == 0 and reward_model is not None and own_tokenizer is None  # TRL's way
                 if isinstance(own_tokenizer, str):
-                    own_tokenizer = AutoTokenizer.from_pretrained(own_tokenizer)
+                    own_tokenizer = AutoTokenizer.from_pretrained(own_tokenizer, **access)
                 elif own_tokenizer is None and source_name(source) != source_name(policy):
-                    own_tokenizer = find_tokenizer(source_name(source))
+                    own_tokenizer = find_tokenizer(source_name(source), **access)
                 elif own_tokenizer is None and source_name(source):
                     own_tokenizer = tokenizer
                 reading: dict[str, Any] = {"prefers_ids": prefers_ids, "padding_side": args.reward_padding_side}
@@ -75,12 +80,12 @@ class Scorer:
             self.sources[name] = source
         for name, source in toolbox.reward_sources:
             self.sources[f"{name}_{len(self.sources)}" if name in self.sources else name] = source
-            self.weights = [*self.weights, 1.0]
+        self._weights()
 
         used_labels = {model.choose_label(args.reward_label or []) for model in self.models}
         if unused := set(args.reward_label or []) - used_labels:
             raise ValueError(f"reward_label names {sorted(unused)}, but no reward model with several labels has that.")
-        if args.reward_padding_side is not None and not any(model.padding_side for model in self.models):
+        if args.reward_padding_side is not None and not any(model.asked_side for model in self.models):
             raise ValueError("reward_padding_side acts only on a reward_model that reads the policy's ids. Remove it.")
         self._caller, self._eos_ids = FunctionCaller(toolbox.loop), end_of_turn_ids(tokenizer, policy)
         self._warned_of_abstention = self._warned_of_run_on = False
@@ -88,6 +93,12 @@ class Scorer:
     @property
     def models(self) -> list[RewardModel]:
         return [source for source in self.sources.values() if isinstance(source, RewardModel)]
+
+    def _weights(self) -> list[float]:
+        """Return the weight of each source as the config has it now. An environment's is 1."""
+        weights = [1.0] * self._given if self.args.reward_weights is None else self.args.reward_weights
+        _check_one_each("reward_weights", weights, self._given)
+        return [*weights, *[1.0] * (len(self.sources) - self._given)]
 
     def score(self, rollout: Rollout, trainer_state: TrainerState, backend: Backend) -> Scores:
         """Run every source on the rollout, and return their weighted sum."""
@@ -112,13 +123,13 @@ class Scorer:
             keywords["completion_ids"] = [episode.response for episode in episodes]
             extras = {
                 "trainer_state": trainer_state,
-                "log_metric": lambda name, value: logged[name].append(float(value)),
+                "log_metric": lambda name, value: logged[users_name(name)].append(float(value)),
                 "log_extra": lambda column, values: extra_columns.update({column: list(values)}),
             }
             outputs |= self._caller.call(functions, keywords, extras)
             final, per_token, given = torch.zeros(len(rollout)), rollout.zeros(), torch.zeros(len(rollout)).bool()
             by_source = {}
-            for name, weight in zip(self.sources, self.weights, strict=True):
+            for name, weight in zip(self.sources, self._weights(), strict=True):
                 part = check_scores(outputs[name], rollout, f"The reward source {name}")
                 final += weight * part.final
                 per_token += weight * part.per_token

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..algorithm.statistics import WHITENING_EPSILON, Moments, Total
 from ..distributed.ranks import Ranks
-from ..saving.text import quote
 from ..types import Rollout, Scores
+from ..utils.text import quote
 
 MAX_RETURN = 1e15  # the value loss and Adam square it, in fp32
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..config import PPOConfig
 from ..distributed.ranks import Ranks
-from ..saving.text import quote
 from ..types import Episode, Prompt, Rollout
+from ..utils.text import quote
 from .builtin import BuiltinEngine
 from .datasets import Row
 from .engine import Completion, Filters, RolloutEngine, SamplingParams, Seed
@@ -78,6 +78,10 @@ class Collector:
                 yield
         finally:
             self.seeds, self._sampled, self._eval_temperature, self._eval_group_size = training
+
+    def check(self, rows: Sequence[Row], source: str) -> None:
+        """Raise if a row of the dataset called `source` cannot be a prompt."""
+        self.encoder.encode(self.toolbox.advertised(rows, source), source)
 
     def collect(self, rows: Sequence[Row], source: str) -> Rollout:
         """Sample a response to each row of the dataset called `source`."""

@@ -9,7 +9,8 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from ..backends.replicated import Backend
 from ..config import PPOConfig
-from ..modeling.parts import Model, base_of, overriding
+from ..modeling.parts import Model, base_of
+from ..utils.overrides import overriding
 from .engine import Completion, SamplingParams, Seed, cut_at_stops
 from .randomness import global_random_state_seeded
 

@@ -48,6 +48,10 @@ def rows_to_check(dataset: Any) -> list[Row]:
 
 def _prompt_sizes(dataset: Any) -> np.ndarray | None:
     """Count each prompt's tokens or bytes, from Arrow's offsets alone."""
+    if isinstance(dataset, list):
+        return np.array(
+            [len(str(row.get("input_ids", row.get("prompt")) if isinstance(row, dict) else "")) for row in dataset]
+        )
     if not isinstance(dataset, datasets.Dataset):
         return None
     name = next((name for name in ("input_ids", "prompt") if name in dataset.column_names), None)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..saving.text import quote
+from ..utils.text import quote
 from .user_code import FAILURES, EventLoop, private_copy
 
 

@@ -1,6 +1,7 @@
 """Loaders of padded batches, as TRL's trainer has them: those that we hand out, and those that a user hands in."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from transformers import DataCollatorWithPadding
 
 from ..config import OnPolicyConfig
 from ..distributed.ranks import Ranks
-from ..saving.text import quote
+from ..utils.text import quote
 from .datasets import DealtRows, Row, training_loader
 from .prompts import CollatedRow, PromptEncoder
 from .randomness import Purpose, global_random_state_kept, global_random_state_seeded
@@ -65,6 +66,14 @@ def split_batch(batch: Any, source: str) -> list[Mapping[str, Any]]:
             raise ValueError(f"A batch of {source} has {len(prompts)} prompts, but its `{name}` is {quote(column)}.")
     kind = CollatedRow if "input_ids" in batch else dict
     return [kind({name: column[row] for name, column in columns.items()}) for row in range(len(prompts))]
+
+
+def pooled_rows(loader: Iterable[Any], source: str, count: int | None, args: OnPolicyConfig, ranks: Ranks) -> list[Any]:
+    """Return the first `count` rows, or all, that the processes' own loaders yield between them."""
+    with ranks.together(), global_random_state_seeded(args.device, (args.seed, Purpose.LOADER, ranks.index)):
+        rows = (row for batch in loader for row in split_batch(batch, source))
+        own = list(itertools.islice(rows, count and math.ceil(count / ranks.size)))
+    return [row for share in ranks.gather(own) for row in share]
 
 
 class LoaderFeed:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase
 
-from ..saving.text import quote
 from ..types import Prompt
+from ..utils.rows import place_of
+from ..utils.text import quote
 from .chats import encode_chat, refuse_media, template_keywords
-from .tokenization import tokenize, truncate
+from .tokenization import added_tokens, tokenize, truncate
 from .user_code import private_copy
 
 MEDIA_INPUTS = ("pixel_values", "input_features", "input_values")
@@ -96,7 +97,7 @@ class PromptEncoder:
                 raise ValueError(f"Row {index} of {source} must be a dict of columns, but is {quote(row)}.")
         inputs = self._collate([row for _, row in rows])
         prompts = [
-            self._encode_row(row, collated, f"The prompt in row {index} of {source}")
+            self._encode_row(row, collated, f"The prompt in {place_of(index, row, source)}")
             for (index, row), collated in zip(rows, inputs, strict=True)
         ]
         self.report_truncation(prompts)
@@ -152,19 +153,23 @@ class PromptEncoder:
             ids = encode_text(self.tokenizer, row["prompt"], what, **keywords)
             prompt = self._fit(token_ids(ids, self.vocabulary_size, what), row["prompt"], what)
         else:
-            raise ValueError(f"{what} is missing: it needs a `prompt` or `input_ids` column, but has {list(row)}.")
+            raise ValueError(
+                f"{what} is missing: it needs a `prompt` or `input_ids` column, but has {quote(list(row))}."
+            )
         return replace(prompt, columns={name: value for name, value in row.items() if name != "prompt"})
 
     def _without_padding(self, ids: list[int], mask: Any) -> list[int]:
         if mask is not None:
             return [token for token, kept in zip(ids, torch.as_tensor(mask).tolist(), strict=True) if kept]
         pad = self.tokenizer.pad_token_id
-        if pad in (self.tokenizer.eos_token_id, self.tokenizer.bos_token_id):  # then it may be meant
-            if ids[:2] == [pad, pad]:
-                warnings.warn("A prompt starts with repeated padding, which counts as text. Remove it.", stacklevel=1)
-            return ids
         real = [position for position, token in enumerate(ids) if token != pad]
-        return ids[real[0] : real[-1] + 1] if real else []
+        if pad not in (self.tokenizer.eos_token_id, self.tokenizer.bos_token_id):
+            return ids[real[0] : real[-1] + 1] if real else []
+        if not real:
+            return ids[:1]
+        # One such token may be meant, and a run of them is padding. A tokenizer that adds BOS keeps that one.
+        start = real[0] - (added_tokens(self.tokenizer)[0] == [pad]) if real[0] > 1 else 0
+        return ids[start : real[-1] + 1 if real[-1] < len(ids) - 2 else None]
 
     def _fit(self, ids: list[int], content: Any, what: str, response_length: int | None = None) -> Prompt:
         kept = truncate(self.tokenizer, ids, self.max_length)

@@ -7,7 +7,8 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils import get_json_schema
 
 from ..config import OnPolicyConfig
-from ..saving.text import quote
+from ..utils.rows import changed_row, place_of
+from ..utils.text import quote
 from .chats import message_text, refuse_media
 from .datasets import Row
 from .environments import EnvironmentPool, tool_methods
@@ -52,25 +53,28 @@ class Toolbox:
         return self.tools + ([] if environment is None else tool_methods(environment))
 
     def _names(self, rows: Sequence[Row], source: str) -> list[str | None]:
-        return [self.pool.name_for(row, f"Row {index} of {source}") if self.pool else None for index, row in rows]
+        return [
+            self.pool.name_for(row, f"The prompt in {place_of(index, row, source)}") if self.pool else None
+            for index, row in rows
+        ]
 
     def advertised(self, rows: Sequence[Row], source: str) -> Sequence[Row]:
         """Check the rows, and give each the schemas of its tools."""
         if self.is_empty:
             return rows
         for index, row in rows:
-            self._check(row, f"Row {index} of {source}")
+            self._check(row, f"The prompt in {place_of(index, row, source)}")
         schemas = (self._schemas[name] for name in self._names(rows, source))
         return [
-            (index, {"prompt": EMPTY_PROMPT, **row, **({"tools": own} if own else {})})
+            (index, changed_row(row, {"prompt": EMPTY_PROMPT, **row, **({"tools": own} if own else {})}))
             for (index, row), own in zip(rows, schemas, strict=True)
         ]
 
     def _check(self, row: Any, what: str) -> None:
         if not isinstance(row, Mapping) or "input_ids" in row or not ("prompt" in row or self.pool):
-            raise ValueError(f"{what} needs a `prompt` column and no `input_ids`, for tools or an environment.")
+            raise ValueError(f"{what} must be in a `prompt` column, with no `input_ids`, for tools or an environment.")
         if self.template is not None and not isinstance(row.get("prompt", EMPTY_PROMPT), list):
-            raise ValueError(f"{what} has the prompt {quote(row['prompt'])}. Tools need a list of chat messages.")
+            raise ValueError(f"{what} is {quote(row['prompt'])}. Tools need a list of chat messages.")
         if self.template is not None and row.get("tools"):
             raise ValueError(f"{what} has a `tools` column, and the trainer has tools of its own. Remove the column.")
 
@@ -82,8 +86,11 @@ class Toolbox:
             environments = self.pool.lend(names)
             observations = self.pool.reset(environments, [row for _, row in rows])
             shown = [
-                (index, {**row, "prompt": _extended(row["prompt"], observation), "environments": environment})
-                for (index, row), observation, environment in zip(shown, observations, environments, strict=True)
+                (
+                    index,
+                    changed_row(row, {**row, "prompt": _extended(row["prompt"], seen), "environments": environment}),
+                )
+                for (index, row), seen, environment in zip(shown, observations, environments, strict=True)
             ]
         return shown, [
             Equipment({tool.__name__: tool for tool in self._tools_of(environment)}, self._schemas[name], environment)

@@ -13,7 +13,8 @@ from ..backends.replicated import Backend
 from ..config import PPOConfig
 from ..modeling.copies import merged_copy
 from ..modeling.loading import source_name
-from ..modeling.parts import Model, base_of, overriding
+from ..modeling.parts import Model, base_of
+from ..utils.overrides import overriding
 from .engine import Completion, SamplingParams, Seed, cut_at_stops
 from .randomness import global_random_state_kept, global_random_state_seeded
 

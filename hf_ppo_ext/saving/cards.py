@@ -8,28 +8,37 @@ from typing import Any, NamedTuple
 
 from huggingface_hub import ModelCard, ModelCardData
 
-from ..modeling.critics import HEAD_FILE
+from ..modeling.critics import HEAD_FILE, Meaning
 from ..modeling.loading import is_hub_id
 from ..reports import TARGET_NAMES, CriticFit, CriticReport
+from ..utils.secrets import redact
+from ..utils.text import as_code, for_markdown, markdown_table
 from .plots import CALIBRATION_PLOT, TRAINING_CURVE, Points, line_plot
 from .provenance import GitState
 from .snippets import AdapterBase, critic_usage, policy_usage, source_arguments
-from .text import as_code, for_markdown, markdown_table
 
 CRITIC_KEY = "value_model"  # the metadata field of the policy's card that names the critic's repo
 MARKER = "<!-- Written by hf_ppo_ext. Remove this line, and your edits will be kept. -->"
 LIBRARIES = ("hf_ppo_ext", "transformers", "trl", "peft", "accelerate", "datasets", "torch")
 POLICY_FIGURES = {
     "eval_score": "Mean score on held-out prompts",
-    "objective/scores": "Mean score in the last update",
+    "objective/scores": "Mean score in training, at update {step}",
     "objective/kl": "KL from the reference, in nats per response",
     "objective/response_length": "Mean response length, in tokens",
     "episode": "Episodes trained on",
 }
 CRITIC_FIGURES = {
     "eval_value_explained_variance": "Explained variance of single returns, on held-out prompts",
-    "val/explained_variance": "Explained variance in the last update",
+    "val/explained_variance": "Explained variance in training, at update {step}",
     "episode": "Episodes trained on",
+}
+
+RETURN = "the expected return: the reward that is still to come, after any normalisation and discounting."
+MEANINGS = {
+    "score": "the expected final score, on the reward's own scale. **The KL penalty is not in it.**",
+    "returns": f"{RETURN} **The KL penalty is not in it**: there was none.",
+    "returns_with_kl": f"{RETURN} **The KL penalty is in it.**",
+    None: "an estimate of the reward. Its files record no training that would say on which scale.",
 }
 
 
@@ -39,6 +48,7 @@ class CardFacts:
 
     Attributes:
         defaults: The names of the `hyperparameters` that nobody set.
+        logged_step: The update that the training `metrics` are from.
         curves: For some logged metrics, the update and the value of each entry.
         critic_revision: The critic's branch, if it is not the policy's `revision`.
         critic_fit: How the critic was fitted, unless it has changed since.
@@ -56,6 +66,7 @@ class CardFacts:
     finetuned_from: str | None = None
     hyperparameters: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
+    logged_step: int = 0
     git: GitState | None = None
     dataset_args: list[str] = field(default_factory=list)
     defaults: set[str] = field(default_factory=set)
@@ -69,7 +80,7 @@ class CardFacts:
         for name, value in keywords.items():
             if value is None:
                 continue
-            values = [value] if isinstance(value, str) else list(value)
+            values = redact([value] if isinstance(value, str) else list(value))
             if name in ("dataset_name", "dataset", "dataset_tags"):
                 self.datasets = list(dict.fromkeys(self.datasets + values))
             elif name == "dataset_args":
@@ -109,7 +120,14 @@ def policy_card(facts: CardFacts, base: str, adapter: AdapterBase | None, tags: 
 
 
 def critic_card(
-    facts: CardFacts, base: str, *, offset: float, pads_with_eos: bool, tags: list[str], backbone: type | None
+    facts: CardFacts,
+    base: str,
+    *,
+    meaning: Meaning | None,
+    offset: float,
+    pads_with_eos: bool,
+    tags: list[str],
+    backbone: type | None,
 ) -> Card:
     """Write the card of a critic. `backbone` is the class that its repo holds, where that is no classifier."""
     fit, report = facts.critic_fit, facts.critic_report
@@ -123,7 +141,12 @@ def critic_card(
     if report is not None:
         lines = {name: [each[:2] for each in place.calibration] for name, place in report.places.items()}
         pictures[CALIBRATION_PLOT] = line_plot(lines, "the critic's value", "mean outcome", diagonal=True)
-    sections = [f"# {for_markdown(_title(facts))} critic", *_purpose(facts), *_quality(facts), *_shown(pictures)]
+    sections = [
+        f"# {for_markdown(_title(facts))} critic",
+        *_purpose(facts, meaning),
+        *_quality(facts),
+        *_shown(pictures),
+    ]
     sections += ["## Usage", f"```python\n{critic_usage(source, backbone)}\n```"]
     sections += _differences(source, offset, pads_with_eos, backbone)
     task = "text-classification" if backbone is None else None
@@ -131,21 +154,15 @@ def critic_card(
     return Card(text, pictures)
 
 
-def _purpose(facts: CardFacts) -> list[str]:
+def _purpose(facts: CardFacts, meaning: Meaning | None) -> list[str]:
     policy = _link(facts.policy_repo, facts.revision) if facts.policy_repo else "one policy"
     settings = facts.hyperparameters
-    if facts.critic_fit is not None and facts.critic_fit.target == "score":
-        meaning = "the expected final score, on the reward's own scale. **The KL penalty is not in it.**"
-    else:
-        meaning = "the expected return: the reward that is still to come, after any normalisation and discounting. "
-        has_penalty = settings.get("kl_coef") != 0
-        meaning += "**The KL penalty is in it.**" if has_penalty else "**The KL penalty is not in it**: there was none."
     limits = [f"{name} {settings[name]}" for name in ("temperature", "response_length") if name in settings]
     return [
         f"The critic (value model) of {policy}. Given a prompt and any part of a response, it tells how well that "
         "policy will do. Use it to flag hard prompts, to rank responses or to guide generation, with no reward model.",
-        f"Its number is {meaning} It holds only for that policy, for prompts like those of training, and for its "
-        + (f"sampling ({', '.join(limits)})." if limits else "sampling."),
+        f"Its number is {MEANINGS[meaning]} It holds only for that policy, for prompts like those of training, "
+        + (f"and for its sampling ({', '.join(limits)})." if limits else "and for its sampling."),
     ]
 
 
@@ -221,7 +238,11 @@ def _table(rows: Mapping[str, Any]) -> str:
 
 
 def _figures(facts: CardFacts, meanings: Mapping[str, str]) -> list[str]:
-    numbers = {meaning: facts.metrics[name] for name, meaning in meanings.items() if name in facts.metrics}
+    numbers = {
+        meaning.format(step=facts.logged_step): facts.metrics[name]
+        for name, meaning in meanings.items()
+        if name in facts.metrics
+    }
     rows = [[meaning, f"{x:,}" if isinstance(x, int) else f"{x:.3g}"] for meaning, x in numbers.items()]
     return [markdown_table(["figure", "value"], rows)] if rows else []
 

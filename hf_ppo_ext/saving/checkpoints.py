@@ -11,13 +11,15 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 
 from ..distributed.ranks import Ranks
+from ..modeling.critics import CRITIC_FOLDER
 from ..modeling.loading import source_name
 from ..modeling.parts import Model
+from ..modeling.sources import SETTINGS_FILE
 from .bases import adapter_settings, differing_weights, sample_base
 from .cards import CardFacts
-from .exports import CRITIC_FOLDER, Exporter, is_stock_classifier, round_trips, write_policy
-from .folders import list_files, staged, write_errors_explained
-from .records import FRESH_START, numbered, seal
+from .exports import Exporter, is_stock_classifier, round_trips, write_policy
+from .folders import list_files, move_aside, staged, write_errors_explained
+from .records import FRESH_START, is_of_run, numbered, seal
 from .weights import SavedWeights, write_tensors
 
 REFERENCE_FOLDER = "_reference"
@@ -47,10 +49,10 @@ class Checkpoints:
         self.base_samples = {f"{part}.{name}": x for part, values in samples.items() for name, x in values.items()}
 
     @contextmanager
-    def writing(self, folder: Path, facts: CardFacts, state: dict[str, Any]) -> Iterator[Path]:
+    def writing(self, folder: Path, facts: CardFacts, settings: str, state: dict[str, Any]) -> Iterator[Path]:
         """Write the models, let the caller add Trainer's files, and only then give the folder its name."""
         with write_errors_explained(folder), staged(folder.with_name("_unfinished-checkpoint"), self.ranks) as staging:
-            self.exporter.write(staging, facts)
+            self.exporter.write(staging, facts, {SETTINGS_FILE: settings})
             exported = sorted(list_files(staging)) if self.ranks.writes else []
             self._write_what_exports_lack(staging, with_reference=state["has_optimizer"])
             yield staging
@@ -60,6 +62,8 @@ class Checkpoints:
                     if self.base_samples:
                         save_file(self.base_samples, staging / SAMPLES_FILE)
                     seal(staging, {**state, "adapters": self.adapters, "exported": exported})
+                    if folder.exists() and not is_of_run(folder, state["run_id"]):
+                        move_aside(folder, "another run")
                     _put_in_place(staging, folder)
 
     def _write_what_exports_lack(self, folder: Path, *, with_reference: bool) -> None:
@@ -68,7 +72,7 @@ class Checkpoints:
             write_tensors(exporter.policy, folder, ranks)
         if not is_stock_classifier(exporter.value_model):
             write_tensors(exporter.value_model, folder / CRITIC_FOLDER, ranks)
-        elif not exporter.with_critic:
+        elif not (folder / CRITIC_FOLDER).exists():
             exporter.write_critic(folder / CRITIC_FOLDER)
         if self.own_reference is None or not with_reference:
             return
@@ -119,15 +123,17 @@ class Checkpoints:
         for weights in [SavedWeights(*part, self.ranks) for part in parts]:
             weights.restore()
 
-    def rotate(self, newest: Path, best: str | None, limit: int | None) -> None:
-        """Delete the oldest checkpoints beyond `limit`.
+    def rotate(self, newest: Path, best: str | None, limit: int | None, run_id: str | None) -> None:
+        """Delete this run's oldest checkpoints beyond `limit`.
 
-        transformers' `rotate_checkpoints` would also delete a user's `checkpoint-9-keep`, and may delete `newest`.
+        transformers' `rotate_checkpoints` would also delete other runs', a user's `checkpoint-9-keep`, and at times
+        `newest`.
         """
         if not limit or limit < 0 or not self.ranks.writes:
             return
         protected = {newest.name, Path(best or newest).name}
-        others = [folder for folder in numbered(newest.parent) if folder.name not in protected]
+        own = (folder for folder in numbered(newest.parent) if is_of_run(folder, run_id))
+        others = [folder for folder in own if folder.name not in protected]
         others.sort(key=lambda folder: -folder.stat().st_mtime_ns)
         for folder in others[max(0, limit - len(protected)) :]:
             shutil.rmtree(folder, ignore_errors=True)

@@ -4,12 +4,14 @@ import copy
 import os
 import shutil
 import warnings
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import split_torch_state_dict_into_shards
 from peft import PeftModel
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -17,17 +19,25 @@ from ..distributed.ranks import Ranks
 from ..distributed.tensors import whole, whole_state
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import changing_tensors, merged_copy
-from ..modeling.critics import BackboneCritic, critic_from, critic_on, empty_classifier
+from ..modeling.critics import (
+    CRITIC_FOLDER,
+    CRITIC_LABELS,
+    HEAD_FILE,
+    BackboneCritic,
+    critic_from,
+    critic_metadata,
+    critic_on,
+    empty_classifier,
+    value_meaning,
+)
 from ..modeling.loading import source_name, source_revision
 from ..modeling.parts import Model, base_of, has_score_head, is_quantized
+from ..modeling.sources import policy_source_repos, source_repos
 from .bases import find_revision, needs_merging, sample_base
 from .cards import Card, CardFacts, critic_card, policy_card
-from .folders import CARD, is_users_card, move_in, replacing_model
+from .folders import CARD, is_users_card, move_in, replace_model
 from .snippets import AdapterBase
 from .weights import is_finite, write_tensors
-
-CRITIC_FOLDER = "_value_model"
-COMPLETIONS_FOLDER = "_completions"
 
 
 def gather_weights(model: Model, *, keep: bool = True) -> dict[str, Tensor]:
@@ -110,12 +120,23 @@ def _write_card(card: Card, folder: Path) -> None:
         (folder / name).write_text(text, encoding="utf-8")
 
 
+def _why_not_exportable(backbone: Model, critic: Model) -> str | None:
+    if not isinstance(backbone, PreTrainedModel):
+        return "its backbone is not a transformers model"
+    if not type(backbone.config).__module__.startswith("transformers."):
+        return "its backbone is remote code"
+    if has_score_head(critic) and not _has_stock_head(critic):
+        return "its `score` is not one linear layer without a bias"
+    return None
+
+
 @dataclass
 class Exporter:
     """Writes the policy and the critic. Every process calls these methods, since weights may be sharded.
 
     Attributes:
-        critic_settings: Further entries for the critic's config.
+        with_critic: Whether an export has the critic as a model of its own. One that was just fitted always does.
+        with_head: Whether it has a shared backbone's value head beside the policy.
     """
 
     policy: Model
@@ -124,11 +145,13 @@ class Exporter:
     ranks: Ranks
     with_critic: bool
     max_shard_size: str
-    critic_settings: dict[str, Any] = field(default_factory=dict)
+    with_head: bool = False
 
     def __post_init__(self) -> None:
         self.shares_backbone = not has_score_head(self.value_model)
-        self.critic_source = source_name(self.policy if self.shares_backbone else self.value_model)
+        self._backbone_owner = owner = self.policy if self.shares_backbone else self.value_model
+        recorded = critic_metadata(self.value_model).get("source_repos")
+        self.critic_sources = recorded or (policy_source_repos if self.shares_backbone else source_repos)(owner)
         self.offset = 0.0
         _check_shard_size(self.max_shard_size)
         self.base_samples = sample_base(self.policy)
@@ -142,47 +165,37 @@ class Exporter:
             with self.ranks.together():
                 if self.ranks.writes:
                     base_of(self.policy).source_revision = find_revision(self.policy, self.base_samples)
-        if not self.with_critic:
-            return
-        backbone = adapter_for(self.policy if self.shares_backbone else self.value_model).backbone
-        fault = None
-        if not isinstance(backbone, PreTrainedModel):
-            fault = "its backbone is not a transformers model"
-        elif not type(backbone.config).__module__.startswith("transformers."):
-            fault = "its backbone is remote code"
-        elif not self.shares_backbone and not _has_stock_head(self.value_model):
-            fault = "its `score` is not one linear layer without a bias"
-        if fault:
+        self._critic_fault = _why_not_exportable(adapter_for(owner).backbone, self.value_model)
+        if self.with_critic and self._critic_fault:
             raise ValueError(
-                f"The critic cannot be exported for transformers: {fault}. "
+                f"The critic cannot be exported for transformers: {self._critic_fault}. "
                 "Use another critic, or turn save_value_model off. Checkpoints keep it either way."
             )
-        backbone = adapter_for(self.policy if self.shares_backbone else self.value_model).standalone_backbone()
-        # The class that the critic's repo holds beside its head, where there is no classifier
-        self.bare_backbone = type(backbone) if empty_classifier(backbone) is None else None
+        if not self._critic_fault:
+            backbone = adapter_for(owner).standalone_backbone()
+            # The class that the critic's repo holds beside its head, where there is no classifier
+            self._bare_backbone = type(backbone) if empty_classifier(backbone) is None else None
 
     def refuse_own_base(self, place: str | Path) -> None:
         base = source_name(self.policy)
         if base and isinstance(self.policy, PeftModel) and os.path.realpath(base) == os.path.realpath(place):
             raise ValueError(f"The adapter would replace its own base model in {place}. Save it somewhere else.")
 
-    def export(self, folder: Path, facts: CardFacts) -> None:
-        """Write to `folder`, replacing the model that is there and nothing else."""
+    def export(self, folder: Path, facts: CardFacts, texts: Mapping[str, str] | None = None) -> list[str]:
+        """Replace the model in `folder` and nothing else, and return the files' names. `texts` are further files."""
         self.refuse_own_base(folder)
-        if not self.with_critic and (folder / CRITIC_FOLDER).exists():
-            warnings.warn(f"{folder / CRITIC_FOLDER} is an earlier save's critic, not this policy's.", stacklevel=1)
-        with replacing_model(folder, self.ranks) as staging:
-            self.write(staging, facts)
+        return replace_model(folder, lambda staging: self.write(staging, facts, texts), self.ranks)
 
-    def export_critic(self, folder: Path, facts: CardFacts) -> None:
-        """Write the critic alone to `folder`, replacing the model that is there and nothing else."""
-        with replacing_model(folder, self.ranks) as staging:
+    def export_critic(self, folder: Path, facts: CardFacts) -> list[str]:
+        """Do the same for the critic alone."""
+
+        def write(staging: Path) -> None:
             self.write_critic(staging)
-            with self.ranks.together():
-                if self.ranks.writes:
-                    _write_card(self._critic_card(facts), staging)
+            self.write_critic_card(staging, facts)
 
-    def write(self, folder: Path, facts: CardFacts) -> None:
+        return replace_model(folder, write, self.ranks)
+
+    def write(self, folder: Path, facts: CardFacts, texts: Mapping[str, str] | None = None) -> None:
         for role, model in (("policy", self.policy), ("critic", self.value_model)):
             if self.ranks.max(not is_finite(model)):
                 raise FloatingPointError(
@@ -190,16 +203,25 @@ class Exporter:
                     "Resume from the last checkpoint with a lower learning rate, or set max_grad_norm."
                 )
         write_policy(self.policy, folder, self.max_shard_size, self.ranks)
-        with self.ranks.together():
-            if self.ranks.writes:
-                (folder / CARD).unlink(missing_ok=True)  # PEFT's blank template
-                if self.tokenizer is not None:
-                    self.tokenizer.save_pretrained(folder)
-        if self.with_critic:
+        head = whole_state(self.value_model.state_dict(prefix="v_head.", keep_vars=True)) if self.with_head else {}
+        if self._exports_critic(facts):
             self.write_critic(folder / CRITIC_FOLDER)
+        elif facts.critic_fit is not None:
+            write_tensors(self.value_model, folder / CRITIC_FOLDER, self.ranks)
         with self.ranks.together():
-            if self.ranks.writes:
-                self.write_cards(folder, facts)
+            if not self.ranks.writes:
+                return
+            (folder / CARD).unlink(missing_ok=True)  # PEFT's blank template
+            if self.tokenizer is not None:
+                self.tokenizer.save_pretrained(folder)
+            if head:
+                save_file(head, folder / HEAD_FILE)
+            for name, text in (texts or {}).items():
+                (folder / name).write_text(text, encoding="utf-8")
+            self.write_cards(folder, facts)
+
+    def _exports_critic(self, facts: CardFacts) -> bool:
+        return self.with_critic or (facts.critic_fit is not None and self._critic_fault is None)
 
     def write_critic(self, folder: Path) -> None:
         if self.shares_backbone:  # for AutoModelForCausalLMWithValueHead to load
@@ -209,28 +231,41 @@ class Exporter:
             if not self.ranks.writes:
                 return
             config = critic.config
-            config.id2label, config.label2id = {0: "value"}, {"value": 0}
+            config.id2label, config.label2id = {0: "value"}, CRITIC_LABELS
             config.problem_type = "regression"  # so that pipelines return the raw number
-            vars(config).update(self.critic_settings | ({"value_offset": self.offset} if self.offset else {}))
+            vars(config).pop("auto_map", None)  # the class is transformers' own
+            vars(config).update(critic_metadata(self.value_model), source_repos=self.critic_sources)
+            vars(config).update({"value_offset": self.offset} if self.offset else {})
             if (tokenizer := self._critic_tokenizer()) is not None:
                 config.pad_token_id = tokenizer.pad_token_id
                 tokenizer.save_pretrained(folder)
             critic.save_pretrained(folder, max_shard_size=self.max_shard_size)
 
     def write_cards(self, folder: Path, facts: CardFacts) -> None:
+        """Write the cards of both networks. One process calls this."""
         policy, auto_class = self.policy, adapter_for(self.policy).auto_class
         _write_card(policy_card(facts, source_name(policy), _adapter_base(policy), _tags(policy), auto_class), folder)
-        if self.with_critic:
+        if self._exports_critic(facts):
             _write_card(self._critic_card(facts), folder / CRITIC_FOLDER)
 
+    def write_critic_card(self, folder: Path, facts: CardFacts) -> list[str]:
+        """Write the critic's card beside its export in `folder`, and return the names of the card's files."""
+        card = self._critic_card(facts)
+        with self.ranks.together():
+            if self.ranks.writes:
+                _write_card(card, folder)
+        return [CARD, *card.pictures]
+
     def _critic_card(self, facts: CardFacts) -> Card:
+        stored = getattr(getattr(base_of(self.value_model), "config", None), "value_offset", 0.0)
         return critic_card(
             facts,
-            self.critic_source,
-            offset=self.offset,
+            source_name(self._backbone_owner),
+            meaning=value_meaning(self.value_model),
+            offset=self.offset or critic_metadata(self.value_model).get("value_offset", stored),
             pads_with_eos=self.tokenizer is not None and self._critic_pad_token() == self.tokenizer.eos_token,
             tags=_tags(self.value_model),
-            backbone=self.bare_backbone,
+            backbone=self._bare_backbone,
         )
 
     def _standalone_critic(self) -> Model:

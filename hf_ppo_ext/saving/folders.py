@@ -1,24 +1,33 @@
 """The files of an export, and how one export replaces another."""
 
+import itertools
+import json
 import os
 import re
 import shutil
+import warnings
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from ..distributed.ranks import Ranks
-from ..modeling.critics import HEAD_FILE
+from ..modeling.critics import CRITIC_FOLDER, CRITIC_LABELS, HEAD_FILE, PAIR_FILE
+from ..modeling.sources import SETTINGS_FILE
 from .cards import MARKER
 from .plots import CALIBRATION_PLOT, TRAINING_CURVE
 from .weights import TENSORS_FILE
 
 CARD = "README.md"
-PAIR_FILE = "value_model.json"  # in the policy's repo: the repo and commit of the critic that was pushed with it
-WHOLE_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+COMPLETIONS_FOLDER = "_completions"
+EARLIER_FOLDER = "_earlier"  # for what a save would otherwise overwrite or leave in the way
+WHOLE_WEIGHTS = re.compile(r"(model|pytorch_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?")
+# The files that a tokenizer reads if they are there
+TOKENIZER_FILES = re.compile(
+    r"chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja|(tokenizer|added_tokens|special_tokens_map)\.json"
+)
 # No model loads from a folder that has none of these.
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 
@@ -28,12 +37,30 @@ def list_files(folder: Path) -> dict[str, int]:
 
 
 def stale_files(old: Collection[str], new: Collection[str]) -> set[str]:
-    """Pick the paths in `old` that a loader would take for part of the model in `new`. None is in a subfolder."""
-    own = {"adapter_model.safetensors", "adapter_config.json", HEAD_FILE, TENSORS_FILE, PAIR_FILE}
-    own |= {TRAINING_CURVE, CALIBRATION_PLOT}
+    """Pick the paths in `old` that a loader would take for part of the model or the tokenizer in `new`."""
+    own = {"adapter_model.safetensors", "adapter_model.bin", "adapter_config.json", HEAD_FILE, TENSORS_FILE}
+    own |= {PAIR_FILE, SETTINGS_FILE, TRAINING_CURVE, CALIBRATION_PLOT}
     if weights := set(filter(WHOLE_WEIGHTS.fullmatch, old)):  # beside no weights, a config is not a model's
         own |= {*weights, "config.json", "generation_config.json"}
+    if "tokenizer_config.json" in new:  # a model that is saved alone leaves the tokenizer as it is
+        own.update(filter(TOKENIZER_FILES.fullmatch, old))
     return own.intersection(old).difference(new)
+
+
+def holds_other_than_critic(names: Collection[str], find: Callable[[str], Path]) -> bool:
+    """Tell whether the files called `names`, which `find` locates, include a model that is not one of our critics."""
+    if "config.json" in names and json.loads(find("config.json").read_bytes()).get("label2id") != CRITIC_LABELS:
+        return True
+    return "adapter_config.json" in names
+
+
+def move_aside(path: Path, owner: str) -> None:
+    """Move a folder that belongs to `owner` into `_earlier/` beside it, and say so."""
+    places = (path.parent / EARLIER_FOLDER / str(number) / path.name for number in itertools.count(1))
+    place = next(place for place in places if not place.exists())
+    place.parent.mkdir(parents=True, exist_ok=True)
+    path.rename(place)
+    warnings.warn(f"{path} belonged to {owner}, so it was moved to {place}.", stacklevel=1)
 
 
 def is_users_card(path: Path) -> bool:
@@ -71,24 +98,34 @@ def staged(folder: Path, ranks: Ranks) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-@contextmanager
-def replacing_model(folder: Path, ranks: Ranks) -> Iterator[Path]:
-    """Yield a folder to write an export in, which then replaces the model in `folder` and nothing else."""
+def replace_model(folder: Path, write: Callable[[Path], None], ranks: Ranks) -> list[str]:
+    """Have `write` fill an empty folder with an export, which then replaces the model in `folder` and nothing else.
+
+    Returns:
+        The files that were put in place, on the processes that write.
+    """
     with write_errors_explained(folder), staged(folder / "_saving", ranks) as staging:
-        yield staging
+        write(staging)
         with ranks.together():
-            if ranks.writes:
-                move_in(staging, folder)
+            if not ranks.writes:
+                return []
+            if (folder / CRITIC_FOLDER).exists() and not (staging / CRITIC_FOLDER).exists():
+                move_aside(folder / CRITIC_FOLDER, "an earlier policy")
+            names = [name for name in list_files(staging) if not is_users_card(folder / name)]
+            move_in(staging, folder)
+            return names
 
 
 def move_in(source: Path, target: Path) -> None:
     """Move an export over another. The entry files go first and come last, so that a mix of the two never loads."""
     names = sorted(list_files(source), key=lambda name: Path(name).name in ENTRY_FILES)
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
     doomed = []
-    for inner in sorted({Path(name).parent for name in names}):
-        (target / inner).mkdir(parents=True, exist_ok=True)
-        old = os.listdir(target / inner)
-        gone = stale_files(old, os.listdir(source / inner)) | {*ENTRY_FILES}.intersection(old)
+    for inner in filter(lambda inner: (source / inner).is_dir(), ("", CRITIC_FOLDER)):
+        templates = [f"{path.parent.name}/{path.name}" for path in (target / inner).glob("additional_chat_templates/*")]
+        old = [*os.listdir(target / inner), *templates]
+        gone = stale_files(old, list_files(source / inner)) | {*ENTRY_FILES}.intersection(old)
         doomed += [target / inner / name for name in gone]
     doomed.sort(key=lambda path: path.name not in ENTRY_FILES)
     steps: deque[tuple[Path | None, Path]] = deque((None, path) for path in doomed)

@@ -12,8 +12,7 @@ from typing import Any
 
 import xxhash
 
-from .exports import CRITIC_FOLDER
-from .folders import CARD, list_files
+from .folders import CARD, CRITIC_FOLDER, list_files
 
 FORMAT_VERSION = 2
 STATE_FILE = "ppo_state.json"
@@ -93,6 +92,11 @@ def is_of_run(folder: Path, run_id: str | None) -> bool:
         return read_state(folder)["run_id"] == run_id
     except (FileNotFoundError, Incomplete):
         return False
+
+
+def has_checkpoint(output_dir: Path) -> bool:
+    """Tell whether any save in `output_dir` has finished."""
+    return bool(numbered(output_dir)) or any(output_dir.glob("_replaced-checkpoint-*"))
 
 
 def newest_whole(output_dir: Path) -> tuple[Path, dict[str, Any]]:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from peft import PeftConfig, PeftModel, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import PreTrainedTokenizerBase
@@ -12,8 +13,16 @@ from transformers import PreTrainedTokenizerBase
 from ..config import PPOConfig
 from ..modeling.adapter import adapter_for, refuse_unsupported_peft, refuse_unsupported_policy
 from ..modeling.copies import frozen_snapshot, shares_weights
-from ..modeling.loading import find_tokenizer, hub_keywords, load_policy, source_name
-from ..modeling.parts import Model, has_trainable_weights, is_quantized
+from ..modeling.loading import (
+    as_critic,
+    as_policy,
+    find_tokenizer,
+    hub_keywords,
+    load_policy,
+    shared_keywords,
+    source_name,
+)
+from ..modeling.parts import Model, Name, base_of, has_trainable_weights, is_quantized
 from ..modeling.precision import should_widen, widen
 from ..modeling.vocabulary import vocabulary_mismatch
 from ..models.value_head import PreTrainedModelWrapper, ValueHead
@@ -33,8 +42,8 @@ def open_policy(
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
         model = load_policy(name, adapted=adapted or not args._trains_policy, base_dtype=mixed_dtype(args), **keywords)
-    elif keywords:
-        raise ValueError("model_init_kwargs only applies to a `model` given by id. Remove it.")
+    elif unused := keywords.keys() - shared_keywords(keywords).keys():
+        raise ValueError(f"model_init_kwargs has {sorted(unused)}, which only apply to a `model` given by id.")
     if isinstance(model, PreTrainedModelWrapper):
         model, head = model.pretrained_model, model.v_head
     refuse_unsupported_policy(model)
@@ -57,7 +66,6 @@ def prompt_encoder(
 ) -> PromptEncoder:
     """Build the encoder of prompts that fit the policy, and the other `readers` of its ids that are not None."""
     windows = [adapter_for(model).context_window for model in (policy, *readers) if model is not None]
-    keywords = args.chat_template_kwargs if isinstance(args.chat_template_kwargs, dict) else {}
     return PromptEncoder(
         tokenizer,
         adapter_for(policy).vocabulary_size,
@@ -65,9 +73,20 @@ def prompt_encoder(
         args.response_length,
         args.max_prompt_length,
         collator,
-        keywords if toolbox.template is None else toolbox.template.keywords | keywords,
+        template_keywords(toolbox, args),
         all(adapter_for(model).has_encoder for model in (policy, *readers) if model is not None),
     )
+
+
+def template_keywords(toolbox: Toolbox, args: PPOConfig) -> dict[str, Any]:
+    keywords = args.chat_template_kwargs if isinstance(args.chat_template_kwargs, dict) else {}
+    return keywords if toolbox.template is None else toolbox.template.keywords | keywords
+
+
+def load_critic(value_model: Any, args: PPOConfig, *, adapted: bool) -> Any:
+    """Load a `value_model` that is given by id or folder. A language model gets a new head."""
+    dtype = (adapted and mixed_dtype(args)) or torch.float32
+    return as_critic(value_model, new_head=True, dtype=dtype, **shared_keywords(args.model_init_kwargs))
 
 
 def training_rows(dataset: Any, toolbox: Toolbox, args: PPOConfig) -> Any:
@@ -129,7 +148,10 @@ def refuse_other_vocabulary(role: str, model: Model, policy: Model, tokenizer: P
 
 
 def check_reference(ref_model: Model, policy: Model, tokenizer: PreTrainedTokenizerBase, args: PPOConfig) -> Model:
-    """Return the user's reference without any value head, or None."""
+    """Return the user's reference, loaded and without any value head, or None."""
+    if isinstance(ref_model, Name):
+        keywords = shared_keywords(args.model_init_kwargs) | {"dtype": base_of(policy).dtype}
+        ref_model = as_policy(ref_model, **keywords).requires_grad_(False)
     if isinstance(ref_model, PreTrainedModelWrapper):
         ref_model = ref_model.pretrained_model
     if ref_model is None:

@@ -24,13 +24,17 @@ from transformers.trainer_utils import TrainOutput
 from ..backends.deepspeed import DeepSpeed
 from ..backends.replicated import Backend
 from ..config import PPOConfig
+from ..distributed.accelerators import isolated_accelerator
 from ..forward.cpu import keep_freed_memory
 from ..rollout.datasets import Row, count_rows, evaluation_loader, is_stream, rollouts_per_epoch, training_loader
+from ..saving.publisher import warn_of_failed_push
 from ..saving.records import read_state, verified_state
+from ..utils.overrides import overriding
 from .averaging import WeightAveraging
-from .callbacks import CheckpointOnSignal, GuardedCallbacks, protect_tokens
+from .callbacks import CheckpointOnSignal, GuardedCallbacks, protect_secrets
+from .checks import FixedSettings, refuse_spent_schedule
 from .resuming import SettingChanges
-from .step_loop import UNKNOWN_LENGTH, StepLoop
+from .step_loop import OPEN_ENDED, UNKNOWN_LENGTH, StepLoop
 from .storage import Storage
 
 
@@ -48,15 +52,17 @@ class TrainerBridge(Trainer):
     storage: Storage
     _prepared = False  # the model is wrapped, and there is an optimizer
     _started = False  # a run has begun, by `train` or by `step`
+    _has_final_fit_ahead = False
     _resumed_from: str | None = None  # what `resume` loaded, until an update moves on from it
 
     def attach(self, backend: Backend, storage: Storage) -> None:
         """Finish the construction, with the parts that need Trainer's accelerator."""
         self.backend, self.storage, self.step_loop = backend, storage, StepLoop(self)
-        self.state.episode = 0
+        self.state.episode, self._fixed_settings = 0, FixedSettings(self.args)
         storage.optimizer_class = None if self.optimizer is None else type(self.optimizer).__name__
-        protect_tokens(self.args)
-        self.callback_handler = GuardedCallbacks(self.callback_handler, storage.is_private)
+        protect_secrets(self.args)
+        use_cache = getattr(self.model.policy.config, "use_cache", True)
+        self.callback_handler = GuardedCallbacks(self.callback_handler, storage.is_private, use_cache)
         self.averaging = WeightAveraging(lambda: vars(self)["optimizer"])  # which builds none
         self.add_callback(self.averaging)
         self.callback_handler.model = self.model.view_for_callbacks()
@@ -69,6 +75,11 @@ class TrainerBridge(Trainer):
         if self.args.push_to_hub:
             self.init_hf_repo()
 
+    def create_accelerator_and_postprocess(self) -> None:
+        """Build Trainer's accelerator, with a state that no other config or accelerator can reset."""
+        create = super().create_accelerator_and_postprocess
+        isolated_accelerator(lambda: create() or self.accelerator, self.args.mixed_precision)
+
     def run_update(self, rows: list[Row]) -> Mapping[str, float]:
         """Train on the prompts in `rows`, but for the last optimizer step. Returns metrics that include `loss`."""
         raise NotImplementedError
@@ -76,6 +87,10 @@ class TrainerBridge(Trainer):
     def after_training(self) -> None:
         """Do what is left between the last update and the last push."""
         raise NotImplementedError
+
+    def _follow_settings(self) -> None:
+        """Take up the settings that a callback or a script has changed, or refuse them."""
+        self._fixed_settings.check(self.args)
 
     def weights_changed(self) -> None:
         """Take note that other weights were loaded."""
@@ -105,6 +120,7 @@ class TrainerBridge(Trainer):
             checkpoint = self._resumed_from or self._pending_checkpoint()
         checkpoint = self.storage.find_checkpoint(checkpoint) if checkpoint else None
         self._choose_best_metric()
+        self.averaging.switch(training=False)  # as a checkpoint has the weights
         self.step_loop.is_open = False
         if self.is_deepspeed_enabled and self._prepared:
             self.accelerator.deepspeed_engine_wrapped = None  # or Trainer would destroy the engine
@@ -183,9 +199,11 @@ class TrainerBridge(Trainer):
 
     def _guarded(self, update: Callable[[], Mapping[str, float]]) -> Mapping[str, float]:
         """Run an update, and leave no gradient behind if it fails."""
+        refuse_spent_schedule(self.lr_scheduler)
+        self._follow_settings()
         self.averaging.switch(training=True)
         self._resumed_from = None
-        self.storage.forget_critic_facts()
+        self.storage.networks_changed()
         try:
             metrics = update()
         except BaseException:
@@ -220,6 +238,8 @@ class TrainerBridge(Trainer):
             self.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
         self._load_scaler(str(folder))
         self.averaging.is_training = False  # the models now hold what was saved
+        if self.storage.facts.critic_fit is not None:
+            self.averaging.restart(self.model.value_model.parameters())
         self.state.compute_steps(self.args, max_steps)  # Trainer would keep the saved logging, eval and save steps
         return changes.run_state(read_state(folder)["run"])
 
@@ -241,6 +261,7 @@ class TrainerBridge(Trainer):
 
     def prepare_models(self) -> None:
         """Make the models ready to run outside `train()`: resume if the config says so, and shard them."""
+        self._follow_settings()
         if not self.is_in_train and (checkpoint := self._pending_checkpoint()):
             self.resume(checkpoint)
         elif not self._prepared and (self.is_deepspeed_enabled or self.is_fsdp_enabled):
@@ -250,9 +271,10 @@ class TrainerBridge(Trainer):
         """Take up a loop of `generate` and `step` where a checkpoint left it.
 
         Args:
-            checkpoint: Its folder, or True for the newest whole one in `output_dir`.
+            checkpoint: Its folder, or True for the newest whole one in `output_dir`. `"auto"` is that too, but starts
+                afresh if there is none.
         """
-        folder = self.storage.find_checkpoint(checkpoint)
+        folder, self._resumed_from = self.storage.find_checkpoint(checkpoint), None
         self.step_loop.start_run(folder)
         self._resumed_from = folder
 
@@ -272,8 +294,7 @@ class TrainerBridge(Trainer):
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         """Make Trainer's scheduler, or a constant one for a run of unknown length."""
         kind = self.args.lr_scheduler_type.value
-        is_open_ended = kind.startswith(("constant", "inverse_sqrt", "reduce", "greedy"))
-        if self.lr_scheduler is not None or num_training_steps != UNKNOWN_LENGTH or is_open_ended:
+        if self.lr_scheduler is not None or num_training_steps != UNKNOWN_LENGTH or kind.startswith(OPEN_ENDED):
             return super().create_scheduler(num_training_steps, optimizer)
         if kind != "linear":
             raise ValueError(f"lr_scheduler_type={kind!r} needs the length of the run. Set max_steps.")
@@ -294,6 +315,7 @@ class TrainerBridge(Trainer):
         Args:
             save_directory: The folder. The critic goes to `_value_model/` inside it.
         """
+        self._follow_settings()
         with self.averaging.averaged():
             self.storage.export(Path(save_directory), self.state)
 
@@ -356,14 +378,18 @@ class TrainerBridge(Trainer):
             commit_message or "End of training", blocking, token=token, revision=revision, private=private
         )
 
-    def _push(
-        self, message: str, blocking: bool = True, *, saved: bool = False, raises: bool = True, **access: Any
-    ) -> Any:
+    def _push(self, message: str, blocking: bool = True, *, saved: bool = False, **access: Any) -> Any:
         if not saved:
             self.save_pretrained(self.args.output_dir)
+        raises = not (self.is_in_train or self._has_final_fit_ahead)  # a failure of the Hub must not end a run
         with self.storage.keeping_repos():
-            if raises:
+            try:
                 self.init_hf_repo(**access)  # again: access and privacy may have changed
+            except (OSError, RuntimeError) as error:  # the second is how the other processes hear of it
+                if raises:
+                    raise
+                warn_of_failed_push(error)
+                return None
             self._announce_push()  # only now is it known whether the run is private
             return self.storage.push(message, self.create_model_card, blocking=blocking, raises=raises)
 
@@ -372,10 +398,24 @@ class TrainerBridge(Trainer):
         self.storage.facts.update({"tags": getattr(self.callback_handler.model, "model_tags", None)})
 
     def _finish_run(self) -> None:
-        if not any(getattr(callback, "has_stopped_run", False) for callback in self.callback_handler.callbacks):
-            self.after_training()  # a signal leaves no time for it
+        """Fit the critic if that is asked for, and push. Each result is saved before work that could fail."""
+        is_signalled = any(getattr(callback, "has_stopped_run", False) for callback in self.callback_handler.callbacks)
+        if self.args.final_value_episodes and not is_signalled:  # a signal leaves no time for it
+            with overriding() as override:
+                override(self, "_has_final_fit_ahead", True)
+                self.after_training()
         if self.args.push_to_hub:
-            self._push("End of training", raises=False)
+            self._push("End of training")
+        elif self.args.final_value_episodes:
+            self.save_pretrained(self.args.output_dir)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        with overriding() as override:  # at a limit of 1, Trainer would delete every other run's checkpoints too
+            override(self.args, "save_total_limit", None)
+            output = super()._finalize_training(*args, **kwargs)
+        if self.args.save_total_limit == 1 and (best := self.state.best_model_checkpoint):
+            self.storage.checkpoints.rotate(Path(self.args.output_dir, Path(best).name), best, 1, self.storage.run_id)
+        return output
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         stateful = [
@@ -394,8 +434,10 @@ class TrainerBridge(Trainer):
     def _load_from_checkpoint(
         self, resume_from_checkpoint: str, model: Any = None, with_reference: bool = True
     ) -> None:
+        if with_reference and self._resumed_from and os.path.samefile(self._resumed_from, resume_from_checkpoint):
+            return  # `resume` has loaded these weights, and the critic may have been fitted since
         self.storage.checkpoints.load_weights(Path(resume_from_checkpoint), with_reference=with_reference)
-        self.storage.forget_critic_facts()
+        self.storage.networks_changed()
         self.weights_changed()
         if self.is_deepspeed_enabled:  # its optimizer holds master weights, which would undo that at the next step
             deepspeed_load_checkpoint(self.model_wrapped, resume_from_checkpoint, load_module_strict=False)
@@ -405,4 +447,5 @@ class TrainerBridge(Trainer):
             if self.backend.ranks.index == 0:
                 verified_state(Path(self.state.best_model_checkpoint))
         self._load_from_checkpoint(self.state.best_model_checkpoint, with_reference=False)
+        self.storage.best_model_loaded(self.state)
         self.backend.ranks.gather(None)  # Trainer goes on to delete checkpoints

@@ -1,7 +1,7 @@
 """What callbacks get to see of the settings, and the stock callback that needs adapting."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
@@ -10,35 +10,15 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from ..config import PPOConfig
 from ..distributed.ranks import Ranks
 from ..reporting.console import print_lines
+from ..utils.secrets import protect, redact
 
 
-class _Token(str):
-    """An access token that survives a copy, pickles as None, and does not show in a `repr`."""
-
-    def __reduce_ex__(self, protocol: Any) -> tuple:
-        return type(None), ()
-
-    def __deepcopy__(self, memo: dict) -> Self:
-        return self
-
-    def __repr__(self) -> str:
-        return "<TOKEN>"
+def protect_secrets(args: PPOConfig) -> None:
+    """Keep the tokens and passwords in `args` usable, but out of its pickles and its `repr`."""
+    args.__dict__.update({name: protect(value, name) for name, value in vars(args).items()})
 
 
-def protect_tokens(args: PPOConfig) -> None:
-    """Keep the tokens in `args` usable, but out of any pickle of it."""
-    if isinstance(args.hub_token, str):
-        args.hub_token = _Token(args.hub_token)
-    keywords = args.model_init_kwargs
-    if isinstance(keywords, dict) and isinstance(keywords.get("token"), str):
-        args.model_init_kwargs = {**keywords, "token": _Token(keywords["token"])}
-
-
-def _without_token(keywords: Any) -> Any:
-    return {name: value for name, value in keywords.items() if name != "token"} if keywords else keywords
-
-
-def _view_for_callbacks(args: PPOConfig, is_private: Callable[[], bool]) -> PPOConfig:
+def _view_for_callbacks(args: PPOConfig, is_private: Callable[[], bool], use_cache: bool) -> PPOConfig:
     """Return a live view of `args` on which nothing can be published in the trainer's name.
 
     W&B's and DVCLive's callbacks save through a stock Trainer, which would push. ClearML's logs every field.
@@ -48,7 +28,8 @@ def _view_for_callbacks(args: PPOConfig, is_private: Callable[[], bool]) -> PPOC
     masks: dict[str, Callable[[Any], Any]] = {
         "push_to_hub": lambda _: False,
         "hub_token": lambda _: None,
-        "model_init_kwargs": _without_token,
+        **{name: redact for name, value in settings.items() if name != "hub_token" and redact(value) != value},
+        "use_cache": lambda _: use_cache,  # which a stock Trainer writes to the policy's config
         "hub_private_repo": lambda asked: True if is_private() else asked,
         "trackio_static_space_id": lambda space: False if is_private() else space,  # a static Space is public
     }
@@ -68,15 +49,15 @@ def _view_for_callbacks(args: PPOConfig, is_private: Callable[[], bool]) -> PPOC
 class GuardedCallbacks(CallbackHandler):
     """Takes over from Trainer's `stock` handler, and shows callbacks the settings without the means to publish."""
 
-    def __init__(self, stock: CallbackHandler, is_private: Callable[[], bool]) -> None:
+    def __init__(self, stock: CallbackHandler, is_private: Callable[[], bool], use_cache: bool) -> None:
         self.__dict__.update(vars(stock))
         print_lines(self.callbacks)
-        self.is_private = is_private
+        self.is_private, self.use_cache = is_private, use_cache
         self.view: PPOConfig | None = None
 
     def call_event(self, event: str, args: PPOConfig, state: Any, control: Any, **kwargs: Any) -> Any:
         if self.view is None or vars(self.view) is not vars(args):
-            self.view = _view_for_callbacks(args, self.is_private)
+            self.view = _view_for_callbacks(args, self.is_private, self.use_cache)
         return super().call_event(event, self.view, state, control, **kwargs)
 
 

@@ -1,10 +1,13 @@
 """Early refusals of trainer arguments that do not fit together."""
 
+import copy
 import warnings
 from collections.abc import Collection, Mapping
+from dataclasses import fields
 from types import SimpleNamespace
 from typing import Any
 
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import DataCollatorWithPadding, Trainer
 
 from ..config import PPOConfig
@@ -40,8 +43,8 @@ def warn_of_unused_overrides(trainer_class: type) -> None:
 def check_wiring(args: PPOConfig, has_reward: bool, rollout_func: Any, train_dataset: Any, eval_dataset: Any) -> None:
     if not has_reward and (args.eval_strategy != "no" or args.eval_on_start):
         raise ValueError("Evaluation needs a reward_model or reward_funcs to score with.")
-    if args.final_value_episodes and (not has_reward or train_dataset is None):
-        raise ValueError("final_value_episodes needs a train_dataset, and a reward_model or reward_funcs.")
+    if args.final_value_episodes and not has_reward:
+        raise ValueError("final_value_episodes needs a reward_model or reward_funcs.")
     if args.eval_on_start and eval_dataset is None:
         raise ValueError("eval_on_start needs an eval_dataset.")
     if args.importance_weight_cap and not (rollout_func or args._has_outside_engine):
@@ -137,3 +140,37 @@ def check_generation_keywords(
             advice = instead.get(name, "Only top_k, top_p and min_p can change the sampling, so remove it")
             raise TypeError(f"generate() does not take {name}={value!r}. {advice}.")
     return filters
+
+
+def refuse_spent_schedule(scheduler: Any) -> None:
+    """Raise if a user's schedule has brought the learning rate to 0, and keeps it there."""
+    if not isinstance(scheduler, LambdaLR) or not scheduler.last_epoch:
+        return
+    before, *ahead = ([shape(scheduler.last_epoch + shift) for shape in scheduler.lr_lambdas] for shift in (-1, 0, 1))
+    if any(before) and not any(map(any, ahead)):
+        raise ValueError(
+            f"Your scheduler ended after {scheduler.last_epoch} updates, so the learning rate is 0. "
+            "Give it more steps, or assign a new one to trainer.lr_scheduler."
+        )
+
+
+class FixedSettings:
+    """Remembers the settings that shape what the trainer builds. A callback or a script may change all the others."""
+
+    NAMES = (
+        *("reward_label", "reward_padding_side", "router_aux_loss_coef", "keep_model_dtype", "num_generations"),
+        *("model_adapter_name", "ref_adapter_name", "use_vllm", "use_transformers_continuous_batching"),
+        *("transformers_continuous_batching_config", "local_rollout_sampling_batch_size"),
+        *(
+            field.name
+            for field in fields(PPOConfig)
+            if field.name.startswith("vllm_") and "importance" not in field.name
+        ),
+    )
+
+    def __init__(self, args: PPOConfig) -> None:
+        self.values = {name: copy.deepcopy(getattr(args, name)) for name in self.NAMES}
+
+    def check(self, args: PPOConfig) -> None:
+        if changed := [name for name, value in self.values.items() if getattr(args, name) != value]:
+            raise ValueError(f"{changed[0]} cannot change once the trainer is built. Build a new PPOTrainer with it.")

@@ -11,8 +11,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..config import PPOConfig
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import critic_beside, duplicate, merged_copy, shares_weights
-from ..modeling.critics import BackboneCritic, critic_on
+from ..modeling.critics import BackboneCritic, critic_metadata, critic_on
 from ..modeling.parts import Model, base_of, has_score_head, has_trainable_weights, is_quantized
+from ..modeling.sources import policy_source_repos, source_repos
 from ..models.value_head import ValueHead
 from ..rewards.models import RewardModel
 from .assembly import refuse_other_vocabulary
@@ -38,6 +39,7 @@ def choose_critic(
     if shared_head is not None:
         if value_model is not None or value_peft_config is not None:
             raise ValueError("The model's value head is the critic. Remove value_model and value_peft_config.")
+        critic_metadata(shared_head)["source_repos"] = policy_source_repos(policy)
         shared_head.summary.bias.requires_grad_(False)  # the exported classifier has no place for one
         _accept_if_frozen(shared_head, args)
         return shared_head
@@ -62,6 +64,10 @@ def choose_critic(
         is_reward = any(shares_weights(value_model, reward.model) for reward in rewards)
         critic = duplicate(value_model) if is_reward else value_model
 
+    if value_model is None:  # a copy no longer shows an adapter that was merged into it
+        critic_metadata(critic)["source_repos"] = source_repos(starts[0]) if starts else policy_source_repos(policy)
+    else:
+        critic_metadata(critic)["source_repos"] = source_repos(value_model)
     if value_peft_config is not None:
         if isinstance(critic, PeftModel) or not isinstance(critic, PreTrainedModel | BackboneCritic):
             raise ValueError("value_peft_config needs a critic on a transformers backbone that has no adapter yet.")

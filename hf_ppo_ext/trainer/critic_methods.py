@@ -7,10 +7,11 @@ from typing import Any
 from ..fitting.learner import layers_above
 from ..fitting.settings import FitSettings, check_counts, check_target
 from ..forward.cpu import keep_freed_memory
+from ..modeling.critics import value_meaning
 from ..modeling.parts import has_trainable_weights
 from ..reports import CriticFit, CriticReport, Target
 from ..rollout.randomness import global_random_state_kept
-from .critic_work import CriticWork
+from .critic_work import DEFAULT_EPISODES, CriticWork
 from .trl_attributes import TRLAttributes
 
 PREFIXES, CONTINUATIONS = 200, 16
@@ -67,7 +68,7 @@ class CriticMethods(TRLAttributes):
             exploration_temperature,
             layer_decay,
         )
-        dataset = self.train_dataset if dataset is None else dataset
+        dataset = self._training_rows(episodes or DEFAULT_EPISODES) if dataset is None else dataset
         if dataset is None:
             raise ValueError("fit_critic needs prompts. Pass a dataset, or give the trainer a train_dataset.")
         if not has_trainable_weights(self.model.value_model):
@@ -76,10 +77,9 @@ class CriticMethods(TRLAttributes):
             raise ValueError("layer_decay needs a critic with transformer layers of its own. Remove it.")
         with self._between_updates() as work:
             is_pretraining = self.state.global_step == 0 and work.has_reward
-            self.storage.forget_critic_facts()
             fit = work.fit(dataset, target or ("returns" if is_pretraining else "score"), settings)
             self.averaging.restart(self.model.value_model.parameters())
-        self.storage.facts.critic_fit = fit
+        self.storage.critic_fitted(fit)
         return fit
 
     def evaluate_critic(
@@ -104,24 +104,29 @@ class CriticMethods(TRLAttributes):
         """
         check_counts({"prefixes": prefixes, "continuations": continuations}, 2)
         check_target(target)
-        dataset = self.eval_dataset if eval_dataset is None or isinstance(eval_dataset, str) else eval_dataset
+        dataset = self.eval_dataset if isinstance(eval_dataset, str) else eval_dataset
+        if eval_dataset is None:
+            dataset = self._all_eval_rows()
         if isinstance(dataset, dict):
             dataset = dataset[eval_dataset if isinstance(eval_dataset, str) else next(iter(dataset))]
         if dataset is None:
             raise ValueError("evaluate_critic needs held-out prompts. Pass an eval_dataset.")
         facts = self.storage.facts
         with self._between_updates() as work:
-            learnt: Target = facts.critic_fit.target if facts.critic_fit else "returns" if work.has_reward else "score"
+            is_score = value_meaning(self.model.value_model) == "score" or not work.has_reward
+            learnt: Target = "score" if is_score else "returns"
             report = facts.critic_report = work.evaluate(dataset, target or learnt, prefixes, continuations)
         return report
 
     def after_training(self) -> None:
-        """Fit and measure the critic, if `final_value_episodes` asks for it."""
-        if episodes := self.args.final_value_episodes:
-            self.fit_critic(episodes, target="score")
-            if self.eval_dataset is not None:
-                prefixes = max(MIN_FINAL_PREFIXES, episodes // EPISODES_PER_FINAL_PREFIX)
-                self.evaluate_critic(prefixes=min(PREFIXES, prefixes))
+        """Fit and measure the critic on `final_value_episodes`, and save what there is before each."""
+        episodes = self.args.final_value_episodes
+        self.save_model()
+        self.fit_critic(episodes, target="score")
+        if self._eval_rows is not None:
+            self.save_pretrained(self.args.output_dir)
+            prefixes = max(MIN_FINAL_PREFIXES, episodes // EPISODES_PER_FINAL_PREFIX)
+            self.evaluate_critic(prefixes=min(PREFIXES, prefixes))
 
     @contextmanager
     def _between_updates(self) -> Iterator[CriticWork]:

@@ -1,6 +1,7 @@
 """Fitting and measuring a run's critic between its updates."""
 
 import copy
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from ..fitting.sampling import OutcomeSampler
 from ..fitting.settings import FitSettings
 from ..reports import CriticFit, CriticReport, Target
 from ..rewards.scores import ScoreScaler
+from ..rollout.datasets import MAX_CHECKED_ROWS, each_row, is_stream
 from ..rollout.randomness import Purpose
 from ..types import Rollout, RolloutEvaluation, Scores
 from .evaluator import RolloutEvaluator
@@ -61,6 +63,13 @@ class CriticWork:
         if len(examples) < MIN_FIT_EPISODES:
             raise ValueError(f"A fit needs at least {MIN_FIT_EPISODES} episodes, and the dataset gave {len(examples)}.")
         return fit(self.evaluator.networks, backend, examples, target, settings, rng)
+
+    def check_held_out(self, dataset: Any) -> None:
+        """Raise if `evaluate` would refuse a row."""
+        if not self.has_reward:
+            self._scored(dataset, "eval_dataset", "score")
+        elif is_stream(dataset):
+            self.held_out.collector.check(list(itertools.islice(each_row(dataset), MAX_CHECKED_ROWS)), "eval_dataset")
 
     def evaluate(self, dataset: Any, target: Target, prefixes: int, continuations: int) -> CriticReport:
         evaluator = CriticEvaluator(self.evaluator.networks, self.held_out.backend)

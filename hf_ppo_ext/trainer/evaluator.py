@@ -10,8 +10,8 @@ from ..distributed.ranks import Ranks
 from ..modeling.parts import Model
 from ..models.wrapper import PolicyAndValueWrapper
 from ..rewards.kl_transform import KLRewardTransform
-from ..saving.text import quote
 from ..types import Rollout, RolloutEvaluation
+from ..utils.text import quote
 
 
 class RolloutEvaluator:

@@ -13,6 +13,7 @@ from ..algorithm.statistics import Total
 from ..config import PPOConfig
 from ..reporting.metrics import DEVIATION, OUTSIDE
 from ..types import Experience, PolicyBatch, TokenLoss, TokenOutputs, ValueBatch
+from ..utils.metric_names import OWN_METRICS, users_name
 from .balancing import RouterBalancing
 
 Terms = dict[str, Tensor]  # `loss` and the metrics
@@ -103,7 +104,10 @@ def _checked(result: TokenLoss | Tensor, mask: Tensor, hook: str) -> TokenLoss:
     loss, metrics = TokenLoss(result) if isinstance(result, Tensor) else result
     if any(tensor.shape != mask.shape for tensor in (loss, *metrics.values())):
         raise ValueError(f"{hook} must return one term per token, shaped like batch.mask. The trainer averages them.")
-    return TokenLoss(loss, metrics)
+    taken = {
+        name for name in metrics if name in OWN_METRICS and not name.endswith("clipfrac_avg")
+    }  # those are a hook's
+    return TokenLoss(loss, {users_name(name, taken): tensor for name, tensor in metrics.items()})
 
 
 def _weighted_sums(per_token: Mapping[str, Tensor], weights: Tensor) -> Terms:

@@ -5,20 +5,15 @@ which may be in the middle of another trainer's run.
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
-from accelerate import Accelerator
 from torch import nn
 
-from ..modeling.parts import Model, base_of, override_until, overriding
-
-
-def accumulate_over(undo: ExitStack, accelerator: Accelerator, steps: int) -> None:
-    """Let `accelerator.accumulate` and `backward` count `steps` micro-batches. Our own loop accumulates by itself."""
-    state, settings = accelerator.gradient_state, {"num_steps": steps, "sync_with_dataloader": False}
-    override_until(undo, state, "plugin_kwargs", state.plugin_kwargs | settings)
+from ..modeling.generation import plain_sampling
+from ..modeling.parts import Model, base_of
+from ..utils.overrides import override_until
 
 
 def call_through(undo: ExitStack, wrapped: nn.Module, networks: nn.Module) -> None:
@@ -40,13 +35,11 @@ def silence_dropout(undo: ExitStack, models: Iterable[Model | None]) -> None:
 
 
 def stop_only_at(undo: ExitStack, policy: Model, stop_token_id: Any) -> None:
-    """Let `generate` stop at `stop_token_id`, and not at the checkpoint's EOS, when it gets a generation config."""
+    """Let `generate` with a generation config stop at `stop_token_id`, and take no sampling from the checkpoint."""
     base = base_of(policy)
     override_until(undo, base, "generate", partial(_generate_until, stop_token_id, base, base.generate))
 
 
 def _generate_until(stop_token_id: Any, model: Model, generate: Callable, *args: Any, **kwargs: Any) -> Any:
-    with overriding() as override:  # for one call, so that the config is saved as it came
-        if "generation_config" in kwargs:
-            override(model.generation_config, "eos_token_id", stop_token_id)
+    with plain_sampling(model, kwargs, eos_token_id=stop_token_id) if "generation_config" in kwargs else nullcontext():
         return generate(*args, **kwargs)

@@ -1,6 +1,5 @@
 """PPOTrainer: one update, and the hooks that change it."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -18,7 +17,9 @@ from ..algorithm.losses import policy_loss, probability_ratio, value_loss
 from ..algorithm.statistics import Moments, whiten
 from ..backends import choose_backend
 from ..config import PPOConfig
-from ..modeling.parts import Model, ScoreModule
+from ..forward.runner import BatchLimits
+from ..modeling.critics import critic_metadata
+from ..modeling.parts import Model, Name, ScoreModule
 from ..models.value_head import PreTrainedModelWrapper
 from ..models.wrapper import PolicyAndValueWrapper
 from ..reporting import completions
@@ -61,10 +62,12 @@ FIXED_MODELS = ("policy_model", "value_model", "ref_model", "reward_model")
 class PPOTrainer(CriticMethods):
     """Proximal Policy Optimization for language models. The positional parameters are TRL 1.12's.
 
+    Each model may also be given by its Hub id or its folder.
+
     Args:
         args: The settings.
         processing_class: The policy's tokenizer. Default: the one stored with the policy.
-        model: The policy: a language model, its id, or one with a value head.
+        model: The policy: a language model, with or without a value head.
         ref_model: The reference of the KL penalty. Default: the policy as it is now.
         reward_model: A sequence classifier, or a module with `base_model_prefix` and `score`.
         train_dataset: Rows with `input_ids`, or with a `prompt` of text or chat messages.
@@ -87,11 +90,11 @@ class PPOTrainer(CriticMethods):
         self,
         args: PPOConfig | None = None,
         processing_class: PreTrainedTokenizerBase | None = None,
-        model: Model | PreTrainedModelWrapper | str | os.PathLike | None = None,
-        ref_model: Model | None = None,
-        reward_model: Model | ScoreModule | str | None = None,
+        model: Model | PreTrainedModelWrapper | Name | None = None,
+        ref_model: Model | Name | None = None,
+        reward_model: Model | ScoreModule | Name | None = None,
         train_dataset: Any = None,
-        value_model: Model | ScoreModule | None = None,
+        value_model: Model | ScoreModule | Name | None = None,
         data_collator: Callable | None = None,
         eval_dataset: Any = None,
         optimizers: tuple[Any, Any] = (None, None),
@@ -115,6 +118,7 @@ class PPOTrainer(CriticMethods):
         policy, shared_head, tokenizer = assembly.open_policy(
             model, processing_class, args, adapted=peft_config is not None
         )
+        value_model = assembly.load_critic(value_model, args, adapted=value_peft_config is not None)
         use_one_device(args, [policy, value_model])
         assembly.check_adapters(policy, peft_config, value_peft_config, args)
         ref_model = assembly.check_reference(ref_model, policy, tokenizer, args)
@@ -160,7 +164,7 @@ class PPOTrainer(CriticMethods):
         self._window, self._timer, self._ratio_check = MetricWindow(), PhaseTimer(), RatioCheck()
         self._length_check = LengthCheck(args)
         self.attach(backend, Storage(args, exporter, reference if ref_model is None else None, backend))
-        self._use_stops(stops)
+        self._follow_settings()
         self._trackers = Trackers(self.callback_handler, self.storage.facts.git)
         self.add_callback(self._trackers)
         self.add_callback(completions.CompletionsSchedule(lambda: self.generate_completions(sampling=True)))
@@ -178,12 +182,27 @@ class PPOTrainer(CriticMethods):
             raise AttributeError(f"{name} cannot be replaced. Build a new PPOTrainer with it.")
         if name == "stop_token_id" and vars(self).get(name, value) != value:  # which TRL's loop read anew each time
             self.args.stop_token, self.args.stop_token_id = None, value
-            self._use_stops(StopRules(self.processing_class, self.policy_model, self.args))
         super().__setattr__(name, value)
 
-    def _use_stops(self, stops: StopRules) -> None:
-        self.collector.stops, end = stops, asdict(stops.response_end(self.processing_class))
-        self.storage.exporter.critic_settings = {"response_end": end, "value_offset": 0.0}  # no offset is trained
+    def _follow_settings(self) -> None:
+        super()._follow_settings()
+        args, tokenizer, exporter = self.args, self.processing_class, self.storage.exporter
+        self.scaler.normalize, self.scaler.clip = args.normalize_scores, args.score_clip
+        self.backend.limits = BatchLimits(args.local_rollout_forward_batch_size, args.max_tokens_per_micro_batch)
+        toolbox, encoder = self.collector.toolbox, self.collector.encoder
+        toolbox.caller.timeout, toolbox.caller.in_threads = args.tool_timeout or None, args.tools_in_threads
+        encoder.response_length, encoder.max_length = args.response_length, args.max_prompt_length
+        encoder.template_keywords = assembly.template_keywords(toolbox, args)
+        if (transform := self.evaluator.kl_transform) is not None:
+            transform.estimator, transform.target, transform.horizon = (
+                args.kl_estimator,
+                args.kl_target,
+                args.kl_horizon,
+            )
+        exporter.with_critic, exporter.max_shard_size = args.save_value_model, args.max_shard_size
+        self.collector.stops = StopRules(tokenizer, self.model.policy, args)
+        end = asdict(self.collector.stops.response_end(tokenizer))
+        critic_metadata(self.model.value_model).update(response_end=end, value_offset=0.0)  # no offset is trained
 
     # One update
 
@@ -329,6 +348,7 @@ class PPOTrainer(CriticMethods):
 
         Args:
             resume_from_checkpoint: A checkpoint's folder, or True for the newest whole one in `output_dir`.
+                `"auto"` is that too, but starts afresh if there is none.
             trial: As in Trainer.
             ignore_keys_for_eval: As in Trainer.
 

@@ -10,9 +10,9 @@ from typing import Any
 from torch.optim.lr_scheduler import LambdaLR
 
 from ..config import PPOConfig
+from ..modeling.sources import SETTINGS_FILE
 from ..saving.records import FRESH_START
 
-SETTINGS_FILE = "training_args.json"
 OPTIMIZER_SETTINGS = (
     *("learning_rate", "value_learning_rate", "weight_decay"),
     *("adam_beta1", "adam_beta2", "adam_epsilon", "optim_args"),

@@ -14,6 +14,7 @@ from ..config import PPOConfig
 from ..forward.cpu import keep_freed_memory
 
 UNKNOWN_LENGTH = sys.maxsize
+OPEN_ENDED = ("constant", "inverse_sqrt", "reduce", "greedy")  # the learning-rate schedules that need no length
 SCHEDULES = ("logging", "eval", "save", "generate_completions")
 
 
@@ -41,6 +42,7 @@ class StepLoop:
             raise RuntimeError("step() cannot run inside train().")
         if not self.is_open:
             self._open()
+        self._renew_schedule()
         model, scheduler = trainer.model_wrapped, trainer.lr_scheduler
         self._notify("on_step_begin")
         metrics = trainer._guarded(update)
@@ -66,6 +68,19 @@ class StepLoop:
             {} if grad_norm is None else {"grad_norm": float(grad_norm)}
         )
 
+    def _renew_schedule(self) -> None:
+        """Start a schedule that has run out again, as a second `train()` does. Most end at a rate of 0."""
+        trainer, length = self.trainer, self.trainer.args.num_total_batches
+        has_ended = length and getattr(trainer.lr_scheduler, "last_epoch", 0) >= length
+        if (
+            has_ended
+            and trainer._created_lr_scheduler
+            and not trainer.args.lr_scheduler_type.value.startswith(OPEN_ENDED)
+        ):
+            warnings.warn(f"The learning-rate schedule ended after {length} updates, and starts again.", stacklevel=1)
+            trainer.lr_scheduler = None
+            trainer.callback_handler.lr_scheduler = trainer.create_scheduler(length)
+
     def _notify(self, event: str) -> None:
         trainer = self.trainer
         trainer.control = getattr(trainer.callback_handler, event)(trainer.args, trainer.state, trainer.control)
@@ -73,17 +88,13 @@ class StepLoop:
     def _open(self) -> None:
         trainer, args = self.trainer, self.trainer.args
         _check_schedules(args)
+        if args.final_value_episodes and not trainer._has_prompts:
+            raise ValueError("final_value_episodes needs prompts. Pass a train_dataset.")
         trainer._choose_best_metric()
         if not trainer._started:
             self.start_run(None)
         state = trainer.state
         if state.global_step >= state.max_steps:
-            if "constant" not in args.lr_scheduler_type.value:
-                warnings.warn(
-                    f"The learning-rate schedule ended after {state.max_steps} updates, so further steps may "
-                    "change nothing. Raise max_steps, or set lr_scheduler_type='constant'.",
-                    stacklevel=1,
-                )
             state.max_steps = UNKNOWN_LENGTH
         self.start_time, self.is_open = time.time(), True
         trainer._tr_loss, trainer._total_loss_scalar = torch.tensor(0.0, device=args.device), 0.0

@@ -14,13 +14,16 @@ from transformers import TrainerState, TrainingArguments
 
 from ..backends.replicated import Backend
 from ..config import PPOConfig
+from ..modeling.critics import critic_metadata, returns_meaning
 from ..modeling.parts import Model
+from ..reports import CriticFit
 from ..saving.cards import CardFacts
 from ..saving.checkpoints import Checkpoints, check_resumable
 from ..saving.exports import Exporter
-from ..saving.hub import HubRepos, Publisher, refuse_shared_pull_request
+from ..saving.hub import HubAccess, HubRepos, refuse_shared_pull_request
 from ..saving.provenance import git_state
-from ..saving.records import is_of_run, newest_whole, numbered, read_state, verified_state
+from ..saving.publisher import Publisher
+from ..saving.records import has_checkpoint, is_of_run, newest_whole, numbered, read_state, verified_state
 from .resuming import SETTINGS_FILE, SettingChanges, settings_text
 
 logger = logging.getLogger(__name__)
@@ -31,7 +34,10 @@ CARD_SETTINGS = (
     *("per_device_train_batch_size", "gradient_accumulation_steps", "bf16", "fp16", "seed"),
 )
 CURVES = ("objective/scores", "val/explained_variance")
-NOT_FOR_CARDS = ("_path", "_kwargs", "completions", "sample_generations", "value_model", "shard_size", "num_proc")
+NOT_FOR_CARDS = (
+    *("_path", "_kwargs", "completions", "sample_generations", "value_model", "shard_size", "num_proc"),
+    *("vllm_server", "vllm_group"),
+)
 
 
 class Storage:
@@ -52,6 +58,8 @@ class Storage:
         self.run_id: str | None = None
         self.optimizer_class: str | None = None  # of an optimizer that the user passed
         self._repo_is_closed = False
+        self._exported: list[str] = []  # the files of the latest export
+        self._rewound: tuple[int, int] | None = None  # the best step, and the length of the log when it was loaded
         self._refuse_public_space()
 
     def is_private(self) -> bool:
@@ -73,20 +81,14 @@ class Storage:
         self.run_id = self.ranks.gather(uuid.uuid4().hex)[0]
         if self.ranks.index == 0 and (earlier := numbered(Path(self.args.output_dir))):
             warnings.warn(
-                f"A new run starts beside an earlier run's checkpoints, such as {earlier[0]}, and may replace them. "
+                f"A new run starts beside an earlier run's checkpoints, such as {earlier[0]}. They are kept. "
                 "Until it has saved one, resume_from_checkpoint=True continues the earlier run.",
                 stacklevel=1,
             )
 
     def export(self, folder: Path, state: TrainerState) -> None:
-        """Write the models, their cards and the settings to `folder`."""
-        self.exporter.export(folder, self.card_facts(state))
-        with self.ranks.together():
-            if self.args.should_save:
-                self._write_settings(folder)
-
-    def _write_settings(self, folder: Path) -> None:
-        (folder / SETTINGS_FILE).write_text(settings_text(self.args), encoding="utf-8")  # where Trainer has a pickle
+        """Write the models, their cards and the settings, which Trainer would pickle, to `folder`."""
+        self._exported = self.exporter.export(folder, self.card_facts(state), {SETTINGS_FILE: settings_text(self.args)})
 
     def card_facts(self, state: TrainerState) -> CardFacts:
         """Return what the cards say, with the current settings and the latest metrics. One process may call it."""
@@ -100,36 +102,67 @@ class Storage:
             for field in fields(PPOConfig)
             if settings.get(field.name) == field.default or field.metadata.get("help", "").startswith("Derived")
         }
-        self.facts.curves = {
-            name: [(line["step"], line[name]) for line in state.log_history if name in line] for name in CURVES
-        }
-        latest = {name: value for line in state.log_history for name, value in line.items()}
+        step, history = self._history_of_weights(state)
+        self.facts.curves = {name: [(line["step"], line[name]) for line in history if name in line] for name in CURVES}
+        trained: dict[str, Any] = next((line for line in reversed(history) if "objective/scores" in line), {})
+        evaluated = [line for line in history if line["step"] == step and "objective/scores" not in line]
+        outdated = (
+            "runtime",
+            "per_second",
+            *(("explained_variance", "value_correlation") if self.facts.critic_fit else ()),
+        )
+        self.facts.logged_step = trained.get("step", 0)
         self.facts.metrics = {
             name: value
-            for name, value in latest.items()
+            for line in (trained, *evaluated)
+            for name, value in line.items()
             if name.startswith(("objective/", "rewards/", "eval_", "val/explained", "episode", "step"))
-            and not name.endswith(("runtime", "per_second"))
+            and not any(part in name for part in outdated)
             and isinstance(value, int | float)
         }
+        if self._rewound is None and step:
+            self.facts.metrics["episode"] = state.episode
         return self.facts
 
-    def forget_critic_facts(self) -> None:
-        """Take the critic's fit and report off its card, since the networks change."""
-        self.facts.critic_fit = self.facts.critic_report = None
+    def _history_of_weights(self, state: TrainerState) -> tuple[int, list[dict[str, Any]]]:
+        """Return the step that the weights are from, and the log without the updates that loading them undid."""
+        if self._rewound is None:
+            return state.global_step, state.log_history
+        step, length = self._rewound
+        before, after = state.log_history[:length], state.log_history[length:]
+        return step, [line for line in before if line["step"] <= step] + [line | {"step": step} for line in after]
+
+    def networks_changed(self) -> None:
+        """Take the critic's fit and report off its card, and record what it estimates from now on."""
+        self.facts.critic_fit = self.facts.critic_report = self._rewound = None
+        critic_metadata(self.exporter.value_model)["value_meaning"] = returns_meaning(self.args.kl_coef)
+
+    def critic_fitted(self, fit: CriticFit) -> None:
+        """Put a new fit on the critic's card, in place of any earlier fit and report."""
+        self.facts.critic_fit, self.facts.critic_report = fit, None
+        meaning = "score" if fit.target == "score" else returns_meaning(self.args.kl_coef)
+        critic_metadata(self.exporter.value_model)["value_meaning"] = meaning
+
+    def best_model_loaded(self, state: TrainerState) -> None:
+        """Have the cards describe the best checkpoint, and not the last update."""
+        self._rewound = state.best_global_step, len(state.log_history)
 
     def open_repos(self, token: str | None, private: bool | None, revision: str | None) -> str:
         """Create the repos, check write access, and return the policy's id. None stands for the value in `args`."""
         args = self.args
         with self.ranks.together():
             if self.ranks.index == 0:
+                private = args.hub_private_repo if private is None else private
+                names = "hub_private_repo", "hub_value_model_id"
                 self.repos = HubRepos.open(
                     args.hub_model_id or Path(args.output_dir).absolute().name,
                     args.save_value_model and (args.hub_value_model_id or True),
-                    token=token or args.hub_token,
-                    private=args.hub_private_repo if private is None else private,
-                    revision=revision or args.hub_revision,
+                    self.exporter.critic_sources,
+                    HubAccess(token or args.hub_token, private, revision or args.hub_revision, *names),
+                    with_checkpoints=args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"),
                 )
-        found = self.repos and (self.repos.policy, self.repos.critic, self.repos.revision, self.repos.is_closed)
+        policy = self.repos and self.repos.policy
+        found = self.repos and policy and (policy.id, self.repos.critic_id, policy.revision, policy.is_closed)
         self.facts.policy_repo, self.facts.critic_repo, self.facts.revision, is_closed = self.ranks.gather(found)[0]
         self._repo_is_closed |= is_closed
         self._refuse_public_space()
@@ -137,13 +170,15 @@ class Storage:
         return str(self.facts.policy_repo)
 
     def push(self, message: str, write_cards: Callable[[], None], *, blocking: bool, raises: bool) -> Any:
-        """Publish `output_dir`. Returns the policy's commit or its future, on the first process."""
+        """Publish the latest export, which is in `output_dir`. Returns the policy's commit or its future, or None."""
         with self.ranks.together():
             if self.publisher is None or self.repos is None:
                 return None
             write_cards()
-            future = self.publisher.push_output(self.repos, message, raises=raises)
-            return future.result() if blocking else future
+            future = self.publisher.push_output(self.repos, self._exported, message, warns=not (raises and blocking))
+            if not blocking:
+                return future
+            return future.result() if raises or future.exception() is None else None
 
     @contextmanager
     def keeping_repos(self) -> Iterator[None]:
@@ -170,24 +205,26 @@ class Storage:
             state.best_model_checkpoint = str(best)
         record = {"geometry": self._geometry(), "has_optimizer": not args.save_only_model, "run": run}
         record |= {"run_id": self.run_id, "optimizer_class": self.optimizer_class}
-        with self.checkpoints.writing(folder, self.card_facts(state), record) as staging:
+        with self.checkpoints.writing(folder, self.card_facts(state), settings_text(args), record) as staging:
             yield staging
             with self.ranks.together():
                 if args.should_save:
                     state.save_to_json(str(staging / "trainer_state.json"))
-                    self._write_settings(staging)
         if args.push_to_hub and self.publisher is not None and self.repos is not None and args.hub_strategy != "end":
             on_push()
             message = f"Training in progress, step {state.global_step}"
             self.publisher.push_checkpoint(self.repos, folder, args.hub_strategy, args.hub_always_push, message)
-        self.checkpoints.rotate(folder, state.best_model_checkpoint, args.save_total_limit)
+        self.checkpoints.rotate(folder, state.best_model_checkpoint, args.save_total_limit, self.run_id)
 
-    def find_checkpoint(self, checkpoint: str | os.PathLike | bool) -> str:
-        """Return the folder to resume from, checked before anything changes. True is the newest whole one."""
+    def find_checkpoint(self, checkpoint: str | os.PathLike | bool) -> str | None:
+        """Return the folder to resume from, checked before anything changes.
+
+        True is the newest whole one. So is `"auto"`, for which None is returned if nothing was saved yet.
+        """
         folder = None
         with self.ranks.together():
-            if self.ranks.index == 0:
-                if checkpoint is True:
+            if self.ranks.index == 0 and (checkpoint != "auto" or has_checkpoint(Path(self.args.output_dir))):
+                if checkpoint in (True, "auto"):
                     folder, state = newest_whole(Path(self.args.output_dir))
                 else:
                     folder, state = Path(str(checkpoint)), verified_state(Path(str(checkpoint)))
@@ -196,4 +233,4 @@ class Storage:
                 SettingChanges(folder, self.args).refuse_unfit(old_class, self.optimizer_class)
                 self.checkpoints.check_adapters(folder, state)
                 logger.warning("Resuming from %s, after %d episodes.", folder, state["run"]["episode"])
-        return str(self.ranks.gather(folder)[0])
+        return self.ranks.gather(folder and str(folder))[0]

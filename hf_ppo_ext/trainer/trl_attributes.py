@@ -7,12 +7,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ..modeling.parts import Model, overriding
+from ..distributed.accelerators import accumulate_over
+from ..modeling.parts import Model
 from ..rollout.collector import Collector
 from ..rollout.datasets import Row, count_rows
-from ..rollout.loaders import EvalLoaderRows, LoaderFeed, collate_prompts, rollout_loader
+from ..rollout.loaders import EvalLoaderRows, LoaderFeed, collate_prompts, pooled_rows, rollout_loader
+from ..utils.overrides import overriding
 from .bridge import TrainerBridge
-from .own_train import accumulate_over, call_through, silence_dropout, stop_only_at
+from .own_train import call_through, silence_dropout, stop_only_at
 from .step_loop import UNKNOWN_LENGTH
 
 
@@ -152,6 +154,17 @@ class TRLAttributes(TrainerBridge):
     def _eval_rows(self) -> Any:
         loader = self._own_eval_loader
         return self.eval_dataset if loader is None else EvalLoaderRows(loader, self.args.device)
+
+    def _training_rows(self, count: int) -> Any:
+        """Return the training set, or else up to `count` rows of an assigned `dataloader`."""
+        if self._own_loader is None:
+            return self.train_dataset
+        return pooled_rows(self._own_loader, "trainer.dataloader", count, self.args, self.backend.ranks)
+
+    def _all_eval_rows(self) -> Any:
+        if self._own_eval_loader is None:
+            return self.eval_dataset
+        return pooled_rows(self._own_eval_loader, "trainer.eval_dataloader", None, self.args, self.backend.ranks)
 
     def _draw_rows(self, epoch_iterator: Iterator, num_batches: int) -> list[Row]:
         if self._own_loader is None:

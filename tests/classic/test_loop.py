@@ -57,7 +57,7 @@ def test_a_batch_gives_what_each_prompt_gives_alone_without_a_pad_token():
     assert as_lists(trainer.generate(queries, return_prompt=False, pad_to_multiple_of=8, **GREEDY)) == expected
     assert as_lists(trainer.generate(queries, **GREEDY)) == [a + b for a, b in zip(prompts, expected, strict=True)]
     assert trainer.generate(queries[0], **GREEDY).tolist() == [prompts[0] + expected[0]]
-    assert trainer.generate(queries[0], lambda: 2, return_prompt=False).tolist() == [expected[0][:2]]
+    assert trainer.generate(queries[0], lambda: 2, return_prompt=False, do_sample=False).tolist() == [expected[0][:2]]
 
 
 @pytest.mark.parametrize("how", ["eos_token_id", "stopping_criteria"])
@@ -91,11 +91,18 @@ def test_the_references_responses_are_those_of_the_starting_model(lora):
     assert ours != theirs == [tiny.greedy(tiny.policy(), query.tolist(), 5) for query in queries]
 
 
-def test_sampling_settings_that_come_with_the_model_are_named():
-    trainer = parts.trainer()
-    trainer.model.pretrained_model.generation_config.update(do_sample=True, temperature=0.7, top_k=20)
-    with pytest.warns(UserWarning, match="Pass temperature=1 to"):
-        trainer.generate(torch.tensor([7]), **parts.SAMPLING)
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("asked", [{}, {"do_sample": True}, {"top_k": 3}])
+def test_sampling_is_as_the_script_says_and_else_plain(asked, lora):
+    inherited = {"do_sample": True, "temperature": 0.3, "top_k": 2, "repetition_penalty": 3.0, "suppress_tokens": [9]}
+    trainer, plain = parts.trainer(model=parts.model(lora=lora)), tiny.policy()
+    trainer.model.pretrained_model.generation_config.update(**inherited)
+    query, length = torch.tensor([7, 8]), {"max_new_tokens": 30, "eos_token_id": -1}
+    torch.manual_seed(0)
+    sampled = trainer.generate(query, **asked, **length)
+    torch.manual_seed(0)
+    assert sampled.tolist() == plain.generate(query[None], **{"do_sample": True, "top_k": 0} | asked, **length).tolist()
+    assert trainer.model.pretrained_model.generation_config.top_k == 2
 
 
 def test_left_padding_does_not_shift_learned_positions():

@@ -37,7 +37,7 @@ def test_a_save_loads_with_its_head_and_with_its_critic_on_request(lora, tmp_pat
     assert not [*out.rglob("*.bin"), *out.rglob("*.pt")]
 
     trainer.step(*parts.episodes())
-    with pytest.warns(UserWarning, match="an earlier save's critic"):
+    with pytest.warns(UserWarning, match="an earlier policy"):
         trainer._save_pretrained(out)
     assert_loads_as(out, model)
 

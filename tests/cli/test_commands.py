@@ -226,7 +226,72 @@ def test_fit_critic_reads_scored_responses_as_people_save_them(project):
     main(["fit-critic", "--model_name_or_path", "base", "--dataset_name", "clean.jsonl", "--output_dir", "critic"])
     assert "on 22 episodes" in (project / "critic/README.md").read_text()
     for score, message in (("1,000", "thousands or decimals"), ("", "Give a finite number"), ("nan", "finite")):
-        with pytest.raises(ValueError, match=f"Record 1 of x.csv .*{message}"):
+        with pytest.raises(ValueError, match=f"row 0 of x.csv .*{message}"):
             scored_rows([{"prompt": "w7", "completion": "w8", "score": score}], "x.csv")
     with pytest.raises(ValueError, match="like a row of totals"):
         scored_rows([*rows, {"prompt": "Total", "completion": "", "score": "12"}], "x.csv")
+
+
+def parsed(project, text):
+    (project / "typed.yaml").write_text(text)
+    return parse(["--config", "typed.yaml"])
+
+
+def test_yaml_texts_arrive_as_typed(project):
+    text = "stop_strings: [No, 007, 12:30, 1e3, '####']  # a comment\nrun_name: 2024-01-02\nrename_columns: {no: on}\n"
+    job, args, _ = parsed(project, text + "chat_template_kwargs: {think: false, rate: 1e-5, name: 'No', n: 10}")
+    assert (args.stop_strings, args.run_name) == (["No", "007", "12:30", "1e3", "####"], "2024-01-02")
+    assert args.chat_template_kwargs == {"think": False, "rate": 1e-5, "name": "No", "n": 10}
+    assert job.rename_columns == {"no": "on"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("stop_strings: ####", "`stop_strings` in line 1 is cut off"),
+        ("stop_strings:\n  - a\n  - ####", "`stop_strings` in line 3 is cut off"),
+        ("system_prompt: Answer after #### only", "`system_prompt` in line 1 is cut off"),
+        ("seed: 1\nseed: 2", "`seed` is given twice, again in line 2"),
+        ("max-steps: 1\nmax_steps: 2", "given twice"),
+        ("chat_template_kwargs: {answer: No}", "`answer` in line 1 is No"),
+        ("reward_funcs:\n  - my.factory: {code: 007}", "`code` in line 2 is 007"),
+    ],
+)
+def test_yaml_that_would_be_misread_is_refused_by_name(text, message, project):
+    with pytest.raises(ValueError, match=message):
+        parsed(project, text)
+
+
+def test_an_error_about_a_row_names_its_line(project):
+    lines = [f"w{6 + n % 20} w{6 + n // 20},w8,{n}" for n in range(40)]
+    lines[30] = f"{'w7 ' * 99},w8,1"
+    (project / "long.csv").write_text("\n".join(["Title", "prompt,completion,score", "", *lines]))
+    for command in (f"train {FLAGS} --as_chat", "fit-critic --model_name_or_path base --output_dir critic"):
+        with pytest.raises(SystemExit, match=r"line 34 of long\.csv"):
+            main(f"{command} --dataset_name long.csv --response_length 4 --use_cpu".split())
+
+
+def test_ctrl_c_says_in_one_line_how_to_resume(project, capsys):
+    (project / "stopping.py").write_text(
+        "import signal\n"
+        "def reward(completions, trainer_state):\n"
+        "    if trainer_state.global_step == 1:\n"
+        "        signal.raise_signal(signal.SIGINT)\n"
+        "    return [0.0] * len(completions)\n"
+    )
+    command = f"train --config run.yaml {FLAGS} --save_steps 1 --resume_from_checkpoint auto"
+    with pytest.raises(SystemExit, match="130"):
+        main(f"{command} --reward_funcs stopping.reward".split())
+    expected = "hf-ppo: interrupted. The newest checkpoint is out/checkpoint-1. To go on from it, add --resume"
+    assert expected in capsys.readouterr().err.splitlines()[-1]
+    main(command.split())
+    assert not (project / "out/_earlier").exists() and (project / "out/checkpoint-2").exists()
+
+
+def test_a_jobs_own_input_files_are_not_pushed(project, hub, repo_id):
+    (project / "out").mkdir()
+    (project / "prompts.csv").rename("out/prompts.csv")
+    main(
+        f"train --config run.yaml {FLAGS} --dataset_name out/prompts.csv --push_to_hub --hub_model_id {repo_id}".split()
+    )
+    assert "config.json" in hub.repos[repo_id].files and "prompts.csv" not in hub.repos[repo_id].files

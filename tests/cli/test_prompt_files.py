@@ -42,7 +42,7 @@ def test_files_read_like_a_clean_one(name, content, tmp_path):
 def test_text_parquet_chats_and_dates(tmp_path):
     assert read(tmp_path, "a.txt", "\ufeffNA \r\n\r\n  \r\n007, x\r\n") == [{"prompt": "NA"}, {"prompt": "007, x"}]
     Dataset.from_list(ROWS).to_parquet(tmp_path / "a.parquet")
-    assert read_prompt_file(tmp_path / "a.parquet").to_list() == ROWS
+    assert read_prompt_file(tmp_path / "a.parquet") == ROWS
     for row in (
         {"prompt": [{"role": "user", "content": "NA"}], "answer": 3},
         {"prompt": "2024-01-02", "answer": "2024-01-03"},
@@ -103,3 +103,22 @@ def test_a_changed_file_is_read_again(tmp_path):
 def test_ambiguous_files_name_the_file_and_cause(name, content, cause, tmp_path):
     with pytest.raises(ValueError, match=f"{name}.*{cause}"):
         read(tmp_path, name, content)
+
+
+def test_a_quoted_cell_keeps_its_spaces(tmp_path):
+    text = 'prompt,answer\r\n"def f():\r\n    ", " 4"\r\n  plain ,"say ""a"" "\r\n'
+    expected = [{"prompt": "def f():\n    ", "answer": " 4"}, {"prompt": "plain", "answer": 'say "a" '}]
+    assert read(tmp_path, "a.csv", text) == expected
+
+
+@pytest.mark.parametrize("text", ['prompt\n"Hi\nb\nc 5"\nd\n', 'prompt\tanswer\n"Hi\t1\nb\t2\nc 5"\t3\nd\t4\n'])
+def test_quotes_that_may_swallow_rows_of_a_tsv_are_refused(text, tmp_path):
+    with pytest.raises(ValueError, match="the quote in line 2 may open one cell"):
+        read(tmp_path, "a.tsv", text)
+    assert read(tmp_path, "a.tsv", 'prompt\tanswer\n"two\nlines"\t1\n') == [{"prompt": "two\nlines", "answer": "1"}]
+
+
+def test_an_error_names_the_line_and_stays_short(tmp_path):
+    with pytest.raises(ValueError, match="line 7 has no prompt") as raised:
+        read(tmp_path, "a.csv", f'Title\n\nprompt,answer\n"two\nlines",1\n\n,{"x" * 5000}\n')
+    assert len(str(raised.value)) < 500

@@ -92,8 +92,10 @@ def test_scores_and_token_values_of_texts_and_chats(tmp_path, repo_id):
     for bad, message in (("", "empty"), ("w7 " * 97, "Shorten")):
         with pytest.raises(ValueError, match=message):
             critic.score(["w7", bad])
+    assert Critic.from_pretrained(repo_id).score("w7") == critic.score("w7")
+    tiny.policy().push_to_hub(f"{repo_id}-alone")
     with pytest.raises(ValueError, match="no trained critic"):
-        Critic.from_pretrained(repo_id)
+        Critic.from_pretrained(f"{repo_id}-alone")
 
 
 def test_guidance_keeps_the_candidate_of_highest_value():

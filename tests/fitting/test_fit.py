@@ -318,7 +318,7 @@ def test_a_prompt_is_held_out_whole():
         (lambda trainer: trainer.evaluate_critic(), "Pass an eval_dataset"),
         (lambda trainer: trainer.evaluate_critic([]), "has no rows"),
         (lambda trainer: trainer.evaluate_critic(tiny.prompts(), continuations=1), "continuations must be"),
-        (lambda trainer: tiny.trainer("x", final_value_episodes=8, train_dataset=None), "needs a train_dataset"),
+        (lambda trainer: tiny.trained("x", final_value_episodes=8, train_dataset=None), "needs a train_dataset"),
         (lambda trainer: tiny.settings("x", num_value_epochs=1), "at least num_ppo_epochs"),
     ],
 )
@@ -349,7 +349,7 @@ def test_a_critic_for_any_policy_is_a_repo_of_its_own(tmp_path, hub, repo_id):
     repo = hub.repos[f"{repo_id}-critic"]
     assert repo.private and f"(https://huggingface.co/{repo_id})" in repo.files["README.md"].decode()
     assert tiny.distance(AutoModelForSequenceClassification.from_pretrained(f"{repo_id}-critic"), critic.model) == 0
-    with pytest.raises(ValueError, match="would replace its policy"):
+    with pytest.raises(ValueError, match="would replace another model"):
         Critic.fit(repo_id, tiny.prompts(40), tmp_path, **settings, push_to_hub=True, hub_model_id=repo_id)
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from hf_ppo_ext import Critic
 from tests.rewards.test_sources import TEXTS, permuted_tokenizer, replaying, scores_of
-from tests.support import tiny
+from tests.support import tiny, trl_habits
 from tests.trainer.test_models import PlainModule
 
 
@@ -58,10 +58,11 @@ def test_roberta_reads_as_much_as_it_has_positions_for(tmp_path):
         assert scores_of(tmp_path, train_dataset=rows, **parts) == pytest.approx([expected.item()], abs=1e-5)
 
 
-def test_a_plain_module_is_told_once_of_the_padding(tmp_path):
-    with pytest.warns(UserWarning, match="reward_padding_side='left'") as caught:
-        tiny.trained(tmp_path, reward_model=PlainModule(), num_ppo_epochs=1)
-    assert sum("reward_padding_side" in str(each.message) for each in caught) == 1
+def test_a_plain_module_gets_trls_layout_by_default(tmp_path):
+    rows = [{"prompt": "w7"}, {"prompt": tiny.text([8] * trl_habits.PROMPT_WIDTH)}] * 2
+    parts = {"train_dataset": rows, "rollout_func": tiny.replay([[10, 11]] * 4), "max_steps": 1}
+    trainer = tiny.trained(tmp_path, reward_model=trl_habits.SlicingReward(), **parts)
+    assert tiny.column(trainer, "objective/scores") == pytest.approx([0.21])
     with pytest.raises(ValueError, match="reward_padding_side acts only"):
         tiny.trainer(tmp_path, reward_padding_side="left")
 

@@ -180,7 +180,7 @@ def test_a_reward_model_reads_the_turns_through_its_own_template(tmp_path):
         ({"processing_class": tiny.tokenizer(tools.WORDS, chat_template=tools.CHAT_TEMPLATE)}, "response_template"),
         ({"tools": [lambda a: a]}, "type hints and a docstring"),
         ({"tools": [tools.add] * 2}, "Two tools are called add"),
-        ({"train_dataset": [{"prompt": "go"}]}, "Row 0 of train_dataset.*chat messages"),
+        ({"train_dataset": [{"prompt": "go"}]}, "row 0 of train_dataset.*chat messages"),
         ({"train_dataset": [{"input_ids": [7]}]}, "no `input_ids`"),
         ({"train_dataset": [{"prompt": CHAT, "tools": [{}]}]}, "Remove the column"),
         ({"rollout_func": print}, "rollout_func plays its own"),

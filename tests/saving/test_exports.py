@@ -162,7 +162,7 @@ def test_an_adapter_never_replaces_its_base_and_a_stale_critic_is_announced(tmp_
     ):
         with pytest.raises(ValueError, match="its own base model"):
             attempt()
-    with pytest.warns(UserWarning, match="earlier save's critic"):
+    with pytest.warns(UserWarning, match="an earlier policy"):
         tiny.trainer(base).save_model()
 
 

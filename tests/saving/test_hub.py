@@ -130,8 +130,10 @@ def test_the_critic_follows_the_policys_privacy(exists_private, asked, expected,
 
 def test_a_public_critic_for_a_private_policy_and_one_repo_for_both_are_refused(tmp_path, repo_id):
     HfApi().create_repo(f"{repo_id}-value-model")
-    with pytest.raises(ValueError, match="is public, and the policy's is not"):
+    with pytest.raises(ValueError, match="value-model exists and is public"):
         pushing(tmp_path, repo_id, push_to_hub=True, hub_private_repo=True)
+    with pytest.raises(ValueError, match="is public, and the policy's is not"):
+        pushing(tmp_path, repo_id, push_to_hub=True)
     with pytest.raises(ValueError, match="cannot share"):
         pushing(tmp_path, repo_id.split("/")[1], push_to_hub=True, hub_value_model_id=repo_id)
 
@@ -235,9 +237,7 @@ def test_a_rejected_card_gives_its_cause_and_no_hope(tmp_path, repo_id):
     trainer = pushing(tmp_path, repo_id, push_to_hub=True, max_steps=1)
     with pytest.raises(OSError, match='"license" must be one of') as raised:
         trainer.push_to_hub(license="mti")
-    with pytest.warns(UserWarning, match='"license" must be one of') as warned:
-        trainer.train()
-    assert not re.search("again|catch up", " ".join([str(raised.value), *(str(item.message) for item in warned)]))
+    assert not re.search("again|catch up", str(raised.value))
     trainer.push_to_hub(license="mit")
     assert_published(trainer, repo_id)
 

@@ -206,7 +206,8 @@ def fit_critic(trainer):
     trainer.fit_critic(9, exploration_temperature=2.0, layer_decay=layer_decay, **settings)
     fit = trainer.fit_critic(9, **settings)
     report, fitted = trainer.evaluate_critic(tiny.prompts(3), prefixes=3, continuations=2), weights(trainer.model)
-    trainer.step([[7]] * 2, [[8], [10]], [0.0, 1.0])  # the schedule has ended
+    trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.lr_scheduler.optimizer, lambda _: 0.0)
+    trainer.step([[7]] * 2, [[8], [10]], [0.0, 1.0])
     return fit, report, fitted, weights(trainer.model)
 
 

@@ -40,7 +40,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}
         self.requests = []  # each one's path and body
-        self.faults = {}  # a pattern of paths -> a status, "drop", or an Event to wait for
+        self.faults = {}  # a pattern of paths -> a status, a list of them to use up, "drop", or an Event to wait for
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -68,6 +68,9 @@ class Handler(BaseHTTPRequestHandler):
             if re.search(pattern, path):
                 if isinstance(fault, threading.Event):
                     fault.wait(60)
+                elif isinstance(fault, list):
+                    if fault:
+                        return self.refuse(fault.pop(0), "Injected")
                 else:
                     return None if fault == "drop" else self.refuse(fault, "Injected")
         self.token = self.headers.get("Authorization", "").removeprefix("Bearer ")

@@ -14,7 +14,7 @@ from transformers import (
     TrainerCallback,
 )
 
-from hf_ppo_ext import PPOConfig, PPOTrainer
+from hf_ppo_ext import Critic, PPOConfig, PPOTrainer
 
 PAD, EOS, UNK = 0, 1, 2
 WORDS = ["<pad>", "<eos>", "<unk>", "user", "assistant", "[/INST]", *(f"w{index}" for index in range(6, 32))]
@@ -221,3 +221,23 @@ def format_1_trainer(folder, kind, base):
     adapters = {"peft_config": lora(r=1), "value_peft_config": lora(r=1)} if kind == "lora" else {}
     settings = {"save_steps": 1, "save_value_model": True, "normalize_scores": True, "kl_target": 0.1, "kl_horizon": 8}
     return trainer(folder, model=str(base), **settings, **adapters)
+
+
+def publish(model, name, private=False):
+    """Put a model and the tokenizer on the loopback Hub."""
+    model.push_to_hub(name, private=private)
+    tokenizer().push_to_hub(name)
+    return name
+
+
+def store(model, folder):
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def fit(policy, folder, **overrides):
+    """A quick `Critic.fit`, with no report."""
+    defaults = {"dataset": prompts(), "reward_funcs": high_tokens, "episodes": 8, "response_length": 2}
+    defaults |= {"disable_tqdm": True, "use_cpu": True}
+    return Critic.fit(policy, output_dir=folder, **defaults | overrides)

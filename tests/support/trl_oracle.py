@@ -115,10 +115,11 @@ def save_value_heads(ppo, folder):
 
 
 if __name__ == "__main__":
-    import trl
+    import trl.trainer.utils
     from trl.experimental import ppo
 
     assert trl.__version__ == "1.12.0"
+    trl.trainer.utils.redact_secrets = str  # which our trainer takes from a later trl
     gc.freeze()  # TRL collects garbage several times in each update
     folder = Path(sys.argv[1])
     tiny.policy().save_pretrained(folder / "base")

@@ -1,0 +1,121 @@
+"""A trainer's pushes: which files of `output_dir` they send, and the background thread that sends them."""
+
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Collection, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from ..utils.secrets import redact
+from .folders import CRITIC_FOLDER
+from .hub import HubRepos
+from .records import STATE_FILE, read_state
+from .repos import PassingFault
+
+UNPUBLISHED_PREFIXES, TRACKER_FOLDERS = ("_", ".", "checkpoint-"), ("wandb", "mlruns")
+MAX_SEARCHED_BYTES = 2**24  # a larger file is data, and not searched for secrets
+
+
+def _users_files(output_dir: Path, left_out: Collection[Path]) -> list[str]:
+    """List the files that a push sends beside the export. One that holds a secret is left out, with a warning."""
+    names = []
+    for place, folders, files in os.walk(output_dir):
+        kept = [name for name in folders if not name.startswith(UNPUBLISHED_PREFIXES) and name not in TRACKER_FOLDERS]
+        folders[:] = kept + ([CRITIC_FOLDER] if Path(place) == output_dir and CRITIC_FOLDER in folders else [])
+        for path in (Path(place, name) for name in files if not name.startswith(UNPUBLISHED_PREFIXES)):
+            if path.resolve() in left_out or not path.is_file():
+                continue
+            text = path.read_bytes().decode(errors="replace") if path.stat().st_size <= MAX_SEARCHED_BYTES else ""
+            if redact(text) == text:
+                names.append(path.relative_to(output_dir).as_posix())
+            else:
+                warnings.warn(f"{path} holds a token or a password, so it is not uploaded.", stacklevel=1)
+    return names
+
+
+def _snapshot(folder: Path, names: Iterable[str], beside: Path) -> Path:
+    """Hard-link files into a new folder, so that rotation or a new save cannot remove them during an upload."""
+    snapshot = Path(tempfile.mkdtemp(prefix="_uploading-", dir=beside))
+    for name in names:
+        (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(folder / name, snapshot / name)
+        except OSError:  # a file system without links
+            shutil.copyfile(folder / name, snapshot / name)
+    return snapshot
+
+
+def warn_of_failed_push(error: BaseException | None) -> None:
+    if error is not None:
+        outlook = " The next push, or `push_to_hub()`, will catch up." if isinstance(error, PassingFault) else ""
+        warnings.warn(f"{error}{outlook}", stacklevel=1)
+
+
+class Publisher:
+    """Pushes in order on one background thread. Only the first process has one.
+
+    Attributes:
+        inputs: Files that the job read, such as its prompts. They are not pushed, even from inside `output_dir`.
+    """
+
+    def __init__(self, output_dir: Path) -> None:
+        self.output_dir = output_dir
+        self.inputs: list[Path] = []
+        self._worker = ThreadPoolExecutor(max_workers=1)
+        self._latest: Future | None = None
+        self._owed: dict[str, Path] = {}  # checkpoints that should be on the Hub, by their path there
+        for leftover in output_dir.glob("_uploading-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def wait(self) -> None:
+        if self._latest is not None:
+            self._latest.exception()
+
+    def push_checkpoint(self, repos: HubRepos, checkpoint: Path, strategy: str, always: bool, message: str) -> None:
+        """Push a checkpoint in the background. A failure warns, and a later push makes up for it."""
+        if strategy != "every_save":
+            self._owed["last-checkpoint" if strategy == "checkpoint" else checkpoint.name] = checkpoint
+        if self._latest is None or self._latest.done() or always or strategy == "all_checkpoints":
+            try:
+                self._submit(repos, checkpoint, read_state(checkpoint)["exported"], message, warns=True)
+            except OSError as error:  # no room for the snapshot
+                warn_of_failed_push(error)
+
+    def push_output(self, repos: HubRepos, exported: Collection[str], message: str, *, warns: bool) -> Future:
+        """Push the `exported` files of `output_dir` and the user's own, with any checkpoints that are still owed."""
+        self.wait()
+        left_out = {path.resolve() for path in (*self.inputs, *(self.output_dir / name for name in exported))}
+        return self._submit(
+            repos, self.output_dir, [*exported, *_users_files(self.output_dir, left_out)], message, warns
+        )
+
+    def _submit(self, repos: HubRepos, source: Path, names: Iterable[str], message: str, warns: bool) -> Future:
+        export = _snapshot(source, names, self.output_dir)
+        checkpoints = {
+            place: (folder, _snapshot(folder, [*read_state(folder)["files"], STATE_FILE], self.output_dir))
+            for place, folder in list(self._owed.items())
+            if folder.is_dir()
+        }
+
+        def push() -> Any:
+            try:
+                commit = repos.upload_export(export, message)
+                for place, (folder, snapshot) in checkpoints.items():
+                    if self._owed.get(place) is not None:
+                        repos.policy.upload_checkpoint(snapshot, place, f"{message}, {folder.name}")
+                    if self._owed.get(place) == folder:
+                        del self._owed[place]
+                return commit
+            except Exception as error:
+                if warns:
+                    warn_of_failed_push(error)
+                raise
+            finally:
+                for snapshot in (export, *(snapshot for _, snapshot in checkpoints.values())):
+                    shutil.rmtree(snapshot, ignore_errors=True)
+
+        self._latest = self._worker.submit(push)
+        return self._latest
