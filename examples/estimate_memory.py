@@ -22,7 +22,7 @@ from hf_ppo_ext.forward import vocabulary_head
 from hf_ppo_ext.forward.logits import fp32_logits
 from hf_ppo_ext.forward.modes import ppo_mode
 from hf_ppo_ext.forward.passes import forward_policy
-from hf_ppo_ext.rollout.batches import CachedBatch
+from hf_ppo_ext.sampling.states import PackedCacheState
 from hf_ppo_ext.types import TokenSequence
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -105,7 +105,7 @@ def estimate(name):
 
     def sample():
         with fp32_logits(policy):
-            return CachedBatch(policy, [([row] * prompt, []) for row in range(episodes)], response)
+            return PackedCacheState(policy, [TokenSequence.after([row] * prompt) for row in range(episodes)], response)
 
     phases = {
         "sampling, with its whole cache": peak(sample),

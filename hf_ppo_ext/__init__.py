@@ -4,14 +4,14 @@ from importlib.metadata import version
 
 from .config import OnPolicyConfig, PPOConfig
 from .critic.critic import Critic
-from .models.value_head import (
+from .rewards.kl_transform import KLRewardTransform
+from .trainer import PPOTrainer
+from .wrappers.value_head import (
     AutoModelForCausalLMWithValueHead,
     AutoModelForSeq2SeqLMWithValueHead,
     PreTrainedModelWrapper,
 )
-from .models.wrapper import PolicyAndValueWrapper
-from .rewards.kl_transform import KLRewardTransform
-from .trainer import PPOTrainer
+from .wrappers.wrapper import PolicyAndValueWrapper
 
 __version__ = version("hf_ppo_ext")
 

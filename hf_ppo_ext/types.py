@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-Stem = tuple[list[int], list[int]]  # the ids of a prompt, and of its response so far
+Row = tuple[int, Any]  # a row's index in its dataset, and the row
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Episode:
 
 
 class TokenSequence(NamedTuple):
-    """The input of a forward pass: token ids, and the positions whose outputs are wanted.
+    """The input of a model, for sampling or for a forward pass: token ids, and the positions whose outputs are wanted.
 
     Attributes:
         tokens: The ids of a prompt and its response.
@@ -101,10 +101,21 @@ class TokenSequence(NamedTuple):
     prompt_length: int | None = None
 
     @classmethod
-    def after(cls, stem: Stem) -> "TokenSequence":
-        """Return the sequence that asks for the value after the last token of `stem`."""
-        prompt, response = stem
-        return cls(prompt + response, (), [len(prompt) + len(response) - 1], len(prompt))
+    def after(cls, prompt: Sequence[int], response: Sequence[int] = ()) -> "TokenSequence":
+        """Return the input that asks for the output after a prompt and its response so far."""
+        return cls([*prompt, *response], (), [len(prompt) + len(response) - 1], len(prompt))
+
+    def extended(self, tokens: Sequence[int]) -> "TokenSequence":
+        """Return the same for a response that has gone on with `tokens`."""
+        return self.after(self.prompt, [*self.response, *tokens])
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.tokens[: self.prompt_length]
+
+    @property
+    def response(self) -> list[int]:
+        return self.tokens[len(self.prompt) :]
 
     @property
     def length(self) -> int:
@@ -130,7 +141,8 @@ class Rollout:
         lengths: `[episodes]`, the tokens in each response.
         policy_mask: True at the tokens that the policy chose.
         value_mask: `policy_mask`, and the position after a response that is shorter than `response_length`.
-        sequences: Each episode as the input of a forward pass.
+        sequences: Each episode as the policy's input.
+        critic_sequences: Each episode as the critic's input, with one value for each position of `value_mask`.
     """
 
     episodes: tuple[Episode, ...]
@@ -138,6 +150,7 @@ class Rollout:
     policy_mask: Tensor
     value_mask: Tensor
     sequences: tuple[TokenSequence, ...]
+    critic_sequences: tuple[TokenSequence, ...]
 
     @classmethod
     def of(cls, episodes: Sequence[Episode], response_length: int) -> Self:
@@ -154,7 +167,7 @@ class Rollout:
             start = len(episode.prompt.ids)
             logprobs_at, values_at = ((mask.nonzero()[:, 0] + start - 1).tolist() for mask in masks)
             sequences.append(TokenSequence(episode.prompt.ids + episode.response, logprobs_at, values_at, start))
-        return cls(tuple(episodes), lengths, policy_mask, value_mask, tuple(sequences))
+        return cls(tuple(episodes), lengths, policy_mask, value_mask, tuple(sequences), tuple(sequences))
 
     def __len__(self) -> int:
         return len(self.episodes)
@@ -241,6 +254,7 @@ class PolicyBatch:
         old_logprobs: Its log-probabilities when the rollout was sampled.
         ref_logprobs: The reference's log-probabilities. None without a KL term.
         advantages: What `compute_advantages` returned.
+        episodes: The episode of each row.
     """
 
     mask: Tensor
@@ -249,6 +263,7 @@ class PolicyBatch:
     old_logprobs: Tensor
     ref_logprobs: Tensor | None
     advantages: Tensor
+    episodes: tuple[Episode, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -260,12 +275,14 @@ class ValueBatch:
         values: The critic's values now, with gradient.
         old_values: Its values when the rollout was sampled.
         returns: What `compute_advantages` returned.
+        episodes: The episode of each row.
     """
 
     mask: Tensor
     values: Tensor
     old_values: Tensor
     returns: Tensor
+    episodes: tuple[Episode, ...] = ()
 
 
 class TokenLoss(NamedTuple):

@@ -1,5 +1,7 @@
 """What differs between one process, DDP, FSDP2 and DeepSpeed."""
 
+import os
+
 from accelerate import Accelerator
 from accelerate.utils import DistributedType
 
@@ -8,6 +10,28 @@ from ..modeling.parts import Model, is_quantized
 from .deepspeed import DeepSpeed
 from .fsdp2 import FSDP2
 from .replicated import Backend
+
+
+def _asks_for_fsdp(args: PPOConfig) -> bool:
+    return bool(args.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+
+
+def will_shard_weights(args: PPOConfig) -> bool:
+    return _asks_for_fsdp(args) or getattr(args.deepspeed_plugin, "zero_stage", 0) == 3
+
+
+def will_keep_master_weights(args: PPOConfig) -> bool:
+    """Tell whether the back end will hold fp32 copies of half-precision weights, and train those."""
+    return args.deepspeed_plugin is not None and bool(args.bf16 or args.fp16)
+
+
+def refuse_users_optimizer(args: PPOConfig) -> None:
+    if args.deepspeed_plugin is not None:
+        raise ValueError("DeepSpeed builds the optimizer itself. Remove `optimizers`, and set `optim`.")
+
+
+def is_replicated(accelerator: Accelerator) -> bool:
+    return accelerator.distributed_type not in ("DEEPSPEED", "FSDP", "MEGATRON_LM")
 
 
 def choose_backend(accelerator: Accelerator, args: PPOConfig, models: list[Model]) -> Backend:
@@ -22,7 +46,7 @@ def choose_backend(accelerator: Accelerator, args: PPOConfig, models: list[Model
     kind = accelerator.distributed_type
     if kind in (DistributedType.XLA, DistributedType.MEGATRON_LM):
         raise ValueError(f"{kind.value} is not supported. Use DDP, FSDP2 or DeepSpeed.")
-    if args._asks_for_fsdp and kind != DistributedType.FSDP:
+    if _asks_for_fsdp(args) and kind != DistributedType.FSDP:
         raise ValueError("FSDP is set, but accelerate does not shard on this device or with one process. Remove it.")
     if args.deepspeed_plugin is not None and kind != DistributedType.DEEPSPEED:
         raise ValueError("DeepSpeed is set but not active. Start the script with `accelerate launch` or `torchrun`.")

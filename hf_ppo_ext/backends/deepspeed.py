@@ -1,7 +1,7 @@
 """DeepSpeed ZeRO, stages 1 to 3."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from trl.models import prepare_deepspeed
 
 from ..config import PPOConfig
@@ -18,13 +19,14 @@ from ..modeling.copies import whole_copy
 from ..modeling.critics import BackboneCritic
 from ..modeling.parts import Model, base_of, is_quantized
 from ..modeling.precision import compute_in_fp32, upcast_trainable_weights
-from ..models.value_head import ValueHead
-from ..models.wrapper import PolicyAndValueWrapper
+from ..wrappers.value_head import ValueHead
+from ..wrappers.wrapper import PolicyAndValueWrapper
 from .replicated import Backend, FrozenRoot
 
 
 class DeepSpeed(Backend):
-    name = "deepspeed"
+    needs_wrapping = steps_in_backward = True
+    engine_wrapper: Any = None  # set once the engine exists
 
     def __init__(self, accelerator: Accelerator, args: PPOConfig) -> None:
         super().__init__(accelerator, args)
@@ -45,18 +47,27 @@ class DeepSpeed(Backend):
             raise ValueError("DeepSpeed cannot export a schedule-free optimizer's averaged weights. Change `optim`.")
         if args.value_warmup_steps and args.weight_decay:
             raise ValueError("DeepSpeed would decay the policy during value_warmup_steps. Set weight_decay=0.")
-        if args._extra_value_epochs:
+        if args.extra_value_epochs:
             raise ValueError("DeepSpeed would move the policy in the critic's extra passes. Remove num_value_epochs.")
 
     def place_frozen(self, model: Model) -> None:
         self.frozen.append(model)  # the config's `auto` entries are unresolved until the engine exists
 
-    def start(self, engine: Any, optimizer: Any, scheduler: Any) -> None:
-        """Finish the set-up once the trained model's `engine` exists, and remember what `restart` needs."""
+    def wrap_without_trainer(self, trained: Model) -> None:
+        raise ValueError("Only a PPOTrainer runs under DeepSpeed. Launch the fit with DDP or FSDP2.")
+
+    def before_training(self) -> None:
+        self.accelerator.deepspeed_engine_wrapped = None  # or Trainer would destroy the engine
+
+    def wrap_with_trainer(self, wrap: Callable[[], tuple[Any, Any, Any]]) -> Any:
+        if self.engine_wrapper is not None:
+            return self._restart()
+        engine, self.optimizer, scheduler = wrap()
+        self.scheduler = getattr(scheduler, "scheduler", scheduler)
         engine.lr_scheduler = None  # the engine would step it on every minibatch, and Trainer does once per update
         self.engine_wrapper = self.accelerator.deepspeed_engine_wrapped
-        self.first_schedule = copy.deepcopy(scheduler.state_dict())
-        self.first_rates = [group["lr"] for group in optimizer.param_groups]
+        self.first_schedule = copy.deepcopy(self.scheduler.state_dict())
+        self.first_rates = [group["lr"] for group in self.optimizer.param_groups]
         while self.frozen:
             model = self.frozen.pop(0)
             if self.sharded and next(model.parameters(), None) is not None:
@@ -65,16 +76,21 @@ class DeepSpeed(Backend):
                 super().place_frozen(model)
                 if (engine.bfloat16_enabled() or engine.fp16_enabled()) and not is_quantized(model):
                     model.to(torch.bfloat16 if engine.bfloat16_enabled() else torch.float16)
+        return self.scheduler
 
-    def restart(self, optimizer: Any, scheduler: Any) -> Any:
-        """Ready the engine for another run. Returns the scheduler, or None if Trainer has to make a new one."""
+    def _restart(self) -> Any:
+        """Put the engine's rates and its own schedule back to their start, for another run."""
         self.accelerator.deepspeed_engine_wrapped = self.engine_wrapper
-        for group, rate in zip(optimizer.param_groups, self.first_rates, strict=True):
+        for group, rate in zip(self.optimizer.param_groups, self.first_rates, strict=True):
             group["lr"] = rate
         if "scheduler" not in self.config:
             return None
-        scheduler.load_state_dict(self.first_schedule)
-        return scheduler
+        self.scheduler.load_state_dict(self.first_schedule)
+        return self.scheduler
+
+    def weights_loaded(self, wrapped: Any, folder: str) -> None:
+        """Load the optimizer too, since its master weights would undo the others at the next step."""
+        deepspeed_load_checkpoint(wrapped, folder, load_module_strict=False)
 
     def _partition(self, model: Model) -> None:
         root = FrozenRoot(model)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import fsdp2_prepare_model
+from accelerate.utils import fsdp2_apply_ac, fsdp2_prepare_model
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
@@ -22,7 +22,7 @@ from .replicated import Backend, FrozenRoot
 
 class FSDP2(Backend):
     name = "fsdp2"
-    sharded = True
+    sharded = needs_wrapping = True
     holds_policy = False
 
     def __init__(self, accelerator: Accelerator, args: PPOConfig) -> None:
@@ -37,6 +37,12 @@ class FSDP2(Backend):
     def adopt(self, trained: Model) -> None:
         super().adopt(trained)
         self.roots.update({trained: trained, trained.policy: trained})
+
+    def wrap_without_trainer(self, trained: Model) -> None:
+        self.plugin.set_auto_wrap_policy(trained)
+        if self.plugin.activation_checkpointing:
+            fsdp2_apply_ac(self.accelerator, trained)
+        fsdp2_prepare_model(self.accelerator, trained)
 
     def place_frozen(self, model: Model) -> None:
         root = self.roots[model] = FrozenRoot(model)

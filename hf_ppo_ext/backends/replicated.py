@@ -12,23 +12,37 @@ from torch import Tensor, nn
 
 from ..config import PPOConfig
 from ..distributed.ranks import Ranks
-from ..forward.runner import Result, Runner
+from ..forward.runner import BatchLimits, Result, Runner
 from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model, block_names, is_quantized
 from ..modeling.precision import MIXED_DTYPES
-from ..models.wrapper import PolicyAndValueWrapper
+from ..types import TokenSequence
+from ..wrappers.wrapper import PolicyAndValueWrapper
 
 
 class Backend(Runner):
     """Places and runs the models, where every process holds whole weights."""
 
-    name = "replicated"
+    name = "replicated"  # as checkpoints record it
+    needs_wrapping = False  # whether the trained model can run, or take weights, only once it is wrapped
+    steps_in_backward = False  # whether the last backward pass also takes the optimizer step
 
     def __init__(self, accelerator: Accelerator, args: PPOConfig) -> None:
-        super().__init__(args.local_rollout_forward_batch_size, args.max_tokens_per_micro_batch)
-        self.accelerator = accelerator
-        self.args = args
+        self.accelerator, self.args = accelerator, args
         self.ranks = Ranks.current(writes=args.should_save)
+
+    @property
+    def limits(self) -> BatchLimits:
+        return BatchLimits(self.args.local_rollout_forward_batch_size, self.args.max_tokens_per_micro_batch)
+
+    @property
+    def scales_loss(self) -> bool:
+        """Whether fp16's loss scaler is at work, which expects overflows and skips those steps."""
+        return self.accelerator.scaler is not None or (self.steps_in_backward and self.args.mixed_precision == "fp16")
+
+    def values_of(self, networks: PolicyAndValueWrapper, sequences: Sequence[TokenSequence]) -> list[Tensor]:
+        """Return the critic's values at each sequence's `values_at`, on the CPU."""
+        return self.values(networks, lambda batch: networks.forward_critic(batch).values, sequences)
 
     def autocast(self) -> AbstractContextManager:
         return self.accelerator.autocast()
@@ -37,12 +51,12 @@ class Backend(Runner):
         """Return the dtype that the model's products run in."""
         return MIXED_DTYPES.get(self.accelerator.mixed_precision) or adapter_for(model).backbone.dtype
 
-    def most(self, count: int) -> int:
+    def max_across_ranks(self, count: int) -> int:
         return int(self.ranks.max(count)) if self.sharded else count
 
     def adopt(self, trained: Model) -> None:
         """Ready the trained model for Trainer's own preparation."""
-        if self.accelerator.mixed_precision == "fp16" and self.name == "replicated" and not self.accelerator.native_amp:
+        if self.accelerator.mixed_precision == "fp16" and not self.needs_wrapping and not self.accelerator.native_amp:
             # accelerate skips fp16 on a CPU without a word, though torch supports it there.
             self.accelerator.native_amp = True
             self.accelerator.scaler = torch.amp.GradScaler("cpu")
@@ -57,6 +71,23 @@ class Backend(Runner):
                     module.compile(**{**dynamo.to_kwargs(), "dynamic": True})
             dynamo.backend = DynamoBackend.NO
 
+    def wrap_without_trainer(self, trained: Model) -> None:
+        """Place or shard the trained model as Trainer would, but with no optimizer."""
+        trained.to(self.accelerator.device)
+
+    def before_training(self) -> None:
+        """Get ready for a call of Trainer's `train`."""
+
+    def wrap_with_trainer(self, wrap: Callable[[], tuple[Any, Any, Any]]) -> Any:
+        """Have Trainer `wrap` the model, which returns it with the optimizer and the scheduler. Returns the scheduler.
+
+        None asks for a new one.
+        """
+        return wrap()[2]
+
+    def weights_loaded(self, wrapped: Any, folder: str) -> None:
+        """Follow up on the weights that were loaded from the checkpoint in `folder`."""
+
     def place_frozen(self, model: Model) -> None:
         """Put a reference or reward model where this process can run it."""
         if not is_quantized(model) and len(set(getattr(model, "hf_device_map", {}).values())) <= 1:
@@ -64,13 +95,13 @@ class Backend(Runner):
 
     def allows_separate_passes(self) -> bool:
         """Tell whether a step's gradient may come from passes over the critic alone, then the policy alone."""
-        return self.name == "replicated" and self.args.ddp_find_unused_parameters is not False
+        return not self.needs_wrapping and self.args.ddp_find_unused_parameters is not False
 
     @contextmanager
-    def accumulating(self, model: Model, *, last: bool) -> Iterator[None]:
+    def accumulating(self, model: Model, last: bool) -> Iterator[None]:
         """Wrap one micro-batch. Gradients cross processes only after the `last` of a minibatch."""
         self.accelerator.sync_gradients = last
-        with nullcontext() if last or self.name != "replicated" else self.accelerator.no_sync(model):
+        with nullcontext() if last or self.needs_wrapping else self.accelerator.no_sync(model):
             yield
 
     def backward(self, loss: Tensor) -> None:

@@ -1,6 +1,6 @@
 """The PPO interface of TRL 0.11 and earlier, in which a script runs its own loop of `generate` and `step`."""
 
-from ..models.value_head import PreTrainedModelWrapper
+from ..wrappers.value_head import PreTrainedModelWrapper
 from .config import PPOConfig
 from .core import LengthSampler, logprobs_from_logits, respond_to_batch, set_seed
 from .models import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead, create_reference_model

@@ -11,10 +11,11 @@ from accelerate.utils import GradientAccumulationPlugin, ProjectConfiguration
 from transformers import PreTrainedTokenizerBase
 
 from ..algorithm.kl import MAX_CONTROL_ERROR
+from ..backends import is_replicated
 from ..distributed.accelerators import isolated_accelerator
 from ..modeling.adapter import adapter_for
 from ..modeling.precision import upcast_trainable_weights
-from ..models.value_head import PreTrainedModelWrapper
+from ..wrappers.value_head import PreTrainedModelWrapper
 from .config import PPOConfig, derive
 
 logger = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ def make_accelerator(config: PPOConfig, model: PreTrainedModelWrapper) -> Accele
         **config.accelerator_kwargs,
     )
     accelerator = isolated_accelerator(build, config.accelerator_kwargs.get("mixed_precision"))
-    if accelerator.distributed_type in ("DEEPSPEED", "FSDP", "MEGATRON_LM"):
+    if not is_replicated(accelerator):
         raise ValueError("The classic trainer does not shard. Launch it with DDP, or use hf_ppo_ext.PPOTrainer.")
     processes = accelerator.num_processes
     if config.adap_kl_ctrl and config.batch_size * processes * MAX_CONTROL_ERROR >= config.horizon:

@@ -10,7 +10,8 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal
 
-from ..config_checks import check_ranges
+from ..config import PPOConfig as MainConfig
+from ..config.bounds import check_bounds
 from ..utils.secrets import redact
 
 SECRET = re.compile(r"token|key|secret|password", re.IGNORECASE)
@@ -81,7 +82,7 @@ class PPOConfig:
         self.total_ppo_epochs = math.ceil(self.steps / self.batch_size)
 
     def _check(self) -> None:
-        check_ranges(self)
+        check_bounds(vars(self), MainConfig)
         for name in COUNTS:
             if not isinstance(value := getattr(self, name), Integral) or value < 1:
                 raise ValueError(f"{name} must be an integer of at least 1, but is {value!r}.")

@@ -6,7 +6,7 @@ from typing import Any
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import duplicate
 from ..modeling.parts import Name
-from ..models import value_head
+from ..wrappers import value_head
 
 
 class _Classic(value_head.PreTrainedModelWrapper):

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..data.prompts import read_mask, token_ids
 from ..forward.logits import fp32_logits
 from ..forward.modes import ppo_mode
 from ..modeling.adapter import adapter_for
 from ..modeling.generation import plain_sampling
 from ..modeling.parts import Model, base_of
-from ..rollout.prompts import read_mask, token_ids
 
 UNSCORED = 2  # an encoder-decoder's start token and, as in TRL, the first token that it generated
 

@@ -22,11 +22,11 @@ from ..forward.logits import fp32_logits
 from ..forward.modes import ppo_mode
 from ..modeling.critics import critic_metadata, returns_meaning
 from ..modeling.precision import should_widen, widened
-from ..models.publishing import Publishable
-from ..models.value_head import PreTrainedModelWrapper
-from ..saving.cards import CardFacts
+from ..saving.card_facts import CardFacts
 from ..saving.provenance import git_state
 from ..saving.publisher import warn_of_failed_push
+from ..wrappers.publishing import Publishable
+from ..wrappers.value_head import PreTrainedModelWrapper
 from . import sequences, trackers
 from .assembly import check_parts, make_accelerator, make_trainable
 from .config import PPOConfig

@@ -11,11 +11,12 @@ import yaml
 from datasets import load_dataset
 from trl import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_quantization_config
 
-from ..config import PPOConfig, setting
-from ..config_checks import refuse_old_keywords
+from ..config import PPOConfig
+from ..config.advice import refuse_old_keywords
+from ..config.bounds import setting
+from ..data.datasets import count_rows, is_stream
 from ..modeling.loading import as_critic, find_tokenizer, hub_keywords, load_policy, shared_keywords
-from ..rollout.datasets import count_rows, is_stream
-from ..trainer.precision import mixed_dtype
+from ..run.precision import mixed_dtype
 from ..utils.text import quote
 from .columns import ChatRows, as_chat, parse_renames, renamed
 from .imports import find_function, find_reward
@@ -155,7 +156,9 @@ def find_functions(job: JobArguments) -> dict[str, Any]:
     }
 
 
-def load_models(policy_name: str, job: JobArguments, model: ModelConfig, args: PPOConfig) -> dict[str, Any]:
+def load_models(
+    policy_name: str, job: JobArguments, model: ModelConfig, args: PPOConfig, *, trains: bool
+) -> dict[str, Any]:
     """Load the policy, its tokenizer and any critic, as arguments of `PPOTrainer`."""
     source = {
         "revision": model.model_revision,
@@ -173,7 +176,7 @@ def load_models(policy_name: str, job: JobArguments, model: ModelConfig, args: P
     if job.value_use_peft:
         value_adapter = get_peft_config(ModelConfig(**{**vars(model), "use_peft": True, "lora_task_type": "SEQ_CLS"}))
     adapter, keywords = get_peft_config(model), {"trust_remote_code": False, **source, **loading_policy, **extra}
-    is_frozen = adapter is not None or not args._trains_policy
+    is_frozen = adapter is not None or not trains
     return {
         "model": load_policy(policy_name, adapted=is_frozen, base_dtype=mixed_dtype(args), **keywords),
         "processing_class": find_tokenizer(

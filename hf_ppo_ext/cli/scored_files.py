@@ -4,8 +4,8 @@ import math
 import re
 from typing import Any
 
-from ..fitting.examples import RESPONSE_COLUMNS, SCORE_COLUMNS, find_column
-from ..rollout.datasets import each_row
+from ..critic.fitting.examples import RESPONSE_COLUMNS, SCORE_COLUMNS, find_column
+from ..data.datasets import each_row
 from ..utils.rows import changed_row, place_of
 from ..utils.text import quote
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from trl import ModelConfig
 
-from ..config import PPOConfig, setting
+from ..config import PPOConfig
+from ..config.bounds import setting
 from ..modeling.precision import trains_in_half_precision
 from ..saving.records import is_of_run, numbered
 from ..trainer.ppo import PPOTrainer
@@ -53,18 +54,18 @@ def run(arguments: list[str]) -> None:
     with args.main_process_first():
         train_dataset = load_prompts(job.dataset_name, job.dataset_train_split, job, args.dataset_num_proc)
         eval_dataset = load_held_out(job, args)
-    models = load_models(policy_name, job, model, args)
+    models = load_models(policy_name, job, model, args, trains=True)
     if models["peft_config"] is None and trains_in_half_precision(models["model"]):  # only after an explicit dtype
         args.keep_model_dtype = True
     datasets = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
     trainer = PPOTrainer(args, reward_model=args.reward_model_path, **models, **functions, **datasets)
     trainer.create_model_card(dataset_name=job.dataset_name)
-    if trainer.storage.publisher is not None:
-        trainer.storage.publisher.inputs = job.input_files
+    if trainer.parts.storage.publisher is not None:
+        trainer.parts.storage.publisher.inputs = job.input_files
     try:
         trainer.train()
     except KeyboardInterrupt:
-        raise KeyboardInterrupt(_how_to_resume(Path(args.output_dir), trainer.storage.run_id)) from None
+        raise KeyboardInterrupt(_how_to_resume(Path(args.output_dir), trainer.parts.storage.run_id)) from None
     if args.do_eval and args.eval_strategy == "no":
         trainer.save_pretrained(args.output_dir)  # first, since evaluation may fail
         trainer.log_metrics("eval", trainer.evaluate())  # the progress bar, which would print them, has closed

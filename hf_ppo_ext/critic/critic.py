@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from ..data.chats import ChatFormat
+from ..data.prompts import token_ids
 from ..forward.passes import forward_scores
 from ..forward.runner import Runner
 from ..modeling.adapter import adapter_for
@@ -17,10 +19,9 @@ from ..modeling.parts import Model, Name, has_score_head
 from ..modeling.precision import compute_in_fp32
 from ..modeling.vocabulary import vocabulary_mismatch
 from ..reports import CriticReport
-from ..rollout.prompts import encode_text, token_ids
-from ..rollout.randomness import global_random_state_kept
-from ..rollout.stopping import ResponseEnd, StopStrings, end_of_turn_ids
-from ..types import Stem, TokenSequence
+from ..sampling.stopping import ResponseEnd, StopStrings, end_of_turn_ids
+from ..types import TokenSequence
+from ..utils.seeds import global_random_state_kept
 from .guidance import Guidance
 from .standalone import PARTS, CriticJob
 
@@ -125,7 +126,7 @@ class Critic:
         Returns:
             One number for each.
         """
-        return self._last_values(self._pairs(texts, responses))
+        return self._last_values(self._inputs(texts, responses))
 
     def token_values(
         self, texts: Text | Sequence[Text], responses: str | Sequence[str] | None = None
@@ -141,9 +142,9 @@ class Critic:
             whole prompt.
         """
         sequences, results = [], []
-        for prompt, response in self._pairs(texts, responses):
-            first = len(prompt) - 1 if adapter_for(self.model).has_encoder else 0
-            sequences.append(TokenSequence(prompt + response, (), range(first, len(prompt + response)), len(prompt)))
+        for each in self._inputs(texts, responses):
+            first = len(each.prompt) - 1 if adapter_for(self.model).has_encoder else 0
+            sequences.append(each._replace(values_at=range(first, each.length)))
         for sequence, values in zip(sequences, self._values(sequences), strict=True):
             pieces, joined = self._pieces(sequence.tokens), sequence.values_at[0] + 1
             results.append(TokenValues(["".join(pieces[:joined]), *pieces[joined:]], values.tolist()))
@@ -171,7 +172,7 @@ class Critic:
             ends.append(token_ids(ids, size, f"Response {position}") if len(ids) else [])
             given.append(response if isinstance(response, str) else ends[-1])
         [start] = self._encode([prompt], [max(map(len, ends), default=0)])
-        values = self._last_values([(start, ids) for ids in ends])
+        values = self._last_values([TokenSequence.after(start, ids) for ids in ends])
         return sorted(map(Ranked, given, values, range(len(ends))), key=lambda ranked: -ranked.value)
 
     def generate(
@@ -232,7 +233,7 @@ class Critic:
         adapter, sequences = adapter_for(self.model), []
         for index, (text, length) in enumerate(zip(texts, response_lengths, strict=True)):
             what = f"Text {index}"
-            ids = token_ids(encode_text(self.tokenizer, text, what), adapter.vocabulary_size, what)
+            ids = token_ids(ChatFormat(self.tokenizer).encode_prompt(text, {}, what), adapter.vocabulary_size, what)
             needed = max(len(ids), length + 1) if adapter.has_encoder else len(ids) + length
             if needed > (adapter.context_window or needed):
                 raise ValueError(
@@ -244,13 +245,13 @@ class Critic:
     def _tokenize(self, response: str) -> list[int]:
         return self.tokenizer.encode(response, add_special_tokens=False)
 
-    def _pairs(self, texts: Any, responses: str | Sequence[str] | None) -> list[Stem]:
+    def _inputs(self, texts: Any, responses: str | Sequence[str] | None) -> list[TokenSequence]:
         texts = _each(texts)
         responses = [responses] if isinstance(responses, str) else responses
         ends = [[] for _ in texts] if responses is None else [self._tokenize(response) for response in responses]
         if len(texts) != len(ends):
             raise ValueError(f"Got {len(ends)} responses for {len(texts)} texts. Give one each.")
-        return list(zip(self._encode(texts, [len(ids) for ids in ends]), ends, strict=True))
+        return list(map(TokenSequence.after, self._encode(texts, [len(ids) for ids in ends]), ends))
 
     def _values(self, sequences: list[TokenSequence]) -> list[Tensor]:
         offset = getattr(self.model.config, "value_offset", 0.0)
@@ -258,8 +259,8 @@ class Critic:
             self.model, lambda batch: forward_scores(self.model, batch)[:, 0] + offset, sequences
         )
 
-    def _last_values(self, pairs: list[Stem]) -> list[float]:
-        return [value.item() for value in self._values([TokenSequence.after(pair) for pair in pairs])]
+    def _last_values(self, inputs: list[TokenSequence]) -> list[float]:
+        return [value.item() for value in self._values(inputs)]
 
     def _pieces(self, ids: list[int]) -> list[str]:
         """Return what each token adds to the text. Decoding one by one would lose spaces and split characters."""

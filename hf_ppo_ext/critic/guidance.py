@@ -11,10 +11,12 @@ from ..forward.cpu import blocked_products
 from ..forward.logits import fp32_logits
 from ..forward.modes import ppo_mode
 from ..modeling.parts import Model, base_of
-from ..rollout.decoding import draw
-from ..rollout.randomness import uniform_noise
-from ..rollout.stopping import StopStrings
-from .readers import Reader, choose_reader
+from ..sampling.decoding import draw
+from ..sampling.states import DecodingState
+from ..sampling.stopping import StopStrings
+from ..sampling.trial import choose_state
+from ..types import TokenSequence
+from ..utils.seeds import uniform_noise
 
 logger = logging.getLogger(__name__)
 
@@ -36,20 +38,21 @@ class Guidance:
         size, longest = max(1, batch_size // self.num_candidates), max(map(len, prompts), default=0)
         responses: list[list[int]] = []
         with torch.no_grad(), ppo_mode(policy), ppo_mode(critic), fp32_logits(policy), blocked_products(policy):
-            kinds = [choose_reader(model, longest + self.max_new_tokens) for model in (policy, critic)]
-            for model in (model for model, kind in zip((policy, critic), kinds, strict=True) if kind is Reader):
+            kinds = [choose_state(model, longest + self.max_new_tokens) for model in (policy, critic)]
+            for model in (model for model, kind in zip((policy, critic), kinds, strict=True) if kind is DecodingState):
                 logger.warning("%s runs without a cache here, which is slow.", type(base_of(model)).__name__)
             for first in range(0, len(prompts), size):
-                batch = prompts[first : first + size]
+                batch = [TokenSequence.after(ids) for ids in prompts[first : first + size]]
                 responses += self._search(kinds[0](policy, batch), kinds[1](critic, batch), first, len(batch))
         return responses
 
-    def _search(self, policy: Reader, critic: Reader, first: int, prompts: int) -> list[list[int]]:
+    def _search(self, policy: DecodingState, critic: DecodingState, first: int, prompts: int) -> list[list[int]]:
         responses: list[list[int]] = [[] for _ in range(prompts)]
         rows, count = {prompt: prompt for prompt in range(prompts)}, self.num_candidates  # of unfinished responses
         for number, written in enumerate(range(0, self.max_new_tokens, self.chunk_tokens), start=1):
-            for reader in (policy, critic):
-                reader.select([row for row in rows.values() for _ in range(count)])
+            copies = [row for row in rows.values() for _ in range(count)]
+            for state in (policy, critic):
+                state.select(copies, torch.tensor(copies))
             length = min(self.chunk_tokens, self.max_new_tokens - written)
             seeds = [(self.seed, number, (first + prompt) * count + each) for prompt in rows for each in range(count)]
             stops = [partial(self._stops, first + prompt, responses[prompt]) for prompt in rows for _ in range(count)]
@@ -68,7 +71,11 @@ class Guidance:
         return chunk[-1] in self.stop_ids[prompt] or bool(self.stop_strings and self.stop_strings.end(response + chunk))
 
     def _sample(
-        self, policy: Reader, critic: Reader, noise: torch.Tensor, stops: Sequence[Callable[[list[int]], bool]]
+        self,
+        policy: DecodingState,
+        critic: DecodingState,
+        noise: torch.Tensor,
+        stops: Sequence[Callable[[list[int]], bool]],
     ) -> tuple[list[list[int]], list[float]]:
         """Add a chunk to each row. Returns the chunks up to any stop token, and the value at the end of each."""
         chunks: list[list[int]] = [[] for _ in noise]
@@ -79,8 +86,8 @@ class Guidance:
             if not logprobs.isfinite().all():
                 raise FloatingPointError("The policy's logits are not finite. Load it in bf16 or fp32.")
             tokens = drawn.tolist()
-            policy.append(tokens)
-            critic.append(tokens)
+            policy.append(drawn)
+            critic.append(drawn)
             for row in running:
                 chunks[row].append(tokens[row])
             if ending := {row for row in running if stops[row](chunks[row]) or step == noise.shape[1]}:

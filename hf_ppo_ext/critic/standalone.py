@@ -4,24 +4,29 @@ import os
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from torch import nn
+from transformers import TrainerState
 
 from ..config import PPOConfig
-from ..fitting.settings import FitSettings
+from ..data.datasets import each_row, is_stream
+from ..forward.cpu import freed_memory_kept
+from ..modeling.critics import CRITIC_FOLDER
 from ..modeling.loading import is_hub_id
 from ..modeling.sources import own_name, source_repos
-from ..rollout.datasets import each_row, is_stream
-from ..saving.cards import CardFacts
-from ..saving.folders import CRITIC_FOLDER, holds_other_than_critic
+from ..run.build import build_run
+from ..saving.card_facts import CardFacts
+from ..saving.folders import holds_other_than_critic
 from ..saving.hub import CRITIC_SUFFIX, HubAccess, open_critic_repo
+from ..saving.provenance import git_state
 from ..saving.repos import Repo
-from ..trainer.ppo import PPOTrainer
 from ..utils.rows import PlacedRow, place_of
+from .fitting.fitter import CriticFitter
+from .fitting.settings import FitSettings
 
 # The fields of PPOConfig that act on a fit
 SETTINGS = (
@@ -33,20 +38,13 @@ SETTINGS = (
     *("push_to_hub", "hub_model_id", "hub_private_repo", "hub_token", "hub_revision"),
     *(field.name for field in fields(PPOConfig) if "vllm" in field.name and "importance" not in field.name),
 )
-# The arguments of PPOTrainer that do
+# The arguments of PPOTrainer that act on it
 PARTS = (
     *("processing_class", "reward_model", "reward_funcs", "reward_processing_classes", "value_model"),
     *("value_peft_config", "tools", "environment_factory"),
 )
 SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "missing_eos_penalty", "use_vllm")
 HELD_OUT_SHARE, MAX_HELD_OUT_PROMPTS, MIN_PROMPTS = 0.1, 200, 20
-
-
-@dataclass
-class FitConfig(PPOConfig):
-    """The settings of a trainer that only fits a critic, so its policy may be frozen or quantized."""
-
-    _trains_policy: ClassVar[bool] = False
 
 
 class CriticJob:
@@ -64,13 +62,13 @@ class CriticJob:
         self.pushes = config.pop("push_to_hub", False)  # the trainer would push the policy
         if not self.pushes and (idle := [name for name in config if name.startswith("hub_")]):
             raise ValueError(f"{idle[0]} acts only with push_to_hub=True. Set that, or remove it.")
-        self.args = FitConfig(str(output_dir), kl_coef=0.0, save_value_model=True, report_to="none", **config)
+        self.args = PPOConfig(str(output_dir), kl_coef=0.0, save_value_model=True, report_to="none", **config)
 
     def run(
         self, model: Any, dataset: Any, eval_dataset: Any, parts: Mapping[str, Any], name: str | None = None
     ) -> CardFacts:
         """Do the job, and return what the card says. `name` is the dataset's, for the card."""
-        args, parts = self.args, dict(parts)
+        args = self.args
         has_reward = any(
             parts.get(part) is not None for part in ("reward_model", "reward_funcs", "environment_factory")
         )
@@ -80,37 +78,42 @@ class CriticJob:
             raise TypeError("dataset must be one dataset of rows, such as load_dataset(name, split='train').")
         if eval_dataset is None:
             dataset, eval_dataset = _hold_out_prompts(dataset, args.seed)
-        with ExitStack() as undo:
-            for weight in (
-                getattr(model, "pretrained_model", model).parameters() if isinstance(model, nn.Module) else ()
-            ):
+        with ExitStack() as undo:  # the user's policy is frozen only while the run is built
+            for weight in model.parameters() if isinstance(model, nn.Module) else ():
                 undo.callback(weight.requires_grad_, weight.requires_grad)
-            trainer = PPOTrainer(args, model=model, train_dataset=dataset, eval_dataset=eval_dataset, **parts)
-        policy, ranks, exporter = trainer.policy_model, trainer.backend.ranks, trainer.storage.exporter
+            run = build_run(args, model=model, train_dataset=dataset, eval_dataset=eval_dataset, **parts)
+        if run.train_dataset is None:
+            raise ValueError("A fit needs prompts. Pass a dataset.")
+        policy, ranks, exporter, repo = run.networks.policy, run.backend.ranks, run.exporter, None
+        fitter = CriticFitter(run.networks, run.rollouts, run.update, TrainerState())
+        fitter.state.episode = 0
         exporter.critic_sources = list(dict.fromkeys(exporter.critic_sources + source_repos(policy)))
         if eval_dataset is not None:
-            trainer.critic_work().check_held_out(eval_dataset)
-        repo = None
+            fitter.check_held_out(eval_dataset)
         with ranks.together():
             if self.pushes and ranks.index == 0:
                 repo = self._open_repo(exporter.critic_sources)
-        trainer.fit_critic(**asdict(self.fitting))
 
-        facts = trainer.storage.card_facts(trainer.state)
-        shown = {*SETTINGS} - (set() if has_reward else {*SAMPLING_SETTINGS, "response_length"})
-        facts.hyperparameters = {name: value for name, value in facts.hyperparameters.items() if name in shown}
-        facts.hyperparameters |= {name: value for name, value in asdict(self.fitting).items() if name in self.given}
-        facts.defaults -= self.given
-        facts.policy_repo = own_name(policy) if is_hub_id(own_name(policy)) else None
-        facts.update({"dataset_name": name, "model_name": None if facts.policy_repo else "A language model's"})
+        facts = self._card_facts(own_name(policy), name, has_reward)
         facts.critic_repo, facts.critic_revision = repo.id if repo else None, args.hub_revision
-        files = exporter.export_critic(self.folder, facts)  # before the report, which may fail
-        if eval_dataset is not None:
-            trainer.evaluate_critic()
+        with freed_memory_kept(args.device):
+            facts.critic_fit = fitter.fit(run.train_dataset, self.fitting)
+            files = exporter.export_critic(self.folder, facts)  # before the report, which may fail
+            facts.critic_report = None if eval_dataset is None else fitter.evaluate(eval_dataset)
         files += exporter.write_critic_card(self.folder, facts)
         with ranks.together():
             if repo is not None:
                 repo.upload_model(self.folder, files, "Fit the critic")
+        return facts
+
+    def _card_facts(self, policy: str, dataset: str | None, has_reward: bool) -> CardFacts:
+        facts = CardFacts(policy if is_hub_id(policy) else None, git=git_state())
+        facts.take_settings(self.args)
+        shown = {*SETTINGS} - (set() if has_reward else {*SAMPLING_SETTINGS, "response_length"})
+        facts.hyperparameters = {name: value for name, value in facts.hyperparameters.items() if name in shown}
+        facts.hyperparameters |= {name: value for name, value in asdict(self.fitting).items() if name in self.given}
+        facts.defaults -= self.given
+        facts.update({"dataset_name": dataset, "model_name": None if facts.policy_repo else "A language model's"})
         return facts
 
     def _open_repo(self, sources: list[str]) -> Repo:

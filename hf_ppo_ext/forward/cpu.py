@@ -26,6 +26,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 KEEPING = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 2**31 - 1}
 # What glibc's own sliding thresholds reach in a program that uses large blocks
 USUAL = {M_MMAP_MAX: 65_536, M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD: 2**26}
+_keepers: list[torch.device] = []
 
 
 def keep_freed_memory(device: torch.device, keep: bool) -> None:
@@ -41,6 +42,17 @@ def keep_freed_memory(device: torch.device, keep: bool) -> None:
         libc.mallopt(parameter, value)
     if not keep:
         libc.malloc_trim(0)
+
+
+@contextmanager
+def freed_memory_kept(device: torch.device) -> Iterator[None]:
+    """Apply `keep_freed_memory` until the outermost such block ends."""
+    _keepers.append(device)
+    try:
+        keep_freed_memory(device, True)
+        yield
+    finally:
+        keep_freed_memory(_keepers.pop(), bool(_keepers))
 
 
 def fused_gelu(hidden: Tensor) -> Tensor:

@@ -58,8 +58,12 @@ class Runner:
 
     sharded = False
 
-    def __init__(self, batch_size: int, max_tokens: int | None = None) -> None:
-        self.limits = BatchLimits(batch_size, max_tokens)
+    def __init__(self, batch_size: int) -> None:
+        self._limits = BatchLimits(batch_size)
+
+    @property
+    def limits(self) -> BatchLimits:
+        return self._limits
 
     def autocast(self) -> AbstractContextManager:
         return nullcontext()
@@ -72,7 +76,7 @@ class Runner:
         """Do `work`, which uses `model`."""
         return work()
 
-    def most(self, count: int) -> int:
+    def max_across_ranks(self, count: int) -> int:
         """Return how often to run a model that this process needs `count` times. Shards need all to take part."""
         return count
 
@@ -87,7 +91,7 @@ class Runner:
     ) -> list[Result]:
         """Do `work` on batches of `items`, and return one result for each. `filler` is an item for idle processes."""
         batches = (limits or self.limits).split(lengths, padded=not is_packed(model))
-        fillers = self.most(len(batches)) - len(batches)
+        fillers = self.max_across_ranks(len(batches)) - len(batches)
         results: dict[int, Result] = {}
         with torch.no_grad(), ppo_mode(model):
             for batch in batches:
@@ -97,7 +101,11 @@ class Runner:
         return [results[index] for index in range(len(items))]
 
     def values(
-        self, model: Model, forward: Callable[[list[TokenSequence]], Any], sequences: Sequence[TokenSequence]
+        self,
+        model: Model,
+        forward: Callable[[list[TokenSequence]], Any],
+        sequences: Sequence[TokenSequence],
+        limits: BatchLimits | None = None,
     ) -> list[Tensor]:
         """Return what `forward` gives at each sequence's `values_at`, on the CPU."""
 
@@ -105,7 +113,7 @@ class Runner:
             return forward(batch).cpu().split([len(sequence.values_at) for sequence in batch])
 
         with self.autocast():
-            return self.map(model, work, sequences, [sequence.length for sequence in sequences], FILLER)
+            return self.map(model, work, sequences, [sequence.length for sequence in sequences], FILLER, limits)
 
     def logprobs(self, policy: Model, sequences: Sequence[TokenSequence], temperature: float) -> list[Tensor]:
         """Return the log-probabilities at each sequence's `logprobs_at`, on the CPU."""

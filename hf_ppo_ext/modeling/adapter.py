@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel, PreTrainedModel
 
 from ..distributed.tensors import without_zero3
-from ..types import Stem, TokenSequence
+from ..types import TokenSequence
 from .longrope import longrope_switch
 from .parts import Model, base_of, has_score_head
 
@@ -156,9 +156,9 @@ class ModelAdapter:
             inputs["position_ids"] = (mask.cumsum(dim=1) - 1) * mask
         return inputs, list(range(0, ids.numel(), ids.shape[1]))
 
-    def generation_inputs(self, stems: Sequence[Stem]) -> dict[str, Tensor]:
+    def generation_inputs(self, sequences: Sequence[TokenSequence]) -> dict[str, Tensor]:
         """Return the inputs under which the model's `generate` goes on with each response."""
-        ids, mask = _padded([prompt + response for prompt, response in stems], side="left")
+        ids, mask = _padded([each.tokens for each in sequences], side="left")
         return {"input_ids": ids, "attention_mask": mask}
 
     def run_backbone(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
@@ -233,9 +233,9 @@ class EncoderDecoderAdapter(ModelAdapter):
         inputs |= {"decoder_input_ids": ids, "decoder_attention_mask": mask}
         return inputs, [row * ids.shape[1] - (len(prompt) - 1) for row, prompt in enumerate(prompts)]
 
-    def generation_inputs(self, stems: Sequence[Stem]) -> dict[str, Tensor]:
-        ids, mask = _padded([prompt for prompt, _ in stems])
-        written = torch.tensor([[self.start_token, *response] for _, response in stems])  # of one length
+    def generation_inputs(self, sequences: Sequence[TokenSequence]) -> dict[str, Tensor]:
+        ids, mask = _padded([each.prompt for each in sequences])
+        written = torch.tensor([[self.start_token, *each.response] for each in sequences])  # of one length
         inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": written}
         return inputs | {"decoder_start_token_id": written[0, 0]}
 
@@ -262,7 +262,7 @@ def _has_text_config(config: Any) -> bool:
 
 def _is_stock(module: nn.Module) -> bool:
     """Tell whether the class is transformers' or ours. A subclass or remote code may do anything."""
-    return type(module).__module__.startswith(("transformers.models.", "hf_ppo_ext.modeling."))
+    return type(module).__module__.startswith("transformers.models.") or vars(type(module)).get("is_stock", False)
 
 
 def _padded(rows: Sequence[list[int]], side: str = "right") -> tuple[Tensor, Tensor]:

@@ -32,6 +32,7 @@ class BackboneCritic(nn.Module):
     """A stock backbone under a `score` head. On disk it is the backbone's own files, and the head in `HEAD_FILE`."""
 
     base_model_prefix = "model"
+    is_stock = True  # it runs its backbone as transformers' own classes do
 
     def __init__(self, backbone: Model, weight: Tensor) -> None:
         super().__init__()

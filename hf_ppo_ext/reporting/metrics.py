@@ -1,7 +1,6 @@
 """What a rollout, an update and an evaluation report. Every figure is over all processes."""
 
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,8 +17,6 @@ from ..types import Experience, Rollout, RolloutEvaluation, Scores
 
 DEVIATION = "val/ratio_deviation"
 OUTSIDE = "val/ratio_outside_clip"
-MAX_SHARE_OUTSIDE = 0.01
-MAX_SHARE_CUT_OFF = 0.9
 PASS_TOLERANCE = 1e-6  # weighted rewards that should sum to the threshold can round to just below it
 SCORING_LIMITS = "Lower max_tokens_per_micro_batch or local_rollout_forward_batch_size"
 OUT_OF_MEMORY = {
@@ -126,9 +123,9 @@ class EvalMetrics:
 
     def _pass_rates(self) -> dict[str, float]:
         """Estimate pass@k for the size of a group, and for each power of two below it."""
-        if not self.args._reports_pass_rates:
+        if not self.args.reports_pass_rates:
             return {}
-        size, least = self.args._eval_group_size, self.args.pass_threshold - PASS_TOLERANCE
+        size, least = self.args.eval_group_size, self.args.pass_threshold - PASS_TOLERANCE
         passed = [sum(score >= least for score in group) for group in _whole_groups(self.scored, self.ranks)]
         ks = sorted({size, *(2**power for power in range(size.bit_length()))})
         return {f"pass@{k}": fmean(pass_at_k(size, count, k) for count in passed) for k in ks}
@@ -188,44 +185,3 @@ class PhaseTimer:
         total = sum(seconds.values())
         rates = {"time/tokens_per_second": response_tokens / total, "eps": episodes / total}
         return {f"time/{phase}": spent for phase, spent in seconds.items()} | rates
-
-
-class RatioCheck:
-    """Warns, once, when training disagrees with sampling before any optimizer step."""
-
-    def __init__(self) -> None:
-        self.warned = False
-
-    def check(self, share: float) -> None:
-        if share > MAX_SHARE_OUTSIDE and not self.warned:
-            self.warned = True
-            warnings.warn(
-                f"The probability ratio of {share:.1%} of the tokens is outside the clip range before the first "
-                "optimizer step. Likely causes: noise or dropout that stays on in eval mode; a model whose cache, "
-                "padding or positions change its output; routing that depends on the batch; weights that changed "
-                "after sampling; or a model that is too sensitive for its dtype.",
-                stacklevel=1,
-            )
-
-
-class LengthCheck:
-    """Warns, once, when nearly all responses of an update are cut off."""
-
-    def __init__(self, args: PPOConfig) -> None:
-        self.args, self.warned = args, False
-
-    def check(self, rollout: Rollout, ranks: Ranks) -> None:
-        if self.warned or self.args.stop_token == "none":
-            return
-        limit = self.args.response_length
-        cut_off = sum(
-            each.misses_eos and (len(each.response) >= limit or bool(each.transcript)) for each in rollout.episodes
-        )
-        cut_off, episodes = ranks.sum(torch.tensor([cut_off, len(rollout)])).tolist()
-        self.warned = cut_off >= MAX_SHARE_CUT_OFF * episodes
-        if self.warned and ranks.index == 0:
-            warnings.warn(
-                f"{cut_off} of {episodes} responses were cut off at response_length={limit}, so their rewards judge "
-                "unfinished text. Raise response_length, or set stop_token='none' if a fixed length is meant.",
-                stacklevel=1,
-            )

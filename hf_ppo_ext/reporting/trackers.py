@@ -48,7 +48,7 @@ class Trackers(TrainerCallback):
             return
         config = {"git_commit": self.git.commit, "git_dirty": self.git.dirty}
         if writer is not None:
-            writer.add_text("git", markdown_table(list(config), [[str(value) for value in config.values()]]))
+            writer.add_text("git", markdown_table([list(config), [*map(str, config.values())]]))
         if wandb := self._wandb():
             wandb.config.update(config, allow_val_change=True)
             wandb.run.tags = tuple(dict.fromkeys([*(wandb.run.tags or ()), self.git.tag]))
@@ -76,4 +76,4 @@ class Trackers(TrainerCallback):
             folder = os.path.join(self.tensorboard_folder, COMPLETIONS_FOLDER)
             rows = [[for_markdown(cell) for cell in row] for row in frame.itertuples(index=False)]
             with self._find(TensorBoardCallback)._SummaryWriter(log_dir=folder) as writer:
-                writer.add_text("completions", markdown_table([for_markdown(name) for name in frame], rows), step)
+                writer.add_text("completions", markdown_table([[*map(for_markdown, frame)], *rows]), step)

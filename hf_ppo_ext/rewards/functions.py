@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..rollout.user_code import FAILURES, EventLoop, private_copy
 from ..utils.text import quote
+from ..utils.user_code import FAILURES, EventLoop, private_copy
 
 
 class FunctionCaller:

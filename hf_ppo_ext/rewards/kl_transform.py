@@ -8,13 +8,13 @@ from torch import Tensor
 
 from ..algorithm.advantages import at_last_token, move_to_unmasked
 from ..algorithm.kl import KL_ESTIMATORS, MAX_CONTROL_ERROR, adapt_kl_coef, estimate_kl
+from ..data.prompts import one_mask_each, read_mask, token_ids
 from ..forward.runner import Runner
 from ..modeling.adapter import adapter_for, refuse_unsupported_policy
 from ..modeling.copies import frozen_snapshot
 from ..modeling.loading import as_policy
 from ..modeling.parts import Model, Name, base_of, is_quantized
 from ..modeling.precision import should_widen, widened
-from ..rollout.prompts import one_mask_each, read_mask, token_ids
 from ..types import Episode, Prompt, Rollout
 from .scores import check_scores
 
@@ -102,17 +102,9 @@ class KLRewardTransform:
         rollout = Rollout.of(episodes, response_length=0)
         scores, mask = check_scores(rewards, rollout, "`rewards`"), rollout.policy_mask
         logprobs = rollout.scatter(self._runner.logprobs(self.actor, rollout.sequences, self.temperature), mask)
-        ref_logprobs, kl = self._measure(logprobs, rollout, self._runner)
+        ref_logprobs, kl = measure_kl(self, logprobs, rollout, self._runner)
         earned = move_to_unmasked(scores.per_token, mask) + at_last_token(scores.final, mask)
         return KLRewards(*(tensor[:, :-1] for tensor in (earned - self.coef * kl, kl, ref_logprobs, mask)))
-
-    def _measure(self, logprobs: Tensor, rollout: Rollout, runner: Runner) -> tuple[Tensor, Tensor]:
-        """Return the reference's log-probabilities and the KL. The trainer calls this with its own back end."""
-        widens = not runner.sharded and should_widen(self.reference, self.actor)
-        with widened(self.reference) if widens else nullcontext():
-            rows = runner.logprobs(self.reference, rollout.sequences, self.temperature)
-        ref_logprobs = rollout.scatter(rows, rollout.policy_mask)
-        return ref_logprobs, estimate_kl(logprobs, ref_logprobs, self.estimator)
 
     def update(self, kl: float, episodes: int) -> None:
         """Adapt the coefficient, if there is a `target`.
@@ -133,3 +125,14 @@ class KLRewardTransform:
     def load_state_dict(self, state: dict[str, float]) -> None:
         """Take up `state`, which `state_dict` returned."""
         self.coef = state["coef"]
+
+
+def measure_kl(
+    transform: KLRewardTransform, logprobs: Tensor, rollout: Rollout, runner: Runner
+) -> tuple[Tensor, Tensor]:
+    """Run the transform's reference with `runner`, and return its log-probabilities and the KL from it."""
+    widens = not runner.sharded and should_widen(transform.reference, transform.actor)
+    with widened(transform.reference) if widens else nullcontext():
+        rows = runner.logprobs(transform.reference, rollout.sequences, transform.temperature)
+    ref_logprobs = rollout.scatter(rows, rollout.policy_mask)
+    return ref_logprobs, estimate_kl(logprobs, ref_logprobs, transform.estimator)

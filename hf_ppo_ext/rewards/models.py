@@ -1,6 +1,5 @@
 """Reward models: fed the policy's token ids, or the decoded text through a tokenizer of their own."""
 
-import copy
 import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -9,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..data.chats import ChatFormat, has_prefill, message_text
+from ..data.tokenization import added_tokens, extend_text, tokenize, truncate
 from ..forward.packing import embeddable
 from ..forward.passes import forward_scores
 from ..forward.runner import FILLER, BatchLimits, Runner
@@ -17,8 +18,6 @@ from ..modeling.copies import duplicate, shares_weights
 from ..modeling.critics import BackboneCritic
 from ..modeling.parts import Model, base_of, has_score_head
 from ..modeling.vocabulary import vocabulary_mismatch
-from ..rollout.chats import encode_chat, has_prefill, message_text, template_keywords
-from ..rollout.tokenization import added_tokens, extend_text, tokenize, truncate
 from ..types import Episode, TokenSequence
 from .layout import AlignedLayout
 
@@ -124,11 +123,9 @@ class RewardModel:
         if self.is_aligned:
             layout = AlignedLayout.of(episodes, response_length)
             return self._score_aligned(runner, layout, sequences, [len(each.prompt.ids) for each in episodes])
-        if self.is_custom:  # there is no telling what an unknown `forward` makes of padding
-            runner = copy.copy(runner)
-            runner.limits = BatchLimits(1)
+        limits = BatchLimits(1) if self.is_custom else None  # an unknown `forward` may not cope with padding
         inputs = [TokenSequence(ids, values_at=[len(ids) - 1]) for ids in sequences]
-        return [reward.item() for reward in runner.values(self.model, self._forward, inputs)]
+        return [reward.item() for reward in runner.values(self.model, self._forward, inputs, limits)]
 
     def _score_aligned(
         self, runner: Runner, layout: AlignedLayout, sequences: Sequence[list[int]], prompt_lengths: list[int]
@@ -170,8 +167,7 @@ class RewardModel:
         tokenizer, content = self.tokenizer, self._finished_content(episode)
         if not isinstance(content, str):
             if tokenizer.chat_template is not None:
-                keywords = template_keywords(episode.prompt.columns, "A prompt")
-                return encode_chat(tokenizer, content, finished=True, **keywords)
+                return ChatFormat(tokenizer).encode(content, episode.prompt.columns, "A prompt", finished=True)
             content = "\n\n".join(map(message_text, content))
         ids, closing = tokenize(tokenizer, content), added_tokens(tokenizer)[1]
         if not closing and ended_in_eos and tokenizer.eos_token_id is not None:

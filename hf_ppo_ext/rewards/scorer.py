@@ -10,17 +10,19 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, TrainerState
+from trl.trainer import utils as trl_utils
 
 from ..backends.replicated import Backend
 from ..config import PPOConfig
+from ..config.stages import RewardSettings
 from ..modeling.loading import find_tokenizer, load_classifier, shared_keywords, source_name
 from ..modeling.parts import Model
-from ..rollout.stopping import end_of_turn_ids
-from ..rollout.toolbox import Toolbox
-from ..rollout.user_code import as_list
+from ..rollout.tools.toolbox import Toolbox
+from ..sampling.stopping import end_of_turn_ids
 from ..types import Episode, Rollout, Scores
 from ..utils.metric_names import users_name
 from ..utils.text import quote
+from ..utils.user_code import as_list
 from .functions import FunctionCaller
 from .models import RewardModel, has_custom_forward
 from .scores import check_scores
@@ -29,7 +31,7 @@ from .scores import check_scores
 def _name_of(source: Any) -> str:
     if isinstance(source, nn.Module):
         return os.path.basename(source_name(source).rstrip("/")) or type(source).__name__
-    return getattr(getattr(source, "func", source), "__name__", type(source).__name__)
+    return trl_utils.get_callable_name(source)
 
 
 def _check_one_each(setting: str, values: Sequence[Any], sources: int) -> None:
@@ -50,7 +52,7 @@ class Scorer:
         toolbox: Toolbox,
         args: PPOConfig,
     ) -> None:
-        self.tokenizer, self.args = tokenizer, args
+        self.tokenizer, self.toolbox = tokenizer, toolbox
         given = as_list(reward_model) + as_list(reward_funcs)
         own_tokenizers = as_list(tokenizers) or [None] * len(given)
         self._given, access = len(given), shared_keywords(args.model_init_kwargs)
@@ -80,7 +82,7 @@ class Scorer:
             self.sources[name] = source
         for name, source in toolbox.reward_sources:
             self.sources[f"{name}_{len(self.sources)}" if name in self.sources else name] = source
-        self._weights()
+        self._weights(args.reward_weights)
 
         used_labels = {model.choose_label(args.reward_label or []) for model in self.models}
         if unused := set(args.reward_label or []) - used_labels:
@@ -94,23 +96,26 @@ class Scorer:
     def models(self) -> list[RewardModel]:
         return [source for source in self.sources.values() if isinstance(source, RewardModel)]
 
-    def _weights(self) -> list[float]:
-        """Return the weight of each source as the config has it now. An environment's is 1."""
-        weights = [1.0] * self._given if self.args.reward_weights is None else self.args.reward_weights
+    def _weights(self, given: list[float] | None) -> list[float]:
+        """Return the weight of each source. An environment's is 1."""
+        weights = [1.0] * self._given if given is None else given
         _check_one_each("reward_weights", weights, self._given)
         return [*weights, *[1.0] * (len(self.sources) - self._given)]
 
-    def score(self, rollout: Rollout, trainer_state: TrainerState, backend: Backend) -> Scores:
+    def score(
+        self, rollout: Rollout, trainer_state: TrainerState, backend: Backend, settings: RewardSettings
+    ) -> Scores:
         """Run every source on the rollout, and return their weighted sum."""
         episodes = rollout.episodes
         logged: dict[str, list[float]] = defaultdict(list)
         extra_columns: dict[str, Sequence[Any]] = {}
         prompts = [episode.prompt.content for episode in episodes]
         completions = [self._completion(episode) for episode in episodes]
-        self._warn_of_text_beyond_eos(episodes)
+        if settings.stop_token != "none":
+            self._warn_of_text_beyond_eos(episodes)
         with backend.ranks.together():
             inputs = {model: [model.encode(episode, self._eos_ids) for episode in episodes] for model in self.models}
-        length = self.args.response_length
+        length = settings.response_length
         outputs = {model.name: model.score(backend, ids, episodes, length) for model, ids in inputs.items()}
         functions = {name: source for name, source in self.sources.items() if not isinstance(source, RewardModel)}
 
@@ -129,14 +134,18 @@ class Scorer:
             outputs |= self._caller.call(functions, keywords, extras)
             final, per_token, given = torch.zeros(len(rollout)), rollout.zeros(), torch.zeros(len(rollout)).bool()
             by_source = {}
-            for name, weight in zip(self.sources, self._weights(), strict=True):
+            for name, weight in zip(self.sources, self._weights(settings.reward_weights), strict=True):
                 part = check_scores(outputs[name], rollout, f"The reward source {name}")
                 final += weight * part.final
                 per_token += weight * part.per_token
                 given |= part.given
                 by_source[name] = weight * part.totals
                 logged[f"rewards/{name}/mean"] = part.totals[part.given].tolist()
-        return self.finish(Scores(final, per_token, given, dict(logged), extra_columns, by_source), rollout)
+        return self.finish(
+            Scores(final, per_token, given | (not self.sources), dict(logged), extra_columns, by_source),
+            rollout,
+            settings,
+        )
 
     def _completion(self, episode: Episode) -> str | list[dict[str, Any]]:
         if episode.transcript is not None:
@@ -144,18 +153,18 @@ class Scorer:
         text = self.tokenizer.decode(episode.response, skip_special_tokens=True)
         return text if isinstance(episode.prompt.content, str) else [{"role": "assistant", "content": text}]
 
-    def finish(self, scores: Scores, rollout: Rollout) -> Scores:
+    def finish(self, scores: Scores, rollout: Rollout, settings: RewardSettings) -> Scores:
         """Apply the penalty for not stopping."""
         if not scores.given.all() and not self._warned_of_abstention:
             self._warned_of_abstention = True
             prompt = quote(rollout.episodes[int(scores.given.int().argmin())].prompt.content)
             warnings.warn(f"Every reward source gave None for {prompt}. Such episodes score 0.", stacklevel=1)
         unstopped = torch.tensor([episode.misses_eos for episode in rollout.episodes])
-        return replace(scores, final=scores.final - (self.args.missing_eos_penalty or 0.0) * unstopped)
+        return replace(scores, final=scores.final - (settings.missing_eos_penalty or 0.0) * unstopped)
 
     def _warn_of_text_beyond_eos(self, episodes: Sequence[Episode]) -> None:
         reads_text = len(self.sources) > sum(model.reads_ids for model in self.models)
-        if self._warned_of_run_on or self.args.stop_token == "none" or not reads_text:
+        if self._warned_of_run_on or not reads_text:
             return
         sampled = (each.response for each in episodes if each.logprobs is not None and each.mask is None)  # one turn
         if any(self._eos_ids.intersection(response[:-1]) for response in sampled):

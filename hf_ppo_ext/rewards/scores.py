@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..algorithm.statistics import WHITENING_EPSILON, Moments, Total
+from ..algorithm.statistics import WHITENING_EPSILON, Moments
 from ..distributed.ranks import Ranks
 from ..types import Rollout, Scores
 from ..utils.text import quote
@@ -70,24 +70,12 @@ def refuse_huge_scores(scores: Scores, returns: Tensor, rollout: Rollout, ranks:
             )
 
 
-class ScoreScaler:
-    """Running normalisation, then clipping, of each episode's total score."""
-
-    def __init__(self, normalize: bool, clip: float | None) -> None:
-        self.normalize, self.clip = normalize, clip
-        self.moments = Moments()
-
-    def observe(self, scores: Scores, total: Total) -> None:
-        if self.normalize:
-            self.moments = self.moments.merge(Moments.of(scores.totals, total))
-
-    def scale(self, scores: Scores) -> Scores:
-        """Return the scaled scores. A shift or a clip of the total goes into the final one."""
-        if not self.normalize and self.clip is None:
-            return scores
-        variance = self.moments.variance
-        deviation = math.sqrt(variance + WHITENING_EPSILON) if variance > 0 else 1.0
-        totals, per_token = (scores.totals - self.moments.mean) / deviation, scores.per_token / deviation
-        if self.clip is not None:
-            totals = totals.clamp(-self.clip, self.clip)
-        return replace(scores, final=totals - per_token.sum(dim=1), per_token=per_token)
+def scale_scores(scores: Scores, moments: Moments | None, clip: float | None) -> Scores:
+    """Standardise each episode's total by `moments`, and then clip it. A shift or a clip goes into the final score."""
+    if moments is None and clip is None:
+        return scores
+    moments = moments or Moments()
+    deviation = math.sqrt(moments.variance + WHITENING_EPSILON) if moments.variance > 0 else 1.0
+    totals, per_token = (scores.totals - moments.mean) / deviation, scores.per_token / deviation
+    totals = totals if clip is None else totals.clamp(-clip, clip)
+    return replace(scores, final=totals - per_token.sum(dim=1), per_token=per_token)

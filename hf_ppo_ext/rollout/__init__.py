@@ -1,1 +1,1 @@
-"""From dataset rows to sampled episodes."""
+"""Requests for rollouts, and the sources of their episodes."""

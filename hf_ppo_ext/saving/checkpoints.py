@@ -16,7 +16,7 @@ from ..modeling.loading import source_name
 from ..modeling.parts import Model
 from ..modeling.sources import SETTINGS_FILE
 from .bases import adapter_settings, differing_weights, sample_base
-from .cards import CardFacts
+from .card_facts import CardFacts
 from .exports import Exporter, is_stock_classifier, round_trips, write_policy
 from .folders import list_files, move_aside, staged, write_errors_explained
 from .records import FRESH_START, is_of_run, numbered, seal

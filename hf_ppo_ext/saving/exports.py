@@ -34,7 +34,8 @@ from ..modeling.loading import source_name, source_revision
 from ..modeling.parts import Model, base_of, has_score_head, is_quantized
 from ..modeling.sources import policy_source_repos, source_repos
 from .bases import find_revision, needs_merging, sample_base
-from .cards import Card, CardFacts, critic_card, policy_card
+from .card_facts import CardFacts
+from .cards import Card, critic_card, policy_card
 from .folders import CARD, is_users_card, move_in, replace_model
 from .snippets import AdapterBase
 from .weights import is_finite, write_tensors

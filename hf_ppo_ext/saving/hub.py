@@ -12,10 +12,11 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
+from ..modeling.critics import CRITIC_FOLDER, PAIR_FILE
 from ..modeling.sources import UNKNOWN_ADAPTER
-from .cards import CardFacts
+from .card_facts import CardFacts
 from .exports import Exporter
-from .folders import CRITIC_FOLDER, PAIR_FILE, list_files
+from .folders import list_files
 from .repos import Repo, is_closed_source
 
 logger = logging.getLogger(__name__)

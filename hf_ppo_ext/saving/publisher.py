@@ -9,8 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from ..modeling.critics import CRITIC_FOLDER
 from ..utils.secrets import redact
-from .folders import CRITIC_FOLDER
 from .hub import HubRepos
 from .records import STATE_FILE, read_state
 from .repos import PassingFault

@@ -12,7 +12,8 @@ from typing import Any
 
 import xxhash
 
-from .folders import CARD, CRITIC_FOLDER, list_files
+from ..modeling.critics import CRITIC_FOLDER
+from .folders import CARD, list_files
 
 FORMAT_VERSION = 2
 STATE_FILE = "ppo_state.json"

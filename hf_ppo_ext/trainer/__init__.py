@@ -1,4 +1,4 @@
-"""The trainer. Only this folder touches private members of `transformers.Trainer`."""
+"""The trainer. Only its bridge touches private members of `transformers.Trainer`."""
 
 from .ppo import PPOTrainer
 

@@ -6,151 +6,192 @@ with the last of them, and leaves its final gradient in place. Trainer then step
 
 import math
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from accelerate import Accelerator
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader
-from transformers import EarlyStoppingCallback, Trainer, TrainerControl, TrainerState, get_scheduler
-from transformers.integrations.deepspeed import deepspeed_load_checkpoint
+from transformers import Trainer, TrainerControl, TrainerState
+from transformers.optimization import GreedyLR
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import TrainOutput
 
-from ..backends.deepspeed import DeepSpeed
-from ..backends.replicated import Backend
 from ..config import PPOConfig
-from ..distributed.accelerators import isolated_accelerator
-from ..forward.cpu import keep_freed_memory
-from ..rollout.datasets import Row, count_rows, evaluation_loader, is_stream, rollouts_per_epoch, training_loader
-from ..saving.publisher import warn_of_failed_push
+from ..data.datasets import count_rows, evaluation_loader, is_stream, rollouts_per_epoch, training_loader
+from ..distributed.accelerators import accumulate_over, isolated_accelerator
+from ..forward.cpu import freed_memory_kept
+from ..reporting.trackers import Trackers
+from ..run.build import Run
 from ..saving.records import read_state, verified_state
+from ..saving.resuming import SettingChanges
+from ..saving.storage import Storage
 from ..utils.overrides import overriding
+from ..wrappers.wrapper import PolicyAndValueWrapper
 from .averaging import WeightAveraging
-from .callbacks import CheckpointOnSignal, GuardedCallbacks, protect_secrets
-from .checks import FixedSettings, refuse_spent_schedule
-from .resuming import SettingChanges
-from .step_loop import OPEN_ENDED, UNKNOWN_LENGTH, StepLoop
-from .storage import Storage
+from .callbacks import CheckpointOnSignal, GuardedCallbacks, choose_best_metric, protect_secrets
+from .checks import check_optimizer, check_step_loop
+from .schedules import (
+    UNKNOWN_LENGTH,
+    give_critic_its_rate,
+    needs_length,
+    refuse_spent_schedule,
+    schedule_without_length,
+)
+from .trl.attributes import TRLAttributes
+from .trl.own_train import patch_for_trls_train
+
+Metrics = Mapping[str, float]  # of an update, with its `loss`
+
+
+class TrainerParts(NamedTuple):
+    """What the bridge shares with its subclass.
+
+    Attributes:
+        prepare_models: Makes the models ready to run outside `train()`.
+        take_step: Runs an update for a user's loop, with all that Trainer's loop does around one.
+        optimizer_step: Takes one of the optimizer steps inside an update.
+        announce_push: Tells the callbacks that a push begins.
+    """
+
+    run: Run
+    storage: Storage
+    trl: TRLAttributes
+    averaging: WeightAveraging
+    trackers: Trackers
+    prepare_models: Callable[[], None]
+    take_step: Callable[[Callable[[], Metrics]], dict[str, float]]
+    optimizer_step: Callable[[], None]
+    announce_push: Callable[[], None]
+
+
+class _BuiltOnFirstUse:
+    """Builds the optimizer and the scheduler when a script first reads one. TRL's constructor built them at once."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, trainer: "TrainerBridge | None", owner: type | None = None) -> Any:
+        if trainer is not None and not (trainer._is_building or trainer._started or trainer._was_read):
+            trainer._build_for_script()
+        return self if trainer is None else vars(trainer)[self.name]
+
+    def __set__(self, trainer: "TrainerBridge", value: Any) -> None:
+        if self.name == "lr_scheduler" and not trainer._is_building:
+            trainer._created_lr_scheduler = False  # or Trainer would replace the user's
+        trainer.__dict__[self.name] = value
 
 
 class TrainerBridge(Trainer):
     """A Trainer whose every step is one on-policy update.
 
-    A subclass calls `attach`, and supplies the five methods that raise. It shares no private state.
+    Args:
+        args: The settings.
+        build: Builds the run, given a `start_trainer` as for `build_run`.
+        update: Trains on some rows, but for the last optimizer step.
+        final_fit: Fits the critic when training has ended.
+        stock: For Trainer's constructor.
     """
 
     args: PPOConfig
     callback_handler: Any
     control: TrainerControl
-    lr_scheduler: Any
-    backend: Backend
-    storage: Storage
+    optimizer: Any = _BuiltOnFirstUse()
+    lr_scheduler: Any = _BuiltOnFirstUse()
+    _is_building = True  # the trainer, its optimizer or its scheduler is being made
+    _was_read = False  # a script has read the optimizer or the scheduler before any run
+    _read_schedule: tuple[Any, int] | None = None  # the optimizer and the length of the scheduler that it got
     _prepared = False  # the model is wrapped, and there is an optimizer
     _started = False  # a run has begun, by `train` or by `step`
-    _has_final_fit_ahead = False
     _resumed_from: str | None = None  # what `resume` loaded, until an update moves on from it
 
-    def attach(self, backend: Backend, storage: Storage) -> None:
-        """Finish the construction, with the parts that need Trainer's accelerator."""
-        self.backend, self.storage, self.step_loop = backend, storage, StepLoop(self)
-        self.state.episode, self._fixed_settings = 0, FixedSettings(self.args)
+    def __init__(
+        self, args: PPOConfig, build: Callable[..., Run], update: Callable, final_fit: Callable, **stock: Any
+    ) -> None:
+        def start_trainer(networks: PolicyAndValueWrapper) -> Accelerator:
+            check_optimizer(stock["optimizers"][0], networks, args)
+            super(TrainerBridge, self).__init__(networks, args, processing_class=networks.processing_class, **stock)
+            return self.accelerator
+
+        run = build(start_trainer=start_trainer)
+        self.train_dataset = run.train_dataset  # Trainer would demand max_steps of a stream, and total_episodes will do
+        self.state.episode, self._run_update, self._run_final_fit = 0, update, final_fit
+        self._step_loop: ExitStack | None = None  # while a user's loop of `step` calls is under way
+        storage = Storage(args, run.exporter, run.reference if run.owns_reference else None, run.backend.name)
         storage.optimizer_class = None if self.optimizer is None else type(self.optimizer).__name__
-        protect_secrets(self.args)
-        use_cache = getattr(self.model.policy.config, "use_cache", True)
+        protect_secrets(args)
+        use_cache = getattr(run.networks.policy.config, "use_cache", True)
         self.callback_handler = GuardedCallbacks(self.callback_handler, storage.is_private, use_cache)
-        self.averaging = WeightAveraging(lambda: vars(self)["optimizer"])  # which builds none
-        self.add_callback(self.averaging)
         self.callback_handler.model = self.model.view_for_callbacks()
-        if stock := self.pop_callback(JITCheckpointCallback):
-            self.add_callback(CheckpointOnSignal(stock, backend.ranks))
-        if self.args.gradient_checkpointing:  # here too, since a user's loop never calls train()
-            settings = dict(self.args.gradient_checkpointing_kwargs or {})
-            options = {name: settings.pop(name) for name in ("every_n_layers", "offload") if name in settings}
-            self.model.activation_checkpointing_enable(settings, **options)
-        if self.args.push_to_hub:
+        self.add_callback(averaging := WeightAveraging(lambda: vars(self)["optimizer"]))
+        if on_signal := self.pop_callback(JITCheckpointCallback):
+            self.add_callback(CheckpointOnSignal(on_signal, run.backend.ranks))
+        self.add_callback(trackers := Trackers(self.callback_handler, storage.facts.git))
+        services = self._prepare_models, self._take_step, self._optimizer_step, self._announce_push
+        self.parts = TrainerParts(run, storage, TRLAttributes(run.rollouts), averaging, trackers, *services)
+        if args.push_to_hub:
             self.init_hf_repo()
+        self._is_building = False
 
     def create_accelerator_and_postprocess(self) -> None:
         """Build Trainer's accelerator, with a state that no other config or accelerator can reset."""
         create = super().create_accelerator_and_postprocess
         isolated_accelerator(lambda: create() or self.accelerator, self.args.mixed_precision)
 
-    def run_update(self, rows: list[Row]) -> Mapping[str, float]:
-        """Train on the prompts in `rows`, but for the last optimizer step. Returns metrics that include `loss`."""
-        raise NotImplementedError
-
-    def after_training(self) -> None:
-        """Do what is left between the last update and the last push."""
-        raise NotImplementedError
-
-    def _follow_settings(self) -> None:
-        """Take up the settings that a callback or a script has changed, or refuse them."""
-        self._fixed_settings.check(self.args)
-
-    def weights_changed(self) -> None:
-        """Take note that other weights were loaded."""
-        raise NotImplementedError
-
-    def run_state(self) -> dict[str, Any]:
-        """Return what a resumed run needs beyond weights and Trainer's own files."""
-        raise NotImplementedError
-
-    def load_run_state(self, state: dict[str, Any] | None) -> None:
-        """Take up what `run_state` returned, or with None start afresh."""
-        raise NotImplementedError
-
     # Trainer's loop
 
     def train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, ignore_keys_for_eval: Any = None
     ) -> TrainOutput:
-        """Run Trainer's loop, with our own search for a checkpoint before it and the last push after it."""
+        """Run the whole job.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or True for the newest whole one in `output_dir`.
+                `"auto"` is that too, but starts afresh if there is none.
+            trial: As in Trainer.
+            ignore_keys_for_eval: As in Trainer.
+
+        Returns:
+            The number of updates, the mean loss and the run's speed.
+        """
+        if not self.parts.run.rollouts.scorer.sources:
+            raise ValueError("train() needs a reward_model or reward_funcs. Without one, pass scores to step().")
         if not self._has_prompts:
             raise ValueError("train() needs a train_dataset. Without one, call generate() and step() yourself.")
-        self.args._derive(count_rows(self.train_dataset))  # the script may have changed the settings since
+        self.args.derive_sizes(count_rows(self.train_dataset))  # the script may have changed the settings since
         if self.args.num_total_batches is None:
             raise ValueError("The length of train_dataset is unknown. Set total_episodes or max_steps.")
         checkpoint = resume_from_checkpoint
         if checkpoint is None:
-            checkpoint = self._resumed_from or self._pending_checkpoint()
-        checkpoint = self.storage.find_checkpoint(checkpoint) if checkpoint else None
-        self._choose_best_metric()
-        self.averaging.switch(training=False)  # as a checkpoint has the weights
-        self.step_loop.is_open = False
-        if self.is_deepspeed_enabled and self._prepared:
-            self.accelerator.deepspeed_engine_wrapped = None  # or Trainer would destroy the engine
-        keep_freed_memory(self.args.device, True)
+            checkpoint = self._resumed_from or (None if self._started else self.args.resume_from_checkpoint)
+        checkpoint = self.parts.storage.find_checkpoint(checkpoint) if checkpoint else None
+        choose_best_metric(self.args, self.callback_handler.callbacks, self.eval_dataset)
+        self.parts.averaging.switch(training=False)  # as a checkpoint has the weights
+        self._leave_step_loop()
+        self.parts.run.backend.before_training()
         try:
-            output = super().train(checkpoint, trial, ignore_keys_for_eval)
+            with freed_memory_kept(self.args.device):
+                output = super().train(checkpoint, trial, ignore_keys_for_eval)
         finally:
             self.is_in_train = False
-            keep_freed_memory(self.args.device, False)
         self._finish_run()
         return output
 
     @property
     def _has_prompts(self) -> bool:
-        return self.train_dataset is not None
-
-    def _pending_checkpoint(self) -> str | None:
-        return None if self._started else self.args.resume_from_checkpoint
-
-    def _choose_best_metric(self) -> None:
-        args = self.args
-        stops_early = any(isinstance(callback, EarlyStoppingCallback) for callback in self.callback_handler.callbacks)
-        if stops_early and args.metric_for_best_model is None:
-            args.metric_for_best_model, args.greater_is_better = "eval_score", args.greater_is_better is not False
-        if isinstance(self.eval_dataset, dict) and args.metric_for_best_model in ("score", "eval_score"):
-            args.metric_for_best_model = f"eval_{next(iter(self.eval_dataset))}_score"
+        return self.train_dataset is not None or self.parts.trl.assigned_loader is not None
 
     def get_train_dataloader(self) -> DataLoader:
         """Return this process's loader of training rows."""
-        return training_loader(self.train_dataset, self.args, self.backend.ranks)
+        return training_loader(self.train_dataset, self.args, self.parts.run.backend.ranks)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         """Return this process's loader of `eval_dataset`: a set, the name of one, or by default the trainer's."""
@@ -159,13 +200,21 @@ class TrainerBridge(Trainer):
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if dataset is None:
             raise ValueError("Evaluation needs an eval_dataset.")
-        return evaluation_loader(dataset, self.args._eval_prompts_per_batch, self.backend.ranks)
+        prompts = max(1, self.args.per_device_eval_batch_size // self.args.eval_group_size)
+        return evaluation_loader(dataset, prompts, self.parts.run.backend.ranks)
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
-        """Evaluate as Trainer does, with a schedule-free optimizer's averaged weights."""
-        self.prepare_models()
-        with self.averaging.averaged():
-            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+        """Evaluate on `eval_dataset`. Default: an assigned `eval_dataloader`, or else the trainer's eval set."""
+        self._prepare_models()
+        with self.parts.averaging.averaged():
+            rows = self.parts.trl.eval_rows(None) if eval_dataset is None else eval_dataset
+            return super().evaluate(rows, ignore_keys, metric_key_prefix)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Log as Trainer does, and add PPO's metrics to its line for the latest updates."""
+        if "learning_rate" in logs and "loss" in logs:
+            logs.update(self.parts.run.update.window.drain(), lr=logs["learning_rate"], episode=self.state.episode)
+        super().log(logs, start_time)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         """Raise, since PPO has no labels."""
@@ -184,88 +233,68 @@ class TrainerBridge(Trainer):
         if self.state.global_step >= self.state.max_steps:  # resumed from the last checkpoint
             self.control.should_training_stop = True
             return [], None
-        rows = self._draw_rows(epoch_iterator, num_batches)
+        if (loader := self.parts.trl.assigned_loader) is None:
+            rows = [row for _ in range(num_batches) for row in next(epoch_iterator)]
+        else:
+            rows = self.parts.trl.draw(loader, self.state.global_step)
         nothing = torch.zeros(0, dtype=torch.long)  # for Trainer's count of input tokens, which we keep ourselves
         batches = [{"input_ids": nothing, "attention_mask": nothing} for _ in range(num_batches)]
         return [*batches[:-1], {**batches[-1], "rows": rows}], None
 
-    def _draw_rows(self, epoch_iterator: Iterator, num_batches: int) -> list[Row]:
-        return [row for _ in range(num_batches) for row in next(epoch_iterator)]
-
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         """Run the update if `inputs` has the rollout's rows, and return its loss."""
-        loss = self._guarded(lambda: self.run_update(inputs["rows"]))["loss"] if "rows" in inputs else 0.0
+        loss = self._guarded(lambda: self._run_update(inputs["rows"]))["loss"] if "rows" in inputs else 0.0
         return torch.tensor(loss, device=self.args.device)
 
-    def _guarded(self, update: Callable[[], Mapping[str, float]]) -> Mapping[str, float]:
+    def _guarded(self, update: Callable[[], Metrics]) -> Metrics:
         """Run an update, and leave no gradient behind if it fails."""
         refuse_spent_schedule(self.lr_scheduler)
-        self._follow_settings()
-        self.averaging.switch(training=True)
+        self.parts.run.follow_settings()
+        self.parts.trl.patches.close()
+        self.parts.averaging.switch(training=True)
+        self.parts.storage.networks_changed()
         self._resumed_from = None
-        self.storage.networks_changed()
-        try:
-            metrics = update()
-        except BaseException:
-            self.model.zero_grad()
-            raise
+        with ExitStack() as undo:
+            accumulate_over(undo, self.accelerator, 1)  # the update accumulates by itself
+            try:
+                metrics = update()
+            except BaseException:
+                self.model.zero_grad()
+                raise
         if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
             clear_device_cache()
         return metrics
 
-    def optimizer_step(self) -> None:
-        """Take one of the optimizer steps inside an update."""
+    def _optimizer_step(self) -> None:
         if self.args.max_grad_norm > 0:
             self._clip_grad_norm(self.model_wrapped)
         self.optimizer.step()
         self.model_wrapped.zero_grad()
 
-    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> tuple:
-        self._prepare(max_steps)
-        self._started = True
-        self.storage.begin_run(resume_from_checkpoint)
-        self.load_run_state(self._restore(Path(resume_from_checkpoint), max_steps) if resume_from_checkpoint else None)
-        self.callback_handler.train_dataloader = train_dataloader
-        return self.model_wrapped, train_dataloader
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        with overriding() as override:  # at a limit of 1, Trainer would delete every other run's checkpoints too
+            override(self.args, "save_total_limit", None)
+            output = super()._finalize_training(*args, **kwargs)
+        if self.args.save_total_limit == 1 and (best := self.state.best_model_checkpoint):
+            self.parts.storage.checkpoints.rotate(
+                Path(self.args.output_dir, Path(best).name), best, 1, self.parts.storage.run_id
+            )
+        return output
 
-    def _restore(self, folder: Path, max_steps: int) -> dict[str, Any]:
-        """Load the optimizer and the schedule under this run's settings, and return the saved `run_state`."""
-        changes = SettingChanges(folder, self.args)
-        with changes.keeping_settings(self.optimizer, self.lr_scheduler):
-            if self.is_deepspeed_enabled or self.is_fsdp_enabled:  # Trainer has loaded the others already
-                self._load_from_checkpoint(str(folder))
-            self.backend.load_optimizer(folder, self.optimizer)
-            self.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
-        self._load_scaler(str(folder))
-        self.averaging.is_training = False  # the models now hold what was saved
-        if self.storage.facts.critic_fit is not None:
-            self.averaging.restart(self.model.value_model.parameters())
-        self.state.compute_steps(self.args, max_steps)  # Trainer would keep the saved logging, eval and save steps
-        return changes.run_state(read_state(folder)["run"])
+    def _finish_run(self) -> None:
+        is_signalled = any(getattr(callback, "has_stopped_run", False) for callback in self.callback_handler.callbacks)
+        if self.args.final_value_episodes and not is_signalled:  # a signal leaves no time for it
+            with overriding() as override:
+                override(self, "is_in_train", True)  # so that a failed push does not end it
+                self._run_final_fit()
+        if self.args.push_to_hub:
+            self.push_to_hub("End of training")
 
-    def _prepare(self, max_steps: int) -> None:
-        """Wrap the model and make the optimizer, if that is still to do, and start the schedule anew."""
-        if self._prepared and isinstance(self.backend, DeepSpeed):
-            self.lr_scheduler = self.backend.restart(self.optimizer, self.lr_scheduler)
-            self.create_scheduler(max_steps)
-        else:
-            super()._prepare_for_training(max_steps, None, None)
-            if isinstance(self.backend, DeepSpeed):
-                self.lr_scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
-                self.backend.start(self.model_wrapped, self.optimizer, self.lr_scheduler)
-        for group in self.optimizer.param_groups:  # most schedulers do this. It shows a changed rate on resuming.
-            group.setdefault("initial_lr", group["lr"])
-        self._prepared = True
-        self.callback_handler.model = self.model.view_for_callbacks()
-        self.callback_handler.lr_scheduler = self.lr_scheduler
+    def _announce_push(self) -> None:
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        self.parts.storage.facts.update({"tags": getattr(self.callback_handler.model, "model_tags", None)})
 
-    def prepare_models(self) -> None:
-        """Make the models ready to run outside `train()`: resume if the config says so, and shard them."""
-        self._follow_settings()
-        if not self.is_in_train and (checkpoint := self._pending_checkpoint()):
-            self.resume(checkpoint)
-        elif not self._prepared and (self.is_deepspeed_enabled or self.is_fsdp_enabled):
-            self._prepare(self.args.num_total_batches or UNKNOWN_LENGTH)
+    # A user's loop
 
     def resume(self, checkpoint: str | os.PathLike | bool = True) -> None:
         """Take up a loop of `generate` and `step` where a checkpoint left it.
@@ -274,178 +303,202 @@ class TrainerBridge(Trainer):
             checkpoint: Its folder, or True for the newest whole one in `output_dir`. `"auto"` is that too, but starts
                 afresh if there is none.
         """
-        folder, self._resumed_from = self.storage.find_checkpoint(checkpoint), None
-        self.step_loop.start_run(folder)
+        folder, self._resumed_from = self.parts.storage.find_checkpoint(checkpoint), None
+        self._start_run(folder)
         self._resumed_from = folder
+
+    def _prepare_models(self) -> None:
+        self.parts.run.follow_settings()
+        if not (self.is_in_train or self._started) and self.args.resume_from_checkpoint:
+            self.resume(self.args.resume_from_checkpoint)
+        elif not self._prepared and self.parts.run.backend.needs_wrapping:
+            self._prepare(self.args.num_total_batches or UNKNOWN_LENGTH)
+
+    def _start_run(self, checkpoint: str | None) -> None:
+        """Do what `train()` does before its first step."""
+        self._leave_step_loop()
+        if checkpoint is not None and not self.parts.run.backend.needs_wrapping:
+            self._load_from_checkpoint(checkpoint)
+        updates = self.args.num_total_batches or UNKNOWN_LENGTH
+        self._init_training_state(updates, updates, 1, checkpoint, None)
+        self._prepare_for_training(updates, None, checkpoint)
+        self._load_rng_state(checkpoint)
+        self.parts.averaging.switch(training=True)
+
+    def _take_step(self, update: Callable[[], Metrics]) -> dict[str, float]:
+        if self.is_in_train:
+            raise RuntimeError("step() cannot run inside train().")
+        if self._step_loop is None:
+            self._enter_step_loop()
+        length, model = self.args.num_total_batches, self.model_wrapped
+        if length and self._created_lr_scheduler and needs_length(self.args) and self.lr_scheduler.last_epoch >= length:
+            warnings.warn(f"The learning-rate schedule ended after {length} updates, and starts again.", stacklevel=1)
+            self.lr_scheduler = None
+            self.callback_handler.lr_scheduler = self.create_scheduler(length)
+        self._notify("on_step_begin")
+        metrics = dict(self._guarded(update))
+        self._tr_loss += metrics["loss"]
+        grad_norm = self._get_grad_norm(model, self._clip_grad_norm(model) if self.args.max_grad_norm > 0 else None)
+        self._notify("on_pre_optimizer_step")
+        self.optimizer.step()
+        self._notify("on_optimizer_step")
+        rate = metrics["lr"] = metrics["learning_rate"] = self._get_learning_rate()
+        if not (
+            self.accelerator.optimizer_step_was_skipped or isinstance(self.lr_scheduler, ReduceLROnPlateau | GreedyLR)
+        ):
+            self.lr_scheduler.step()
+        model.zero_grad()
+        self.state.global_step += 1
+        self._notify("on_step_end")
+        self._maybe_log_save_evaluate(self._tr_loss, grad_norm, model, None, 0, None, self._start_time, rate)
+        if self.control.should_training_stop:
+            self._leave_step_loop()
+            if self.args.load_best_model_at_end and self.state.best_model_checkpoint is not None:
+                self._load_best_model()
+            self._notify("on_train_end")
+            self._finish_run()
+        else:
+            self.parts.averaging.switch(training=True)  # `generate` has to sample from the weights that will be trained
+        return metrics if grad_norm is None else metrics | {"grad_norm": float(grad_norm)}
+
+    def _enter_step_loop(self) -> None:
+        check_step_loop(self.args, self._has_prompts)
+        choose_best_metric(self.args, self.callback_handler.callbacks, self.eval_dataset)
+        if not self._started:
+            self._start_run(None)
+        state, self._start_time, self._step_loop = self.state, time.time(), ExitStack()
+        self._step_loop.enter_context(freed_memory_kept(self.args.device))
+        self._tr_loss, self._total_loss_scalar = torch.tensor(0.0, device=self.args.device), 0.0
+        self._globalstep_last_logged, self._initial_num_input_tokens_seen = (
+            state.global_step,
+            state.num_input_tokens_seen,
+        )
+        planned = state.max_steps if state.global_step < state.max_steps else UNKNOWN_LENGTH
+        state.max_steps = 0 if planned == UNKNOWN_LENGTH else planned  # the progress bar's total
+        self._notify("on_train_begin")
+        state.max_steps = planned
+        if self.args.eval_on_start:
+            self._evaluate(None, None, skip_scheduler=True)
+
+    def _leave_step_loop(self) -> None:
+        if self._step_loop is not None:
+            self._step_loop.close()
+            self._step_loop = None
+
+    def _notify(self, event: str) -> None:
+        self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control)
+
+    # The optimizer and the scheduler
+
+    @contextmanager
+    def _building(self) -> Iterator[None]:
+        with overriding() as override:
+            override(self, "_is_building", True)
+            yield
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         """Make Trainer's optimizer, with the critic's weights in groups of their own if they have their own rate."""
-        is_new = self.optimizer is None
-        optimizer = super().create_optimizer(model)
+        with self._building():
+            is_new, optimizer = self.optimizer is None, super().create_optimizer(model)
         if is_new and self.args.value_learning_rate is not None:
-            critic = {id(weight) for weight in self.model.value_model.parameters()}
-            groups, optimizer.param_groups = optimizer.param_groups, []
-            for in_critic, rate in ((False, self.args.learning_rate), (True, self.args.value_learning_rate)):
-                for group in groups:
-                    if weights := [weight for weight in group["params"] if (id(weight) in critic) == in_critic]:
-                        optimizer.add_param_group({**group, "params": weights, "lr": rate})
+            give_critic_its_rate(optimizer, self.model.value_model, self.args)
         return optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         """Make Trainer's scheduler, or a constant one for a run of unknown length."""
-        kind = self.args.lr_scheduler_type.value
-        if self.lr_scheduler is not None or num_training_steps != UNKNOWN_LENGTH or kind.startswith(OPEN_ENDED):
+        with self._building():
+            optimizer = optimizer or self.optimizer or self.create_optimizer()
+            if self.lr_scheduler is None and num_training_steps == UNKNOWN_LENGTH and needs_length(self.args):
+                self.lr_scheduler, self._created_lr_scheduler = schedule_without_length(optimizer, self.args), True
             return super().create_scheduler(num_training_steps, optimizer)
-        if kind != "linear":
-            raise ValueError(f"lr_scheduler_type={kind!r} needs the length of the run. Set max_steps.")
-        warnings.warn(
-            "The learning rate stays constant, since the run has no length. Set max_steps to decay it.", stacklevel=1
-        )
-        self.lr_scheduler = get_scheduler(
-            "constant_with_warmup", optimizer or self.optimizer, int(self.args.warmup_steps)
-        )
-        self._created_lr_scheduler = True
-        return self.lr_scheduler
 
-    # Trainer's saving
+    def _build_for_script(self) -> None:
+        """Prepare as `train()` would. If a subclass has a `train()` of its own, also set things up as TRL had them."""
+        updates, self._was_read = self.args.num_total_batches or UNKNOWN_LENGTH, True
+        self._prepare_models()
+        if not self._prepared:
+            self._read_schedule = self.optimizer, updates  # one that the script asked `create_scheduler` for stays
+            self._prepare(updates)
+        self._read_schedule = None if self._started else (self.optimizer, updates)
+        if getattr(self.train, "__func__", None) is not TrainerBridge.train:
+            undo, frozen = self.parts.trl.patches, [self.ref_model, self.reward_model]
+            accumulate_over(undo, self.accelerator, self.args.gradient_accumulation_steps)
+            patch_for_trls_train(undo, self.model_wrapped, self.model, frozen, self.stop_token_id)
 
-    def save_pretrained(self, save_directory: str | os.PathLike) -> None:
-        """Write the policy, its tokenizer and card, and with `save_value_model` the critic. Never pushes.
+    def _prepare(self, max_steps: int) -> None:
+        """Wrap the model and make the optimizer, if that is still to do, and start the schedule anew."""
 
-        Args:
-            save_directory: The folder. The critic goes to `_value_model/` inside it.
-        """
-        self._follow_settings()
-        with self.averaging.averaged():
-            self.storage.export(Path(save_directory), self.state)
+        def wrap() -> tuple[Any, Any, Any]:
+            super(TrainerBridge, self)._prepare_for_training(max_steps, None, None)
+            return self.model_wrapped, self.optimizer, self.lr_scheduler
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save as `save_pretrained` does. As in Trainer, also push if `push_to_hub=True`.
+        with self._building():
+            # The script may hold the scheduler, or have loaded a state into it.
+            keeps = self._created_lr_scheduler and self._read_schedule == (self.optimizer, max_steps)
+            self._created_lr_scheduler &= not keeps
+            self.lr_scheduler = self.parts.run.backend.wrap_with_trainer(wrap)
+            self.callback_handler.lr_scheduler = self.create_scheduler(max_steps)
+            self._created_lr_scheduler |= keeps
+            for group in self.optimizer.param_groups:  # most schedulers do this. It shows a changed rate on resuming.
+                group.setdefault("initial_lr", group["lr"])
+        self._prepared, self._read_schedule = True, None
+        self.callback_handler.model = self.model.view_for_callbacks()
 
-        Args:
-            output_dir: The folder. Default: the config's.
-        """
-        folder = Path(output_dir or self.args.output_dir)
-        self.save_pretrained(folder)
-        if self.args.push_to_hub and not _internal_call:
-            self._push("Model save", saved=folder.resolve() == Path(self.args.output_dir).resolve())
+    # Checkpoints
 
-    def create_model_card(self, **kwargs: Any) -> None:
-        """Write the cards of the policy and the critic to `output_dir`.
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> tuple:
+        self.parts.trl.begin_run(self.state.global_step)
+        self._prepare(max_steps)
+        self._started = True
+        self.parts.storage.begin_run(resume_from_checkpoint)
+        saved = self._restore(Path(resume_from_checkpoint), max_steps) if resume_from_checkpoint else {}
+        self.state.episode = saved.get("episode", 0)
+        self.parts.run.update.load_state_dict(saved, self.args.kl_coef)
+        self.callback_handler.train_dataloader = train_dataloader
+        return self.model_wrapped, train_dataloader
 
-        Args:
-            kwargs: Such as `dataset_name`, `tags`, `license` and `language`. They also hold for later saves.
-        """
-        self.storage.facts.update(kwargs)
-        if self.is_world_process_zero():
-            self.storage.exporter.write_cards(Path(self.args.output_dir), self.storage.card_facts(self.state))
-
-    def init_hf_repo(self, token: str | None = None, private: bool | None = None, revision: str | None = None) -> None:
-        """Create the repos, and check write access to them.
-
-        Args:
-            token: Default: `hub_token`.
-            private: Whether new repos are private. Default: `hub_private_repo`.
-            revision: The branch. Default: `hub_revision`.
-        """
-        if hasattr(self, "storage"):  # Trainer's constructor asks before ours has checked its inputs
-            self.hub_model_id = self.storage.open_repos(token, private, revision)
-
-    def push_to_hub(
-        self,
-        commit_message: str | None = "End of training",
-        blocking: bool = True,
-        token: str | None = None,
-        revision: str | None = None,
-        private: bool | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        """Save to `output_dir` and publish the policy, and with `save_value_model` the critic to its own repo.
-
-        Args:
-            commit_message: The message of both commits.
-            blocking: Whether to wait for the upload.
-            token: For this push. Default: `hub_token`.
-            revision: The branch, for this push. Default: `hub_revision`.
-            private: Whether new repos are private. Default: `hub_private_repo`.
-            kwargs: As for `create_model_card`.
-
-        Returns:
-            The policy's commit, or with `blocking=False` its future. None on all but the first process.
-        """
-        self.storage.facts.update(kwargs)
-        return self._push(
-            commit_message or "End of training", blocking, token=token, revision=revision, private=private
-        )
-
-    def _push(self, message: str, blocking: bool = True, *, saved: bool = False, **access: Any) -> Any:
-        if not saved:
-            self.save_pretrained(self.args.output_dir)
-        raises = not (self.is_in_train or self._has_final_fit_ahead)  # a failure of the Hub must not end a run
-        with self.storage.keeping_repos():
-            try:
-                self.init_hf_repo(**access)  # again: access and privacy may have changed
-            except (OSError, RuntimeError) as error:  # the second is how the other processes hear of it
-                if raises:
-                    raise
-                warn_of_failed_push(error)
-                return None
-            self._announce_push()  # only now is it known whether the run is private
-            return self.storage.push(message, self.create_model_card, blocking=blocking, raises=raises)
-
-    def _announce_push(self) -> None:
-        self.callback_handler.on_push_begin(self.args, self.state, self.control)
-        self.storage.facts.update({"tags": getattr(self.callback_handler.model, "model_tags", None)})
-
-    def _finish_run(self) -> None:
-        """Fit the critic if that is asked for, and push. Each result is saved before work that could fail."""
-        is_signalled = any(getattr(callback, "has_stopped_run", False) for callback in self.callback_handler.callbacks)
-        if self.args.final_value_episodes and not is_signalled:  # a signal leaves no time for it
-            with overriding() as override:
-                override(self, "_has_final_fit_ahead", True)
-                self.after_training()
-        if self.args.push_to_hub:
-            self._push("End of training")
-        elif self.args.final_value_episodes:
-            self.save_pretrained(self.args.output_dir)
-
-    def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:
-        with overriding() as override:  # at a limit of 1, Trainer would delete every other run's checkpoints too
-            override(self.args, "save_total_limit", None)
-            output = super()._finalize_training(*args, **kwargs)
-        if self.args.save_total_limit == 1 and (best := self.state.best_model_checkpoint):
-            self.storage.checkpoints.rotate(Path(self.args.output_dir, Path(best).name), best, 1, self.storage.run_id)
-        return output
+    def _restore(self, folder: Path, max_steps: int) -> dict[str, Any]:
+        """Load the optimizer and the schedule under this run's settings, and return the saved statistics."""
+        changes, run, averaging = SettingChanges(folder, self.args), self.parts.run, self.parts.averaging
+        with changes.keeping_settings(self.optimizer, self.lr_scheduler):
+            if run.backend.needs_wrapping:  # elsewhere the weights are loaded by now
+                self._load_from_checkpoint(str(folder))
+            run.backend.load_optimizer(folder, self.optimizer)
+            self.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
+        self._load_scaler(str(folder))
+        averaging.is_training = False  # the models now hold what was saved
+        if self.parts.storage.facts.critic_fit is not None:
+            averaging.restart(self.model.value_model.parameters())
+        self.state.compute_steps(self.args, max_steps)  # Trainer would keep the saved logging, eval and save steps
+        run.rollouts.begin_update(self.state.global_step)
+        return changes.run_state(read_state(folder)["run"])
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        stateful = [
-            item for item in (*self.callback_handler.callbacks, self.control) if isinstance(item, ExportableState)
-        ]
+        run, owners = self.parts.run, (*self.callback_handler.callbacks, self.control)
+        stateful = [each for each in owners if isinstance(each, ExportableState)]
         self.state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks
-        with self.storage.saving_checkpoint(self.state, self.run_state(), self._announce_push) as folder:
+        statistics = {"episode": self.state.episode, **run.update.state_dict()}
+        with self.parts.storage.saving_checkpoint(self.state, statistics, self._announce_push) as folder:
             if not self.args.save_only_model:
-                self.backend.save_optimizer(folder, self.model_wrapped, self.optimizer)
-                with self.backend.ranks.together():
+                run.backend.save_optimizer(folder, self.model_wrapped, self.optimizer)
+                with run.backend.ranks.together():
                     self._save_rng_state(str(folder))
                     self._save_scaler(str(folder))
                     if self.args.should_save:
                         torch.save(self.lr_scheduler.state_dict(), folder / "scheduler.pt")
 
-    def _load_from_checkpoint(
-        self, resume_from_checkpoint: str, model: Any = None, with_reference: bool = True
-    ) -> None:
-        if with_reference and self._resumed_from and os.path.samefile(self._resumed_from, resume_from_checkpoint):
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None, resumes: bool = True) -> None:
+        if resumes and self._resumed_from and os.path.samefile(self._resumed_from, resume_from_checkpoint):
             return  # `resume` has loaded these weights, and the critic may have been fitted since
-        self.storage.checkpoints.load_weights(Path(resume_from_checkpoint), with_reference=with_reference)
-        self.storage.networks_changed()
-        self.weights_changed()
-        if self.is_deepspeed_enabled:  # its optimizer holds master weights, which would undo that at the next step
-            deepspeed_load_checkpoint(self.model_wrapped, resume_from_checkpoint, load_module_strict=False)
+        self.parts.storage.checkpoints.load_weights(Path(resume_from_checkpoint), with_reference=resumes)
+        self.parts.storage.networks_changed()
+        self.parts.run.rollouts.weights_changed()
+        self.parts.run.backend.weights_loaded(self.model_wrapped, resume_from_checkpoint)
 
     def _load_best_model(self) -> None:
-        with self.backend.ranks.together():
-            if self.backend.ranks.index == 0:
+        with (ranks := self.parts.run.backend.ranks).together():
+            if ranks.index == 0:
                 verified_state(Path(self.state.best_model_checkpoint))
-        self._load_from_checkpoint(self.state.best_model_checkpoint, with_reference=False)
-        self.storage.best_model_loaded(self.state)
-        self.backend.ranks.gather(None)  # Trainer goes on to delete checkpoints
+        self._load_from_checkpoint(self.state.best_model_checkpoint, resumes=False)
+        self.parts.storage.best_model_loaded(self.state)
+        ranks.gather(None)  # the first process goes on to delete checkpoints

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
@@ -16,6 +16,14 @@ from ..utils.secrets import protect, redact
 def protect_secrets(args: PPOConfig) -> None:
     """Keep the tokens and passwords in `args` usable, but out of its pickles and its `repr`."""
     args.__dict__.update({name: protect(value, name) for name, value in vars(args).items()})
+
+
+def choose_best_metric(args: PPOConfig, callbacks: list[Any], eval_dataset: Any) -> None:
+    """Have early stopping follow the score by default, and for a dict of eval sets the first set's."""
+    if args.metric_for_best_model is None and any(isinstance(each, EarlyStoppingCallback) for each in callbacks):
+        args.metric_for_best_model, args.greater_is_better = "eval_score", args.greater_is_better is not False
+    if isinstance(eval_dataset, dict) and args.metric_for_best_model in ("score", "eval_score"):
+        args.metric_for_best_model = f"eval_{next(iter(eval_dataset))}_score"
 
 
 def _view_for_callbacks(args: PPOConfig, is_private: Callable[[], bool], use_cache: bool) -> PPOConfig:

@@ -1,65 +1,48 @@
-"""PPOTrainer: one update, and the hooks that change it."""
+"""PPOTrainer: one update, the hooks that change it, and the trainer's public methods."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import asdict
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase, TrainerCallback, set_seed
-from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+from transformers import PreTrainedTokenizerBase, TrainerCallback
+from transformers.trainer_utils import EvalLoopOutput
+from trl.trainer import utils as trl_utils
 
 from ..algorithm.advantages import at_last_token, generalized_advantages, length_adaptive_lambda, move_to_unmasked
 from ..algorithm.losses import policy_loss, probability_ratio, value_loss
-from ..algorithm.statistics import Moments, whiten
-from ..backends import choose_backend
+from ..algorithm.statistics import whiten
 from ..config import PPOConfig
-from ..forward.runner import BatchLimits
-from ..modeling.critics import critic_metadata
+from ..config.stages import ReturnSettings, RewardSettings, UpdateSettings
+from ..critic.fitting.fitter import CONTINUATIONS, PREFIXES, CriticFitter
+from ..critic.fitting.settings import DEFAULT_EPISODES, FitSettings
+from ..forward.cpu import freed_memory_kept
 from ..modeling.parts import Model, Name, ScoreModule
-from ..models.value_head import PreTrainedModelWrapper
-from ..models.wrapper import PolicyAndValueWrapper
 from ..reporting import completions
-from ..reporting.metrics import OUTSIDE, EvalMetrics, LengthCheck, MetricWindow, PhaseTimer, RatioCheck, rollout_metrics
-from ..reporting.trackers import Trackers
-from ..rewards.scorer import Scorer
-from ..rewards.scores import ScoreScaler, check_scores, refuse_huge_scores
-from ..rollout.collector import Collector
-from ..rollout.datasets import Row, count_rows
-from ..rollout.stopping import StopRules
-from ..rollout.toolbox import Toolbox
-from ..saving.exports import Exporter
-from ..types import Experience, PolicyBatch, Rollout, RolloutEvaluation, Scores, TokenLoss, ValueBatch
-from . import assembly
-from .balancing import RouterBalancing, balancing_coef
-from .checks import (
-    check_datasets,
-    check_generation_keywords,
-    check_optimizer,
-    check_step,
-    check_tools,
-    check_wiring,
-    refuse_keywords,
-    warn_of_unused_overrides,
-)
-from .critic_choice import choose_critic
-from .critic_methods import CriticMethods
-from .critic_work import CriticWork
-from .devices import apply_liger, choose_engine, use_one_device
-from .evaluator import RolloutEvaluator, check_per_token
-from .held_out import HeldOutSampler
-from .objective import Objective
-from .optimizer_loop import OptimizerLoop
-from .precision import settle_precision
-from .storage import Storage
+from ..reporting.metrics import EvalMetrics
+from ..reports import CriticFit, CriticReport, Target
+from ..rewards.scores import check_scores
+from ..run.build import build_run
+from ..saving.publisher import warn_of_failed_push
+from ..types import PolicyBatch, Rollout, RolloutEvaluation, Row, Scores, TokenLoss, ValueBatch
+from ..update.objective import Hooks
+from ..update.optimizer_loop import OptimizerLoop
+from ..utils.seeds import global_random_state_kept
+from ..wrappers.value_head import PreTrainedModelWrapper
+from .bridge import TrainerBridge
+from .checks import check_generation_keywords, check_step, refuse_keywords, warn_of_unused_overrides
+from .trl.attributes import trl_attributes
 
 FIXED_MODELS = ("policy_model", "value_model", "ref_model", "reward_model")
+MIN_FINAL_PREFIXES, EPISODES_PER_FINAL_PREFIX = 16, 64  # so that measuring costs about half as much as fitting
 
 
-class PPOTrainer(CriticMethods):
+class PPOTrainer(TrainerBridge):
     """Proximal Policy Optimization for language models. The positional parameters are TRL 1.12's.
 
     Each model may also be given by its Hub id or its folder.
@@ -112,70 +95,29 @@ class PPOTrainer(CriticMethods):
         args = PPOConfig() if args is None else args
         refuse_keywords(args, old_keywords)
         warn_of_unused_overrides(type(self))
-        set_seed(args.seed)
-
-        # Check what can be checked before an adapter is put into the user's model.
-        policy, shared_head, tokenizer = assembly.open_policy(
-            model, processing_class, args, adapted=peft_config is not None
+        build = partial(
+            build_run,
+            args,
+            model=model,
+            ref_model=ref_model,
+            value_model=value_model,
+            processing_class=processing_class,
+            peft_config=peft_config,
+            value_peft_config=value_peft_config,
+            reward_model=reward_model,
+            reward_funcs=reward_funcs,
+            reward_processing_classes=reward_processing_classes,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            data_collator=data_collator,
+            tools=tools,
+            environment_factory=environment_factory,
+            rollout_func=None if rollout_func is None else lambda prompts: rollout_func(prompts, self),
         )
-        value_model = assembly.load_critic(value_model, args, adapted=value_peft_config is not None)
-        use_one_device(args, [policy, value_model])
-        assembly.check_adapters(policy, peft_config, value_peft_config, args)
-        ref_model = assembly.check_reference(ref_model, policy, tokenizer, args)
-        toolbox = Toolbox(tools, environment_factory, tokenizer, args)
-        train_dataset = assembly.training_rows(train_dataset, toolbox, args)
-        self.scorer = Scorer(reward_model, reward_funcs, reward_processing_classes, policy, tokenizer, toolbox, args)
-        check_wiring(args, bool(self.scorer.sources), rollout_func, train_dataset, eval_dataset)
-        readers = [value_model, ref_model, *(source.model for source in self.scorer.models if source.reads_ids)]
-        encoder = assembly.prompt_encoder(tokenizer, policy, readers, data_collator, toolbox, args)
-        stops = StopRules(tokenizer, policy, args)
-        check_tools(toolbox, encoder, policy, rollout_func, args)
-        check_datasets(encoder, toolbox, train_dataset, eval_dataset, args)
-        aux_coef = balancing_coef(policy, args.router_aux_loss_coef)
-        args._derive(None if train_dataset is None else count_rows(train_dataset))
-        adapters = peft_config, value_peft_config
-        critic = choose_critic(value_model, shared_head, adapters, policy, tokenizer, self.scorer.models, args)
-        policy = assembly.adapt_policy(policy, peft_config, args)
-        settle_precision(policy, critic, args)
-
-        networks = PolicyAndValueWrapper(policy, critic, tokenizer)
-        check_optimizer(optimizers[0], networks, args)
-        super().__init__(
-            networks, args, data_collator, None, eval_dataset, tokenizer, callbacks=callbacks, optimizers=optimizers
-        )
-        self.train_dataset = train_dataset  # Trainer would demand max_steps of a stream, and total_episodes will do
-
-        frozen = [source.model for source in self.scorer.models]
-        backend = choose_backend(self.accelerator, args, [policy, critic, *frozen, ref_model])
-        exporter = Exporter(policy, critic, tokenizer, backend.ranks, args.save_value_model, args.max_shard_size)
-        reference = assembly.choose_reference(ref_model, policy, args, sharded=backend.sharded)
-        apply_liger(args, [*networks.networks, reference])
-        backend.adopt(networks)
-        for frozen_model in dict.fromkeys(m for m in (reference, *frozen) if m is not None):
-            backend.place_frozen(frozen_model)
-
-        outside = None if rollout_func is None else lambda prompts: rollout_func(prompts, self)
-        self.balancing = RouterBalancing(policy, aux_coef, backend) if aux_coef else None
-        engine = choose_engine(policy, tokenizer, backend, args)
-        self.collector = Collector(engine, encoder, stops, backend.ranks, args, outside, toolbox)
-        self.evaluator = RolloutEvaluator(networks, reference, backend, args)
-        self._held_out = HeldOutSampler(self.collector, self.scorer, backend, args)
-        self.scaler = ScoreScaler(args.normalize_scores, args.score_clip)
-        self._window, self._timer, self._ratio_check = MetricWindow(), PhaseTimer(), RatioCheck()
-        self._length_check = LengthCheck(args)
-        self.attach(backend, Storage(args, exporter, reference if ref_model is None else None, backend))
-        self._follow_settings()
-        self._trackers = Trackers(self.callback_handler, self.storage.facts.git)
-        self.add_callback(self._trackers)
+        stock = {"data_collator": data_collator, "eval_dataset": eval_dataset, "callbacks": callbacks}
+        super().__init__(args, build, self._update, self._final_fit, optimizers=optimizers, **stock)
         self.add_callback(completions.CompletionsSchedule(lambda: self.generate_completions(sampling=True)))
-        set_seed(args.seed + args.process_index)  # for users' functions that draw random numbers
-
-        self.policy_model, self.value_model = policy, critic
-        self.is_peft_model = isinstance(policy, PeftModel)
-        self.ref_model = None if self.is_peft_model and ref_model is None else reference
-        self.reward_model = frozen[0] if frozen else None
-        self.stop_token_id = tokenizer.eos_token_id if args.stop_token == "eos" else args.stop_token_id
-        self._finish_construction()
+        self.__dict__.update(trl_attributes(self.parts.run))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in FIXED_MODELS and vars(self).get(name, value) is not value:  # the new model would be ignored
@@ -184,82 +126,24 @@ class PPOTrainer(CriticMethods):
             self.args.stop_token, self.args.stop_token_id = None, value
         super().__setattr__(name, value)
 
-    def _follow_settings(self) -> None:
-        super()._follow_settings()
-        args, tokenizer, exporter = self.args, self.processing_class, self.storage.exporter
-        self.scaler.normalize, self.scaler.clip = args.normalize_scores, args.score_clip
-        self.backend.limits = BatchLimits(args.local_rollout_forward_batch_size, args.max_tokens_per_micro_batch)
-        toolbox, encoder = self.collector.toolbox, self.collector.encoder
-        toolbox.caller.timeout, toolbox.caller.in_threads = args.tool_timeout or None, args.tools_in_threads
-        encoder.response_length, encoder.max_length = args.response_length, args.max_prompt_length
-        encoder.template_keywords = assembly.template_keywords(toolbox, args)
-        if (transform := self.evaluator.kl_transform) is not None:
-            transform.estimator, transform.target, transform.horizon = (
-                args.kl_estimator,
-                args.kl_target,
-                args.kl_horizon,
-            )
-        exporter.with_critic, exporter.max_shard_size = args.save_value_model, args.max_shard_size
-        self.collector.stops = StopRules(tokenizer, self.model.policy, args)
-        end = asdict(self.collector.stops.response_end(tokenizer))
-        critic_metadata(self.model.value_model).update(response_end=end, value_offset=0.0)  # no offset is trained
-
     # One update
 
-    def run_update(self, rows: list[Row]) -> Mapping[str, float]:
-        """Generate, score and learn from one rollout. Trainer's loop calls this once per step.
-
-        Args:
-            rows: This process's dataset rows, each with its index.
-
-        Returns:
-            The update's metrics.
-        """
-        self.collector.begin_update(self.state.global_step)
-        with self._timer("sample"):
-            rollout = self.collector.collect(rows, "train_dataset")
-        with self._timer("score"):
-            scores = self.scorer.score(rollout, self.state, self.backend)
+    def _update(self, rows: list[Row]) -> dict[str, float]:
+        """Sample, score and learn from one rollout on this process's rows. Trainer's loop calls this once per step."""
+        rollouts, timer = self.parts.run.rollouts, self.parts.run.update.timer
+        rollouts.begin_update(self.state.global_step)
+        with timer("sample"):
+            rollout = rollouts.source.collect(rollouts.training_request(rows))
+        with timer("score"):
+            scores = rollouts.score(rollout, self.state)
         return self._learn(rollout, scores)
 
     def _learn(self, rollout: Rollout, scores: Scores) -> dict[str, float]:
-        args, ranks, update = self.args, self.backend.ranks, self.state.global_step
-        with self._timer("appraise"):
-            old = self.evaluator.evaluate(rollout)
-            self.scaler.observe(scores, ranks.sum)
-            rewards = self._rewards(rollout, self.scaler.scale(scores), old)
-            advantages, returns = self.compute_advantages(rollout, rewards, old)
-            check_per_token({"compute_advantages": advantages, "compute_advantages (returns)": returns}, rollout, ranks)
-            refuse_huge_scores(scores, returns, rollout, ranks)
-        with self._timer("optimise"):
-            experience = Experience(rollout, old, advantages, returns)
-            loop = OptimizerLoop(self.model, self.model_wrapped, self.backend, args, self.optimizer_step, update)
-            metrics = loop.run(
-                Objective(experience, args, self.compute_policy_loss, self.compute_value_loss, self.balancing)
-            )
-        return self._report(experience, scores, metrics)
-
-    def _rewards(self, rollout: Rollout, scores: Scores, old: RolloutEvaluation) -> Tensor:
-        rewards = self.compute_rewards(rollout, scores, old)
-        check_per_token({"compute_rewards": rewards}, rollout, self.backend.ranks)
-        mask = rollout.value_mask & rollout.trained
-        return self.whiten(rewards, mask, keep_mean=True) if self.args.whiten_rewards else rewards
-
-    def _report(self, experience: Experience, scores: Scores, metrics: dict[str, float]) -> dict[str, float]:
-        rollout, ranks = experience.rollout, self.backend.ranks
-        metrics = metrics | rollout_metrics(experience, scores, self.processing_class.eos_token_id, ranks)
-        counts = [len(rollout), int(rollout.lengths.sum()), sum(len(sequence.tokens) for sequence in rollout.sequences)]
-        episodes, response_tokens, tokens = ranks.sum(torch.tensor(counts)).tolist()
-        self.state.episode += episodes
-        if self.args.include_num_input_tokens_seen != "no":
-            self.state.num_input_tokens_seen += tokens
-        if self.evaluator.kl_transform is not None:
-            self.evaluator.kl_transform.update(metrics["objective/kl"], episodes)
-        self.collector.begin_update(self.state.global_step + 1)
-        self._ratio_check.check(metrics.get(OUTSIDE, 0))
-        self._length_check.check(rollout, ranks)
-        metrics |= self._timer.drain(episodes, response_tokens)
-        self._window.add(metrics)
+        run, step, settings = self.parts.run, self.state.global_step, UpdateSettings.of(self.args)
+        hooks = Hooks(self.compute_rewards, self.compute_advantages, self.compute_policy_loss, self.compute_value_loss)
+        loop = OptimizerLoop(run.networks, self.model_wrapped, run.backend, settings, self.parts.optimizer_step, step)
+        metrics = run.update.learn(rollout, scores, hooks, loop, self.state)
+        run.rollouts.begin_update(step + 1)
         return metrics
 
     # Hooks. docs/extending.md has examples.
@@ -309,7 +193,7 @@ class PPOTrainer(CriticMethods):
             The `[episodes, tokens]` loss, alone or in a `TokenLoss` with metrics.
         """
         args, ratio = self.args, probability_ratio(batch.logprobs, batch.old_logprobs)
-        loss, clipped = policy_loss(ratio, batch.advantages, args.cliprange, args._clip_high, args.dual_clip)
+        loss, clipped = policy_loss(ratio, batch.advantages, args.cliprange, args.clip_high, args.dual_clip)
         return TokenLoss(loss, {"policy/clipfrac_avg": clipped})
 
     def compute_value_loss(self, batch: ValueBatch) -> TokenLoss | Tensor:
@@ -337,27 +221,9 @@ class PPOTrainer(CriticMethods):
         Returns:
             The standardised values, and 0 where masked.
         """
-        return whiten(values, mask, keep_mean=keep_mean, total=self.backend.ranks.sum)
+        return whiten(values, mask, keep_mean=keep_mean, total=self.parts.run.backend.ranks.sum)
 
-    # Running
-
-    def train(
-        self, resume_from_checkpoint: Any = None, trial: Any = None, ignore_keys_for_eval: Any = None
-    ) -> TrainOutput:
-        """Run the whole job.
-
-        Args:
-            resume_from_checkpoint: A checkpoint's folder, or True for the newest whole one in `output_dir`.
-                `"auto"` is that too, but starts afresh if there is none.
-            trial: As in Trainer.
-            ignore_keys_for_eval: As in Trainer.
-
-        Returns:
-            The number of updates, the mean loss and the run's speed.
-        """
-        if not self.scorer.sources:
-            raise ValueError("train() needs a reward_model or reward_funcs. Without one, pass scores to step().")
-        return super().train(resume_from_checkpoint, trial, ignore_keys_for_eval)
+    # The user's own loop
 
     def generate(
         self, queries: Sequence[Any], *, max_new_tokens: int | None = None, return_prompt: bool = False, **kwargs: Any
@@ -374,15 +240,18 @@ class PPOTrainer(CriticMethods):
         Returns:
             The ids of each response, with its stop token and without padding.
         """
-        filters = check_generation_keywords(kwargs, max_new_tokens, self.args, self.collector.stop_ids)
-        self.prepare_models()
-        with self._timer("sample") if not self.is_in_train else nullcontext():
-            responses = self.collector.generate(queries, max_new_tokens or self.args.response_length, filters)
-        results = []
-        for query, response in zip(map(torch.as_tensor, queries), responses, strict=True):
-            tokens = torch.tensor(response, device=query.device)
-            results.append(torch.cat([query, tokens]) if return_prompt else tokens)
-        return results
+        self.parts.prepare_models()
+        run = self.parts.run
+        sampling = run.rollouts.user_sampling()
+        filters = check_generation_keywords(
+            kwargs, max_new_tokens, self.args, sampling.request.stops.ids(sampling.serves_chats)
+        )
+        with nullcontext() if self.is_in_train else run.update.timer("sample"):
+            responses = sampling.generate(queries, max_new_tokens or self.args.response_length, filters)
+        pairs = zip(map(torch.as_tensor, queries), responses, strict=True)
+        return [
+            torch.tensor([*query.tolist(), *ids] if return_prompt else ids, device=query.device) for query, ids in pairs
+        ]
 
     def step(
         self,
@@ -402,47 +271,19 @@ class PPOTrainer(CriticMethods):
         Returns:
             The update's metrics.
         """
-        self.prepare_models()
-        with self.backend.ranks.together():
+        self.parts.prepare_models()
+        rollouts = self.parts.run.rollouts
+        with rollouts.backend.ranks.together():
             check_step(self.args, len(queries))
-            rollout = self.collector.from_tensors(queries, responses, response_masks)
-            checked = self.scorer.finish(check_scores(scores, rollout, "`scores`"), rollout)
-        return self.step_loop.step(lambda: self._learn(rollout, checked)) | {"episode": self.state.episode}
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Log as Trainer does, and add PPO's metrics to its line for the latest updates."""
-        if "learning_rate" in logs and "loss" in logs:
-            logs.update(self._window.drain(), lr=logs["learning_rate"], episode=self.state.episode)
-        super().log(logs, start_time)
+            rollout = rollouts.user_sampling().rollout(queries, responses, response_masks)
+            checked = rollouts.scorer.finish(
+                check_scores(scores, rollout, "`scores`"), rollout, RewardSettings.of(self.args)
+            )
+        return self.parts.take_step(lambda: self._learn(rollout, checked)) | {"episode": self.state.episode}
 
     def weights_changed(self) -> None:
         """Have the engine take up the policy's weights again. Call it if you change them between updates yourself."""
-        self.collector.weights_changed()
-
-    def critic_work(self) -> CriticWork:
-        """Return what fits and measures the critic, with the run's present state."""
-        return CriticWork(self._held_out, self.evaluator, self._rewards, self.scaler, self.state)
-
-    def run_state(self) -> dict[str, Any]:
-        """Return the counters and running statistics that a checkpoint keeps, as JSON values."""
-        transform = self.evaluator.kl_transform
-        return {
-            "episode": self.state.episode,
-            "kl_transform": transform and transform.state_dict(),
-            "score_moments": list(self.scaler.moments),
-            "unlogged_metrics": self._window.history,
-        }
-
-    def load_run_state(self, state: dict[str, Any] | None) -> None:
-        """Take up `state`, which `run_state` returned, or with None start afresh."""
-        args, state = self.args, state or {}
-        self.state.episode, self._window.history = state.get("episode", 0), state.get("unlogged_metrics", {})
-        self.scaler = ScoreScaler(args.normalize_scores, args.score_clip)
-        if state:
-            self.collector.begin_update(self.state.global_step)
-            self.scaler.moments = Moments(*state["score_moments"] if args.normalize_scores else ())
-        if self.evaluator.kl_transform is not None:
-            self.evaluator.kl_transform.load_state_dict(state.get("kl_transform") or {"coef": args.kl_coef})
+        self.parts.run.rollouts.weights_changed()
 
     # Evaluation and sampled completions
 
@@ -455,16 +296,18 @@ class PPOTrainer(CriticMethods):
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         """Sample and score responses to every row of `dataloader`, for Trainer's `evaluate`. Returns their metrics."""
-        if not self.scorer.sources:
+        args, rollouts, update = self.args, self.parts.run.rollouts, self.parts.run.update
+        if not rollouts.scorer.sources:
             raise ValueError("evaluate() needs a reward_model or reward_funcs to score with.")
-        self.prepare_models()
+        self.parts.prepare_models()
         self.callback_handler.eval_dataloader = dataloader
-        evaluation = EvalMetrics(self.args, self.backend.ranks)
-        for rollout, scores in self._held_out.for_evaluation(dataloader, self.state):
-            assert scores is not None
-            old = self.evaluator.evaluate(rollout)
-            evaluation.add(rollout, scores, old, self.compute_rewards(rollout, self.scaler.scale(scores), old))
-            self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+        evaluation, settings = EvalMetrics(args, rollouts.backend.ranks), ReturnSettings.of(args)
+        for rollout, scores in rollouts.held_out(
+            dataloader, "eval_dataset", self.state, args.eval_temperature, args.eval_group_size
+        ):
+            old = update.evaluator.evaluate(rollout, settings)
+            evaluation.add(rollout, scores, old, self.compute_rewards(rollout, update.scale(scores, settings), old))
+            self.control = self.callback_handler.on_prediction_step(args, self.state, self.control)
         if not (count := evaluation.count()):
             raise ValueError("eval_dataset has no rows.")
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in evaluation.metrics().items()}
@@ -481,11 +324,219 @@ class PPOTrainer(CriticMethods):
         Returns:
             One row for each prompt, with its `step`, `query`, `model response` and `score`.
         """
-        self.prepare_models()
-        args, step = self.args, self.state.global_step
-        records = self._held_out.completions(self.train_dataset, self._eval_rows, self.state, sampling)
+        self.parts.prepare_models()
+        args, step, held_out = self.args, self.state.global_step, self.parts.trl.eval_rows(self.eval_dataset)
+        records = self.parts.run.rollouts.completions(self.train_dataset, held_out, self.state, sampling)
         if records and self.is_world_process_zero():
             completions.print_records(records[: args.num_completions_to_print], step)
             completions.write_records(records, args.output_dir, step)
-            self._trackers.log_completions(records, step)
+            self.parts.trackers.log_completions(records, step)
         return records
+
+    # The critic
+
+    def fit_critic(
+        self,
+        episodes: int | None = None,
+        *,
+        dataset: Any = None,
+        target: Target | None = None,
+        learning_rate: float | None = None,
+        batch_size: int = FitSettings.batch_size,
+        max_epochs: int = FitSettings.max_epochs,
+        held_out_share: float = FitSettings.held_out_share,
+        exploration_temperature: float | None = None,
+        layer_decay: float = FitSettings.layer_decay,
+    ) -> CriticFit:
+        """Sample from the policy as it is, score, and fit the critic. The policy and the run's state stay as they are.
+
+        Args:
+            episodes: How many to sample. Default: 4,096.
+            dataset: The prompts. Default: `train_dataset`. For a trainer with no reward source, rows that also have a
+                `completion` and its `score`.
+            target: `"score"` is the final score without the KL penalty, for publishing. `"returns"` is what PPO's
+                critic learns, for value pre-training. Default: `"returns"` before the first update, and then `"score"`.
+            learning_rate: Where AdamW's linear decay starts. Default: 0.12 / the hidden size, or five times that for
+                an adapter or a head alone.
+            batch_size: Episodes in an optimizer step, over all processes.
+            max_epochs: The most passes. The fit ends early once its held-out error has been clearly worse for a pass.
+            held_out_share: The share of the episodes that decides when to stop, and which weights to keep.
+            exploration_temperature: Most episodes sample their first tokens at this temperature, and only what follows
+                is learnt. One above the policy's shows the critic states that are rare. Default: no such starts.
+            layer_decay: Each layer's learning rate, as a share of that of the layer above it.
+
+        Returns:
+            The held-out errors. They also go on the critic's card.
+        """
+        sizes = batch_size, max_epochs, held_out_share
+        settings = FitSettings(episodes, target, learning_rate, *sizes, exploration_temperature, layer_decay)
+        if dataset is None:
+            dataset = self.parts.trl.pooled_training_rows(self.train_dataset, episodes or DEFAULT_EPISODES)
+        if dataset is None:
+            raise ValueError("fit_critic needs prompts. Pass a dataset, or give the trainer a train_dataset.")
+        with self._critic_fitter() as fitter:
+            result = fitter.fit(dataset, settings)
+            self.parts.averaging.restart(self.model.value_model.parameters())
+        self.parts.storage.facts.critic_fit, self.parts.storage.facts.critic_report = result, None
+        return result
+
+    def evaluate_critic(
+        self,
+        eval_dataset: Any = None,
+        *,
+        prefixes: int = PREFIXES,
+        continuations: int = CONTINUATIONS,
+        target: Target | None = None,
+    ) -> CriticReport:
+        """Measure the critic on held-out prompts, against the mean outcome of several continuations of each prefix.
+
+        Args:
+            eval_dataset: The prompts, or the name of one of the trainer's sets. Default: its only or first one. For a
+                trainer with no reward source, scored responses, all of which are used.
+            prefixes: The most at each of the start, the middle and the end of a response.
+            continuations: How many are sampled from each prefix.
+            target: The outcome, as for `fit_critic`. Default: what the critic has last learnt.
+
+        Returns:
+            The figures, which print as a table. They also go on the critic's card.
+        """
+        dataset = self.eval_dataset if isinstance(eval_dataset, str) else eval_dataset
+        if eval_dataset is None:
+            dataset = self.parts.trl.pooled_eval_rows(self.eval_dataset)
+        if isinstance(dataset, dict):
+            dataset = dataset[eval_dataset if isinstance(eval_dataset, str) else next(iter(dataset))]
+        if dataset is None:
+            raise ValueError("evaluate_critic needs held-out prompts. Pass an eval_dataset.")
+        with self._critic_fitter() as fitter:
+            report = self.parts.storage.facts.critic_report = fitter.evaluate(dataset, target, prefixes, continuations)
+        return report
+
+    @contextmanager
+    def _critic_fitter(self) -> Iterator[CriticFitter]:
+        run, device = self.parts.run, self.args.device
+        self.parts.prepare_models()
+        with freed_memory_kept(device), self.parts.averaging.averaged(), global_random_state_kept(device):
+            yield CriticFitter(run.networks, run.rollouts, run.update, self.state, self.compute_rewards)
+
+    def _final_fit(self) -> None:
+        """Fit and measure the critic on `final_value_episodes`. Each may fail, so what there is gets saved first."""
+        episodes = self.args.final_value_episodes
+        self.save_model()
+        self.fit_critic(episodes, target="score")
+        self.save_pretrained(self.args.output_dir)
+        if self.parts.trl.eval_rows(self.eval_dataset) is not None:
+            self.evaluate_critic(prefixes=min(PREFIXES, max(MIN_FINAL_PREFIXES, episodes // EPISODES_PER_FINAL_PREFIX)))
+            self.create_model_card()
+
+    # Saving and publishing
+
+    def save_pretrained(self, save_directory: str | os.PathLike) -> None:
+        """Write the policy, its tokenizer and card, and with `save_value_model` the critic. Never pushes.
+
+        Args:
+            save_directory: The folder. The critic goes to `_value_model/` inside it.
+        """
+        self.parts.run.follow_settings()
+        with self.parts.averaging.averaged():
+            self.parts.storage.export(Path(save_directory), self.state)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save as `save_pretrained` does. As in Trainer, also push if `push_to_hub=True`.
+
+        Args:
+            output_dir: The folder. Default: the config's.
+        """
+        folder = Path(output_dir or self.args.output_dir)
+        self.save_pretrained(folder)
+        if self.args.push_to_hub and not _internal_call:
+            self._push("Model save", saved=folder.resolve() == Path(self.args.output_dir).resolve())
+
+    def create_model_card(self, **kwargs: Any) -> None:
+        """Write the cards of the policy and the critic to `output_dir`.
+
+        Args:
+            kwargs: Such as `dataset_name`, `tags`, `license` and `language`. They also hold for later saves.
+        """
+        self.parts.storage.facts.update(kwargs)
+        if self.is_world_process_zero():
+            self.parts.storage.exporter.write_cards(
+                Path(self.args.output_dir), self.parts.storage.card_facts(self.state)
+            )
+
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None, revision: str | None = None) -> None:
+        """Create the repos, and check write access to them.
+
+        Args:
+            token: Default: `hub_token`.
+            private: Whether new repos are private. Default: `hub_private_repo`.
+            revision: The branch. Default: `hub_revision`.
+        """
+        if hasattr(self, "parts"):  # Trainer's constructor asks before ours has checked its inputs
+            self.hub_model_id = self.parts.storage.open_repos(token, private, revision)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Save to `output_dir` and publish the policy, and with `save_value_model` the critic to its own repo.
+
+        Args:
+            commit_message: The message of both commits.
+            blocking: Whether to wait for the upload.
+            token: For this push. Default: `hub_token`.
+            revision: The branch, for this push. Default: `hub_revision`.
+            private: Whether new repos are private. Default: `hub_private_repo`.
+            kwargs: As for `create_model_card`.
+
+        Returns:
+            The policy's commit, or with `blocking=False` its future. None on all but the first process.
+        """
+        self.parts.storage.facts.update(kwargs)
+        return self._push(
+            commit_message or "End of training", blocking, token=token, revision=revision, private=private
+        )
+
+    def _push(self, message: str, blocking: bool = True, *, saved: bool = False, **access: Any) -> Any:
+        if not saved:
+            self.save_pretrained(self.args.output_dir)
+        raises = not self.is_in_train  # a failure of the Hub must not end a run
+        with self.parts.storage.keeping_repos():
+            try:
+                self.init_hf_repo(**access)  # again: access and privacy may have changed
+            except (OSError, RuntimeError) as error:  # the second is how the other processes hear of it
+                if raises:
+                    raise
+                warn_of_failed_push(error)
+                return None
+            self.parts.announce_push()  # only now is it known whether the run is private
+            return self.parts.storage.push(message, self.create_model_card, blocking=blocking, raises=raises)
+
+    # TRL's attributes
+
+    @property
+    def dataloader(self) -> Any:
+        """Padded batches of `local_batch_size` prompts. Assign a loader, and `train()` takes its prompts from that."""
+        return self.parts.trl.training_loader(self.train_dataset)
+
+    @dataloader.setter
+    def dataloader(self, loader: Iterable[Any] | None) -> None:
+        self.parts.trl.assign_training_loader(loader)
+
+    @property
+    def eval_dataloader(self) -> Any:
+        """Padded batches of the eval set. Assign a loader, and evaluation and sampled completions read that."""
+        return self.parts.trl.evaluation_loader(self.eval_dataset)
+
+    @eval_dataloader.setter
+    def eval_dataloader(self, loader: Iterable[Any] | None) -> None:
+        self.parts.trl.assigned_eval_loader = loader
+
+    def null_ref_context(self) -> AbstractContextManager:
+        """Let a PEFT policy stand in for the reference: with `ref_adapter_name` active, or else with no adapter."""
+        policy = self.model.policy
+        return trl_utils.use_adapter(policy, self.args.ref_adapter_name) if self.is_peft_model else nullcontext()

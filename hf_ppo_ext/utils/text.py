@@ -24,7 +24,9 @@ def as_code(value: object) -> str:
     return f"<code>{for_markdown(text)}</code>" if re.search(r"[`|<]", text) else f"`{text}`"
 
 
-def markdown_table(header: list[str], rows: list[list[str]]) -> str:
+def markdown_table(table: list[list[str]]) -> str:
+    """Write rows of cells as a table. The first is its header."""
+    header, *rows = table
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
 
 

@@ -153,7 +153,7 @@ def test_the_gsm8k_recipe_scores_a_right_answer_1_and_a_wrong_one_0(project):
     assert "in \\boxed{}." in rows[0]["prompt"][0]["content"]
     tokenizer = tiny.tokenizer([*tiny.WORDS[:-2], r"\boxed{18}", r"\boxed{19}"])
     trainer = tiny.trainer(project, processing_class=tokenizer, eval_dataset=rows, reward_funcs=rewards)
-    trainer.collector.engine = tools.Script([[30, tiny.EOS], [31, tiny.EOS]])
+    tiny.sampler(trainer).engine = tools.Script([[30, tiny.EOS], [31, tiny.EOS]])
     assert [trainer.evaluate()["eval_score"] for _ in range(2)] == [1, 0]
 
 

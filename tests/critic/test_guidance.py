@@ -5,9 +5,9 @@ import torch
 
 from hf_ppo_ext import Critic
 from hf_ppo_ext.critic import guidance
-from hf_ppo_ext.critic.readers import CachedReader, Reader
 from hf_ppo_ext.modeling.copies import merged_copy
 from hf_ppo_ext.modeling.critics import critic_on
+from hf_ppo_ext.sampling.states import DecodingState, ModelCacheState
 from tests.support import architectures, tiny
 
 PROMPTS = ["w7", "w8 w9 w10 w11 w12", "w13 w14"]
@@ -23,11 +23,11 @@ def critic_for(policy, batch_size=16):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "opt", "bloom", "mamba", "qwen3_5", "t5", "bart"])
 def test_caches_change_no_response_and_each_token_is_read_once(family, monkeypatch):
     policy = tiny.policy(family) if family in tiny.FAMILIES else architectures.build(family)
-    critic, chosen, choose = critic_for(policy), [], guidance.choose_reader
-    monkeypatch.setattr(guidance, "choose_reader", lambda *args: chosen.append(choose(*args)) or chosen[-1])
+    critic, chosen, choose = critic_for(policy), [], guidance.choose_state
+    monkeypatch.setattr(guidance, "choose_state", lambda *args: chosen.append(choose(*args)) or chosen[-1])
     cached = critic.generate(policy, PROMPTS, **SETTINGS)
-    assert chosen == [CachedReader] * 2
-    monkeypatch.setattr(guidance, "choose_reader", lambda *args: Reader)
+    assert chosen == [ModelCacheState] * 2
+    monkeypatch.setattr(guidance, "choose_state", lambda *args: DecodingState)
     assert cached == Critic(critic.model, critic.tokenizer, batch_size=1).generate(policy, PROMPTS, **SETTINGS)
 
 

@@ -11,9 +11,10 @@ from huggingface_hub import ModelCard
 from transformers import AutoModelForSequenceClassification
 
 from hf_ppo_ext import AutoModelForCausalLMWithValueHead, Critic
-from hf_ppo_ext.fitting.agreement import Prefix, measure_agreement
-from hf_ppo_ext.fitting.examples import Example
-from hf_ppo_ext.fitting.loop import split
+from hf_ppo_ext.critic.fitting.agreement import Prefix, measure_agreement
+from hf_ppo_ext.critic.fitting.examples import Example
+from hf_ppo_ext.critic.fitting.fitter import CriticFitter
+from hf_ppo_ext.critic.fitting.loop import split
 from hf_ppo_ext.forward.modes import ppo_mode
 from hf_ppo_ext.reports import CriticFit
 from hf_ppo_ext.types import TokenSequence
@@ -166,14 +167,14 @@ def test_the_final_fit_moves_the_critic_alone_and_is_what_gets_published(kind, t
         publishing = {}
     fitted = tiny.trained(tmp_path, final_value_episodes=48, **settings, **publishing, **KINDS[kind]())
     assert tiny.distance(plain.policy_model, fitted.policy_model) == 0
-    fit = fitted.storage.facts.critic_fit
+    fit = fitted.parts.storage.facts.critic_fit
     assert fit.target == "score" and fit.error < fit.errors[0][1]
     if publishing:
         files = hub.repos[f"{repo_id}-value-model"].files
         assert b"on 48 episodes" in files["README.md"] and "critic_calibration.svg" in files
         [value] = Critic.from_pretrained(f"{repo_id}-value-model").score("w7 w8", "w9")
         with ppo_mode(fitted.model):
-            live = fitted.model.forward_critic([TokenSequence.after(([7, 8], [9]))]).values.item()
+            live = fitted.model.forward_critic([TokenSequence.after([7, 8], [9])]).values.item()
         assert value == pytest.approx(live, abs=1e-4) and value > 0.02
 
 
@@ -209,8 +210,10 @@ def test_a_rollout_func_is_measured_at_the_start_and_the_end(tmp_path):
 
 def test_a_stop_string_across_a_cut_ends_the_branch(tmp_path):
     trainer = tiny.trainer(tmp_path, stop_token="none", stop_strings="w7 w", rollout_func=tiny.replay([[7, 3, 3]]))
-    [parent] = trainer.collector.collect([(0, {"prompt": "w8"})], "prompts").episodes
-    branches = trainer.collector.branch([parent] * 20, 1, [(seed,) for seed in range(20)]).episodes
+    rollouts = trainer.parts.run.rollouts
+    request = rollouts.training_request([(0, {"prompt": "w8"})])
+    [parent] = rollouts.source.collect(request).episodes
+    branches = tiny.sampler(trainer).branch(request, [parent] * 20, 1, [(seed,) for seed in range(20)])
     assert all(each.response[0] == 7 and (len(each.response) == 2) == (each.response[1] >= 6) for each in branches)
     assert len({each.response[1] for each in branches}) > 3
 
@@ -225,12 +228,17 @@ def test_agreement_by_hand():
     assert (constant.correlation, constant.ceiling, constant.beats_constant) == (0, None, False)
 
 
+def outcome_sampler(trainer):
+    run = trainer.parts.run
+    return CriticFitter(run.networks, run.rollouts, run.update, trainer.state).outcome_sampler("score", (4, 0))
+
+
 def test_branches_find_more_of_a_rare_outcome_and_bias_no_value(tmp_path):
     def rare(completion_ids, **_):
         return [float(ids[0] == GOOD and ids[-1] != 3) for ids in completion_ids]
 
     def sampled(branches):
-        sampler = trainer.critic_work()._sampler("score", (4, 0))
+        sampler = outcome_sampler(trainer)
         return sampler.examples(trainer.train_dataset, 1500, np.random.default_rng(0), branches=branches)
 
     def mean_after(examples, response):
@@ -254,7 +262,7 @@ def test_exploring_starts_are_hot_and_bias_no_value(tmp_path):
         policy.lm_head.weight *= 4  # so that the temperature matters
         hot = (policy(input_ids=torch.tensor(PROMPTS)).logits[:, -1] / 20).softmax(dim=1).mean(dim=0)
     trainer, states = small_task(tmp_path, model=policy), exact_states(policy)
-    sampler = trainer.critic_work()._sampler("score", (4, 0))
+    sampler = outcome_sampler(trainer)
     examples = sampler.exploring_starts(trainer.train_dataset, 6001, np.random.default_rng(0), 20.0)
     starts = [each.sequence.tokens[1] for each in examples if 0 not in each.sequence.values_at]
     assert len(examples) == 6001 and len(starts) == 5000
@@ -276,7 +284,8 @@ def test_the_exploration_temperature_reaches_the_fit(tmp_path):
 
 def test_an_exploring_start_goes_past_eos_where_nothing_stops(tmp_path):
     trainer = small_task(tmp_path, stop_token="none")
-    episodes = trainer.collector.explore([(0, {"input_ids": [2]})] * 40, "prompts", 1, 20.0).episodes
+    request = trainer.parts.run.rollouts.training_request([(0, {"input_ids": [2]})] * 40)
+    episodes = tiny.sampler(trainer).explore(request, 1, 20.0).episodes
     assert {len(each.response) for each in episodes} == {LENGTH} and tiny.EOS in [each.response[0] for each in episodes]
 
 

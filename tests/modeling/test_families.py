@@ -172,7 +172,7 @@ def test_a_model_that_is_not_causal_is_refused(tmp_path):
 
 
 def test_in_mixed_precision_a_causal_model_keeps_its_cache_and_another_is_refused(tmp_path):
-    assert tiny.trainer(tmp_path, "opt", bf16=True).collector.engine.uses_generate
+    assert tiny.sampler(tiny.trainer(tmp_path, "opt", bf16=True)).engine.uses_generate
     torch.manual_seed(0)
     config = transformers.RoFormerConfig(**{**tiny.DECODER, "vocab_size": 32, "initializer_range": 1.0})
     with pytest.raises(ValueError, match="later tokens"):

@@ -38,7 +38,7 @@ def test_an_engines_gap_is_corrected_unless_that_is_turned_off(tmp_path):
     def trained(rate, **settings):
         settings |= {**tiny.SGD, "learning_rate": rate, "max_steps": 1, "num_ppo_epochs": 1}
         trainer = tiny.trainer(tmp_path, **CONTINUOUS, **settings)
-        engine, generate = trainer.collector.engine, trainer.collector.engine.generate
+        engine, generate = tiny.sampler(trainer).engine, tiny.sampler(trainer).engine.generate
         engine.generate = lambda *a: [row._replace(logprobs=row.logprobs - math.log(5)) for row in generate(*a)]
         trainer.train()
         return trainer.policy_model

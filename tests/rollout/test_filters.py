@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from hf_ppo_ext.rollout.decoding import draw
-from hf_ppo_ext.rollout.engine import Filters
+from hf_ppo_ext.sampling.decoding import draw
+from hf_ppo_ext.sampling.engine import Filters
 from tests.support import tiny
 
 GREEDY = [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}]

@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
+from hf_ppo_ext.data.datasets import training_loader
 from hf_ppo_ext.distributed.ranks import Ranks
-from hf_ppo_ext.rollout.datasets import training_loader
-from hf_ppo_ext.rollout.randomness import EpisodeSeeds
+from hf_ppo_ext.rollout.request import EpisodeSeeds
 from tests.support import tiny
 
 ROWS = [{"prompt": f"w{index} w7 w8"} for index in range(10, 14)]
@@ -50,7 +50,7 @@ def test_processes_get_whole_groups_where_they_fit(local, expected, is_stream, t
     numbers = []
     for rank in (Ranks(0, 2), Ranks(1, 2)):
         rows = next(iter(training_loader(dict.fromkeys("abcd").keys() if is_stream else ROWS, args, rank)))
-        own = [EpisodeSeeds((), rank, 0, args._episodes_per_deal).number(row) for row in range(local)]
+        own = [EpisodeSeeds((), rank, 0, args.episodes_per_deal).number(row) for row in range(local)]
         assert [index for index, _ in rows] == expected[rank.index] == [number // 4 for number in own]
         numbers += own
     assert sorted(numbers) == list(range(2 * local))

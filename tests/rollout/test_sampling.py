@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hf_ppo_ext.rollout.decoding import draw
+from hf_ppo_ext.sampling.decoding import draw
 from tests.support import tiny
 from tests.support.sampling import sample
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import HfArgumentParser, PreTrainedTokenizerFast
 
 from hf_ppo_ext import Critic, PPOConfig
-from hf_ppo_ext.rollout.stopping import StopStrings
+from hf_ppo_ext.sampling.stopping import StopStrings
 from tests.support import tiny
 
 CHAT, TEXT = {"prompt": [{"role": "user", "content": "w7"}]}, {"prompt": "w7"}

@@ -38,7 +38,7 @@ def test_three_turns_against_numbers_worked_by_hand(tmp_path):
     prompt = ids("add user go <eos> assistant")
     response = ids(f"{ADD} <eos> tool 3 <eos> assistant {ADD_AGAIN} <eos> tool 5 <eos> assistant 5 <eos>")
     assert rollout.sequences[0].tokens == prompt + response
-    assert trainer.collector.engine.prompts == [prompt + response[:length] for length in (0, 6, 12)]
+    assert tiny.sampler(trainer).engine.prompts == [prompt + response[:length] for length in (0, 6, 12)]
     chosen = [0, 1, 6, 7, 12, 13]
     assert rollout.policy_mask[0].nonzero().flatten().tolist() == chosen
     assert rollout.value_mask[0].nonzero().flatten().tolist() == [*chosen, 14]

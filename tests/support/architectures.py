@@ -161,7 +161,7 @@ def outcome(model_type):
             trainer = check(model, Path(folder))
         except Exception as error:
             return "failed", error
-    return "passed", "" if trainer.collector.engine.uses_generate else "own loop"
+    return "passed", "" if tiny.sampler(trainer).engine.uses_generate else "own loop"
 
 
 if __name__ == "__main__":

@@ -149,10 +149,10 @@ def observe(backend, scenario, folder):
     trainer.train()
     seen["policy_moved"] = [tiny.distance(policies[0], policy) > 0 for policy in policies[1:]]
     seen |= {"weights": weights(trainer.model), "logs": tiny.logs(trainer), "eval": trainer.evaluate()["eval_score"]}
-    seen |= {"repo": name, "completions": trainer.generate_completions(), "backend": trainer.backend.name}
+    seen |= {"repo": name, "completions": trainer.generate_completions(), "backend": trainer.parts.run.backend.name}
     seen["active"] = (type(trainer.model_wrapped).__name__, trainer.is_fsdp_enabled, trainer.is_deepspeed_enabled)
     moments = [value for state in trainer.optimizer.state.values() for key, value in state.items() if key != "step"]
-    frozen = [*trainer.reward_model.parameters(), *trainer.evaluator.kl_transform.reference.parameters()]
+    frozen = [*trainer.reward_model.parameters(), *trainer.parts.run.reference.parameters()]
     seen["held"] = {"trained": held(trainer.model.parameters()), "optimizer": held(moments), "frozen": held(frozen)}
     trainer.push_to_hub()
     seen["probe"] = probe(trainer)
@@ -217,7 +217,7 @@ def probe(trainer):
         return output.logits, values
 
     with torch.no_grad():
-        return trainer.backend.call(trainer.model, read)
+        return trainer.parts.run.backend.call(trainer.model, read)
 
 
 def step_on_twins(folder, pairs, **settings):
@@ -252,7 +252,7 @@ def extra_value_epochs(backend, folder):
 def count_gathers(folder, once):
     """The all-gathers of sampling 2 and 5 tokens, the samples, and what the process holds afterwards."""
     trainer, counts = build("fsdp2", "full", folder, "gathers", fsdp_gather_for_generation=once, stop_token_id=None), []
-    trainer.prepare_models()
+    trainer.parts.prepare_models()
     for length in (2, 5):
         with torch.profiler.profile() as profile:
             samples = trainer.generate(tiny.ragged(4), max_new_tokens=length)

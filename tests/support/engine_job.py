@@ -46,7 +46,7 @@ def observe(folder, go_stale, **settings):
         queries = tiny.ragged(8)
         return {moment: trainer.step(queries, trainer.generate(queries), [0.0, 1.0] * 4)["sampling/logprob_gap_max"]}
 
-    trainer.prepare_models()
+    trainer.parts.prepare_models()
     before = random_state()
     seen = {"samples": [response.tolist() for response in trainer.generate([[7]] * 8)]}
     seen["keeps_random_state"] = random_state() == before
@@ -59,7 +59,7 @@ def observe(folder, go_stale, **settings):
     trainer.resume(folder / "checkpoint-1")
     seen |= gap("resumed")
     trainer.generate([[7]])
-    go_stale(trainer.collector.engine)
+    go_stale(tiny.sampler(trainer).engine)
     gap("first")
     return seen | gap("stale") | {"responses": responses}
 

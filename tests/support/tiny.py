@@ -241,3 +241,8 @@ def fit(policy, folder, **overrides):
     defaults = {"dataset": prompts(), "reward_funcs": high_tokens, "episodes": 8, "response_length": 2}
     defaults |= {"disable_tqdm": True, "use_cpu": True}
     return Critic.fit(policy, output_dir=folder, **defaults | overrides)
+
+
+def sampler(trainer):
+    """The seam at which a test may put in an engine of its own."""
+    return trainer.parts.run.rollouts.source.sampler

@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from hf_ppo_ext.rollout.engine import Completion
+from hf_ppo_ext.sampling.engine import Completion
 from tests.support import tiny
 
 
@@ -68,7 +68,7 @@ class Script:
         self.turns, self.prompts = iter(turns), []
 
     def generate(self, prompts, params, seeds):
-        self.prompts += prompts
+        self.prompts += [each.tokens for each in prompts]
         turn = next(self.turns)
         tokens = (ids(turn) if isinstance(turn, str) else turn)[: params.max_tokens]
         return [Completion(tokens, torch.full([len(tokens)], 1 / len(WORDS)).log()) for _ in prompts]
@@ -84,9 +84,10 @@ def trainer(folder, turns=None, **overrides):
     defaults |= {"max_steps": 1, "response_length": 60, "reward_funcs": lambda completions: [*map(len, completions)]}
     result = tiny.trainer(folder, **defaults | overrides)
     if turns is not None:
-        result.collector.engine = Script(turns)
-    collect, result.rollouts = result.collector.collect, []
-    result.collector.collect = lambda *arguments: result.rollouts.append(collect(*arguments)) or result.rollouts[-1]
+        tiny.sampler(result).engine = Script(turns)
+    source = result.parts.run.rollouts.source
+    collect, result.rollouts = source.collect, []
+    source.collect = lambda *arguments: result.rollouts.append(collect(*arguments)) or result.rollouts[-1]
     return result
 
 

@@ -1,0 +1,76 @@
+"""The values that a setting may take."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import field
+from typing import Any, NamedTuple
+
+from ..utils.user_code import as_list
+
+
+class Bounds(NamedTuple):
+    """What a value must be unless it is None: in words, and as a test."""
+
+    expected: str
+    holds: Callable[[Any], bool]
+
+    def check(self, name: str, value: Any) -> None:
+        with suppress(TypeError):
+            if value is None or self.holds(value):
+                return
+        raise ValueError(f"{name} must be {self.expected}, but is {value!r}.")
+
+
+def at_least(least: int) -> Bounds:
+    return Bounds(f"a whole number of at least {least}", lambda x: x >= least and x % 1 == 0)
+
+
+def one_of(*choices: str) -> Bounds:
+    return Bounds(f"{', '.join(choices[:-1])} or {choices[-1]}", lambda x: x in choices)
+
+
+WHOLE, COUNT = at_least(0), at_least(1)
+GROUP = Bounds("an integer of at least 1", lambda x: operator.index(x) > 0)
+FINITE = Bounds("a finite number", math.isfinite)
+POSITIVE = Bounds("above 0", lambda x: 0 < x < math.inf)
+NOT_NEGATIVE = Bounds("0 or more", lambda x: 0 <= x < math.inf)
+LIMIT = Bounds("above 0", lambda x: x > 0)  # infinity turns a limit or a clip off
+CLIP = Bounds("0 or more", lambda x: x >= 0)
+SHARE = Bounds("above 0 and at most 1", lambda x: 0 < x <= 1)
+UNIT = Bounds("between 0 and 1", lambda x: 0 <= x <= 1)
+DICT = Bounds("a dict, or one written as JSON", lambda x: isinstance(x, dict) or not x)
+IDS = Bounds("one or more token ids", lambda x: x != [] and all(map(WHOLE.holds, as_list(x))))
+TEXTS = Bounds("a list of texts that are not empty", lambda x: all(isinstance(text, str) and text for text in x))
+
+# The bounds of fields that TrainingArguments defines
+INHERITED = {
+    **dict.fromkeys(
+        ["per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"], COUNT
+    ),
+    "max_steps": Bounds("at least 1, or -1 to leave it unset", lambda x: x != 0),
+    "train_sampling_strategy": one_of("random", "sequential"),
+    "metric_for_best_model": Bounds("a metric of PPO's, such as eval_score", lambda x: x not in ("loss", "eval_loss")),
+}
+
+
+class _Help(str):
+    """A help text that carries the bounds. `HfArgumentParser` would hand any other metadata to argparse."""
+
+    bounds: Bounds | None
+
+
+def setting(default: Any, description: str, bounds: Bounds | None = None) -> Any:
+    """Declare a dataclass field with its help text and its bounds."""
+    text = _Help(description)
+    text.bounds = bounds
+    return field(default=default, metadata={"help": text})
+
+
+def check_bounds(values: Mapping[str, Any], config_class: type) -> None:
+    """Raise if one of `values` is outside the bounds that the field of that name has in `config_class` or its bases."""
+    declared = (each for kind in config_class.__mro__ for each in vars(kind).get("__dataclass_fields__", {}).values())
+    own = [(each.name, bounds) for each in declared if (bounds := getattr(each.metadata.get("help"), "bounds", None))]
+    for name, bounds in (*INHERITED.items(), *own):
+        bounds.check(name, values.get(name))

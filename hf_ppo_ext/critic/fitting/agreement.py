@@ -1,0 +1,72 @@
+"""The statistics of a critic's values against the outcomes that followed them."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...reports import Agreement, CalibrationBin, Interval
+
+RESAMPLES, BINS = 1000, 5
+MIN_CLUSTERS = 30  # resampling fewer prompts than this gives no usable interval, so prefixes are resampled instead
+
+
+class Prefix(NamedTuple):
+    """The critic's value of a prefix, the outcome of each of its continuations, and what identifies its prompt."""
+
+    value: float
+    outcomes: Sequence[float]
+    prompt: Hashable
+
+
+def measure_agreement(prefixes: Sequence[Prefix]) -> Agreement:
+    """Compare the values of `prefixes` with their mean outcomes.
+
+    The variance of those means is that of the true values plus their own noise, `s² / continuations`. So a perfect
+    critic shows `ceiling = sqrt(1 − noise / variance)`.
+    """
+    values = np.array([prefix.value for prefix in prefixes])
+    means = np.array([np.mean(prefix.outcomes) for prefix in prefixes])
+    has_ceiling = all(len(prefix.outcomes) > 1 for prefix in prefixes)
+    noise = np.array([np.var(each.outcomes, ddof=1) / len(each.outcomes) if has_ceiling else 0 for each in prefixes])
+
+    def estimates(rows: np.ndarray) -> tuple[float, float, float]:
+        if not np.ptp(means[rows]):
+            return 0.0, 0.0, 0.0
+        correlation = np.corrcoef(values[rows], means[rows])[0, 1].item() if np.ptp(values[rows]) else 0.0
+        ceiling = max(0.0, 1 - (noise[rows].mean() / means[rows].var(ddof=1)).item()) ** 0.5
+        return correlation, ceiling, min(1.0, max(-1.0, correlation / ceiling)) if ceiling else 0.0
+
+    correlation, ceiling, corrected = estimates(np.arange(len(prefixes)))
+    resampled = np.array([estimates(rows) for rows in _resamples(prefixes)])
+    errors, is_corrected = values - means, has_ceiling and ceiling > 0
+    bins = np.array_split(values.argsort(kind="stable"), min(BINS, len(prefixes)))
+    return Agreement(
+        prefixes=len(prefixes),
+        correlation=correlation,
+        interval=_interval(resampled[:, 0]),
+        ceiling=ceiling if has_ceiling else None,
+        true_correlation=corrected if is_corrected else None,
+        true_interval=_interval(resampled[:, 2]) if is_corrected else None,
+        mean_error=errors.mean().item(),
+        mean_absolute_error=np.abs(errors).mean().item(),
+        beats_constant=bool(np.ptp(values) and np.square(errors).mean() < means.var()),
+        calibration=tuple(
+            CalibrationBin(values[rows].mean().item(), means[rows].mean().item(), len(rows)) for rows in bins
+        ),
+    )
+
+
+def _resamples(prefixes: Sequence[Prefix]) -> list[np.ndarray]:
+    """Draw the rows of each bootstrap sample. The prefixes of one prompt stay together."""
+    by_prompt: dict[Hashable, list[int]] = {}
+    for row, prefix in enumerate(prefixes):
+        by_prompt.setdefault(prefix.prompt, []).append(row)
+    clusters = [*by_prompt.values()] if len(by_prompt) >= MIN_CLUSTERS else [[row] for row in range(len(prefixes))]
+    draws = np.random.default_rng(0).integers(len(clusters), size=(RESAMPLES, len(clusters))).tolist()
+    return [np.array([row for cluster in draw for row in clusters[cluster]]) for draw in draws]
+
+
+def _interval(estimates: np.ndarray) -> Interval:
+    low, high = np.quantile(estimates, [0.025, 0.975]).tolist()
+    return low, high

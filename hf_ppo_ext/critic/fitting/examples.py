@@ -1,0 +1,81 @@
+"""What a critic is fitted to: token sequences, with a target at some of their positions."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...data.datasets import each_row
+from ...data.prompts import PromptEncoder, token_ids
+from ...sampling.stopping import ResponseEnd
+from ...types import Episode, TokenSequence
+from ...utils.rows import place_of
+from ...utils.text import quote
+
+RESPONSE_COLUMNS, SCORE_COLUMNS = ("completion", "response"), ("score", "reward")
+
+
+class Example(NamedTuple):
+    """An episode as the critic learns it.
+
+    Attributes:
+        sequence: Its tokens, with `values_at` where there is a target.
+        targets: One for each of those positions.
+        origin: What it shares with the episodes that branch from it.
+    """
+
+    sequence: TokenSequence
+    targets: list[float]
+    origin: Hashable
+
+    @classmethod
+    def of(cls, episode: Episode, targets: Tensor, origin: Hashable, skipped: int = 0) -> "Example":
+        """Take the target before each token that the policy chose, from `skipped` on, and after the last token."""
+        ids, mask = episode.prompt.ids, episode.mask or [True] * len(episode.response)
+        columns = [*(column for column, is_state in enumerate(mask) if is_state and column >= skipped), len(mask)]
+        sequence = TokenSequence(ids + episode.response, (), [len(ids) - 1 + column for column in columns], len(ids))
+        return cls(sequence, targets[columns].tolist(), origin)
+
+    @property
+    def prompt(self) -> tuple[int, ...]:
+        return tuple(self.sequence.prompt)
+
+
+def scored_examples(dataset: Any, name: str, encoder: PromptEncoder, end: ResponseEnd) -> list[Example]:
+    """Read rows of a prompt, a response and its score. Each position aims at the score."""
+    examples, tokenizer = [], encoder.tokenizer
+    for index, row in each_row(dataset):
+        what, [prompt] = f"The example in {place_of(index, row, name)}", encoder.encode([(index, row)], name)
+        response, score = (row[find_column(row, names, what)] for names in (RESPONSE_COLUMNS, SCORE_COLUMNS))
+        text = _response_text(response, what)
+        if not isinstance(score, Real) or not math.isfinite(score):
+            raise ValueError(f"{what} has the score {quote(score)}. Give a finite number, or remove the row.")
+        ids = end.finished(tokenizer.encode(text, add_special_tokens=False, verbose=False), text, prompt.is_chat)
+        ids = token_ids(ids, encoder.vocabulary_size, f"The response in {place_of(index, row, name)}")
+        length = encoder.positions_needed(len(prompt.ids), len(ids))
+        if length > (encoder.context_window or length):
+            raise ValueError(f"{what} needs {length} positions of the model's {encoder.context_window}. Shorten it.")
+        examples.append(Example.of(Episode(prompt, ids), torch.full([len(ids) + 1], float(score)), index))
+    return examples
+
+
+def find_column(row: Mapping[str, Any], names: Sequence[str], what: str) -> str:
+    """Return the row's one column that has one of `names`, in any letter case."""
+    found = [column for column in row if column.strip().lower() in names]
+    if len(found) != 1:
+        raise ValueError(
+            f"{what} needs one column called {' or '.join(names)}, and has {quote(list(row))}. "
+            "Without a reward, each row is a prompt with a scored response."
+        )
+    return found[0]
+
+
+def _response_text(response: Any, what: str) -> str:
+    if isinstance(response, list) and len(response) == 1 and isinstance(response[0], Mapping):
+        response = response[0].get("content")
+    if not isinstance(response, str):
+        raise ValueError(f"{what} has the response {quote(response)}. Give a text, or a list of one chat message.")
+    return response

@@ -1,0 +1,62 @@
+"""The regression of a critic on fixed examples, with a held-out share and early stopping."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...backends.replicated import Backend
+from ...reports import CriticFit, Target, kept_step
+from ...wrappers.wrapper import PolicyAndValueWrapper
+from .examples import Example
+from .learner import Learner, moving_weights
+from .sampling import progress_bar
+from .settings import FitSettings
+
+CHECKS_PER_EPOCH, WARMUP_STEPS = 2, 10
+MIN_PROMPTS = 100  # with fewer, a held-out prompt would be missed in the fit, so episodes are held out instead
+
+
+def fit(
+    networks: PolicyAndValueWrapper,
+    backend: Backend,
+    examples: Sequence[Example],
+    target: Target,
+    settings: FitSettings,
+    rng: np.random.Generator,
+) -> CriticFit:
+    """Fit the critic, and leave it with the weights of the `kept_step`. All processes pass the same."""
+    (training, held_out), size = split(examples, settings.held_out_share, rng), settings.batch_size
+    epochs = [[training[row] for row in rng.permutation(len(training))] for _ in range(settings.max_epochs)]
+    batches = [epoch[first : first + size] for epoch in epochs for first in range(0, len(epoch), size)]
+    interval = math.ceil(len(batches) / (settings.max_epochs * CHECKS_PER_EPOCH))
+    with backend.fitting(networks) as fitted, moving_weights(fitted) as weights:
+        learner = Learner(fitted, backend, weights, examples, settings)
+        errors, kept = {0: learner.error(held_out)}, learner.snapshot()
+        try:
+            with progress_bar(backend.args, "Fitting the critic", len(batches), "step") as bar:
+                for step, batch in enumerate(batches, start=1):
+                    learner.step(batch, min(step / min(WARMUP_STEPS, interval), 1 - (step - 1) / len(batches)))
+                    bar.update()
+                    if step % interval and step < len(batches):
+                        continue
+                    errors[step] = learner.error(held_out)
+                    bar.set_postfix(error=f"{errors[step]:.3g}")
+                    if kept_step(errors) == step:
+                        kept = learner.snapshot()
+                    elif step - kept_step(errors) > interval * CHECKS_PER_EPOCH:  # worse for more than an epoch
+                        break
+        finally:
+            learner.restore(kept)
+    return CriticFit(target, len(examples), tuple(errors.items()), learner.constant_error(held_out))
+
+
+def split(examples: Sequence[Example], share: float, rng: np.random.Generator) -> tuple[list[Example], list[Example]]:
+    """Return the examples to train on, and the held-out ones. Those of one origin, or of one prompt, stay together."""
+    by_prompt = len({each.prompt for each in examples}) >= MIN_PROMPTS
+    keys = [each.prompt if by_prompt else each.origin for each in examples]
+    distinct = list(dict.fromkeys(keys))
+    count = min(math.ceil(len(distinct) * share), len(distinct) - 1)
+    held = {distinct[index] for index in rng.permutation(len(distinct))[:count]}
+    pairs = list(zip(examples, keys, strict=True))
+    return [each for each, key in pairs if key not in held], [each for each, key in pairs if key in held]

@@ -1,0 +1,180 @@
+"""Which rows each process sees, and which are checked before training."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from accelerate.data_loader import DataLoaderShard
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from ..config import OnPolicyConfig
+from ..distributed.ranks import Ranks
+from ..types import Row
+
+# Tokenizing every prompt would hold up the start on a large dataset. The rest are checked as they are drawn.
+MAX_CHECKED_ROWS = 2000
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset | datasets.IterableDataset) or not hasattr(dataset, "__getitem__")
+
+
+def count_rows(dataset: Any) -> int | None:
+    return len(dataset) if hasattr(dataset, "__len__") else None
+
+
+def each_row(dataset: Any) -> Iterator[Row]:
+    return enumerate(dataset) if is_stream(dataset) else ((index, dataset[index]) for index in range(len(dataset)))
+
+
+def rows_to_check(dataset: Any) -> list[Row]:
+    """Pick all rows of a small dataset, and the shortest and longest of a large one. A stream is not read."""
+    if is_stream(dataset):
+        return []
+    indices = np.arange(len(dataset))
+    if len(dataset) > MAX_CHECKED_ROWS:
+        sizes = _prompt_sizes(dataset)
+        ranked = indices if sizes is None else np.argsort(sizes, kind="stable")
+        indices = np.sort(np.concatenate([ranked[: MAX_CHECKED_ROWS // 2], ranked[-MAX_CHECKED_ROWS // 2 :]]))
+    return [(index, dataset[index]) for index in indices.tolist()]
+
+
+def _prompt_sizes(dataset: Any) -> Any:
+    """Measure each prompt roughly, without tokenizing it. Returns None for a dataset that may be slow to read."""
+    if isinstance(dataset, list):
+        return [len(str(row.get("input_ids", row.get("prompt")))) if isinstance(row, dict) else 0 for row in dataset]
+    names = [name for name in ("input_ids", "prompt") if name in getattr(dataset, "column_names", ())]
+    if not names or not isinstance(dataset, datasets.Dataset):
+        return None
+    sizes = np.concatenate([_sizes(chunk) for chunk in dataset.data.column(names[0]).chunks])
+    selection = dataset._indices  # reading through `shuffle` or `select` goes row by row
+    return sizes if selection is None else sizes[selection.column(0).to_numpy()]
+
+
+def _sizes(column: pa.Array) -> np.ndarray:
+    """Count the bytes of each text or chat, or the items of each other list."""
+    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        return pc.binary_length(column).fill_null(0).to_numpy()
+    if not hasattr(column.type, "value_type"):
+        return np.zeros(len(column))
+    if "content" in getattr(column.type.value_type, "names", ()):
+        message_sizes = _sizes(pc.struct_field(pc.list_flatten(column), "content"))
+        return np.bincount(pc.list_parent_indices(column).to_numpy(), message_sizes, len(column))
+    return pc.list_value_length(column).fill_null(0).to_numpy()
+
+
+class _Indexed(torch.utils.data.Dataset):
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Row:
+        return index, self.dataset[index]
+
+
+def _own_share(rows: Iterable[Any], args: OnPolicyConfig, ranks: Ranks) -> Iterator[Any]:
+    """Repeat each row for its group, and keep those that are dealt to this process."""
+    repeated = (row for row in rows for _ in range(args.num_generations))
+    per_deal = args.episodes_per_deal
+    return (row for number, row in enumerate(repeated) if number // per_deal % ranks.size == ranks.index)
+
+
+def rollouts_per_epoch(num_rows: int, args: OnPolicyConfig) -> int:
+    assert args.batch_size is not None
+    return max(1, num_rows * args.num_generations // args.batch_size)
+
+
+class _EpochOrder:
+    """This process's rows in an epoch of whole rollouts. Fewer prompts than one rollout are repeated."""
+
+    def __init__(self, num_rows: int, args: OnPolicyConfig, seed: int | None, ranks: Ranks) -> None:
+        self.num_rows, self.args, self.seed, self.ranks = num_rows, args, seed, ranks
+        assert args.batch_size is not None
+        self.size = rollouts_per_epoch(num_rows, args) * args.batch_size
+        self.epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self.size // self.ranks.size
+
+    def __iter__(self) -> Iterator[int]:
+        order = np.arange(self.num_rows)
+        if self.seed is not None:
+            np.random.default_rng([self.seed, self.epoch]).shuffle(order)
+        return map(int, _own_share(np.resize(order, self.size // self.args.num_generations), self.args, self.ranks))
+
+
+class _Endless(IterableDataset):
+    """This process's rows of a stream that starts again when it ends."""
+
+    def __init__(self, dataset: Any, args: OnPolicyConfig, ranks: Ranks) -> None:
+        self.dataset, self.args, self.ranks = dataset, args, ranks
+
+    def _all_rows(self) -> Iterator[Row]:
+        for epoch in itertools.count():
+            if hasattr(self.dataset, "set_epoch"):
+                self.dataset.set_epoch(epoch)
+            row = None
+            for row in enumerate(self.dataset):
+                yield row
+            if row is None:
+                raise ValueError("train_dataset yields no rows. It must be a stream that can be read again.")
+
+    def __iter__(self) -> Iterator[Row]:
+        return _own_share(self._all_rows(), self.args, self.ranks)
+
+
+class DealtRows(ABC):
+    """Held-out rows that come in batches already, and are this process's alone."""
+
+    @abstractmethod
+    def batches(self) -> Iterator[list[Row]]: ...
+
+
+class _EveryRowOnce(IterableDataset):
+    """This process's batches. All processes get as many, so some of the last may be empty."""
+
+    def __init__(self, dataset: Any, batch_size: int, ranks: Ranks) -> None:
+        self.dataset, self.batch_size, self.ranks = dataset, batch_size, ranks
+
+    def __iter__(self) -> Iterator[list[Row]]:
+        if isinstance(self.dataset, DealtRows):
+            batches = list(self.dataset.batches())
+            yield from batches + [[]] * (int(self.ranks.max(len(batches))) - len(batches))
+            return
+        rows = each_row(self.dataset)
+        while batch := list(itertools.islice(rows, self.batch_size * self.ranks.size)):
+            yield batch[self.ranks.index :: self.ranks.size]
+
+
+def training_loader(dataset: Any, args: OnPolicyConfig, ranks: Ranks) -> DataLoader:
+    """Return this process's loader of micro-batches of `(index, row)` pairs."""
+    options: dict[str, Any] = {"collate_fn": list, "generator": torch.Generator()}  # leave torch's own seed alone
+    if is_stream(dataset):
+        return DataLoaderShard(_Endless(dataset, args, ranks), batch_size=args.per_device_train_batch_size, **options)
+    seed = args.seed if args.data_seed is None else args.data_seed
+    order = _EpochOrder(len(dataset), args, seed if args.train_sampling_strategy == "random" else None, ranks)
+    return DataLoaderShard(
+        _Indexed(dataset),
+        batch_sampler=BatchSampler(order, args.per_device_train_batch_size, drop_last=True),
+        num_workers=args.dataloader_num_workers,
+        persistent_workers=args.dataloader_persistent_workers,
+        prefetch_factor=args.dataloader_prefetch_factor,
+        multiprocessing_context=args.dataloader_multiprocessing_context,
+        **options,
+    )
+
+
+def evaluation_loader(dataset: Any, batch_size: int, ranks: Ranks) -> DataLoader:
+    rows = _EveryRowOnce(dataset, batch_size, ranks)
+    return DataLoader(rows, batch_size=None, collate_fn=list, generator=torch.Generator())

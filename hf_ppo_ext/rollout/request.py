@@ -1,0 +1,56 @@
+"""A request for a rollout: which rows, with which random numbers, and how to sample."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..config.stages import RolloutSettings
+from ..data.prompts import PromptEncoder
+from ..distributed.ranks import Ranks
+from ..sampling.stopping import StopRules
+from ..types import Row
+from ..utils.seeds import Seed
+
+
+@dataclass(frozen=True)
+class EpisodeSeeds:
+    """Gives each episode a seed, by its number among the episodes of all processes.
+
+    Attributes:
+        key: The run's seed, the purpose of the rollout, and any further numbers that set it apart.
+        first_episode: The number of the first episode.
+        per_deal: Episodes are dealt to the processes in turn, this many at a time.
+    """
+
+    key: Seed
+    ranks: Ranks
+    first_episode: int = 0
+    per_deal: int = 1
+
+    def number(self, row: int) -> int:
+        """Return the number of this process's episode in `row`."""
+        deal, place = divmod(row, self.per_deal)
+        return self.first_episode + (deal * self.ranks.size + self.ranks.index) * self.per_deal + place
+
+    def take(self, episodes: int, call: int = 1) -> list[Seed]:
+        """Return the seeds of this process's `episodes`, for the first or a later `call` of the engine."""
+        return [(*self.key, call, self.number(row)) for row in range(episodes)]
+
+
+@dataclass(frozen=True)
+class RolloutRequest:
+    """All that a source needs to collect one rollout.
+
+    Attributes:
+        rows: This process's rows, each repeated for its group.
+        dataset: What errors call the dataset of the rows.
+        temperature: The temperature to sample at, if not the policy's. 0 is greedy.
+    """
+
+    rows: Sequence[Row]
+    dataset: str
+    seeds: EpisodeSeeds
+    settings: RolloutSettings
+    encoder: PromptEncoder
+    stops: StopRules
+    group_size: int = 1
+    temperature: float | None = None

@@ -1,0 +1,40 @@
+"""The source of episodes that the others extend: one response from the engine to each prompt."""
+
+from dataclasses import replace
+
+from ..types import Episode, Prompt, Rollout
+from .request import RolloutRequest
+from .sampler import Sampler
+
+
+class EpisodeSource:
+    """Turns a request into a rollout. Every process calls `collect`, with or without rows.
+
+    Attributes:
+        can_branch: Whether an episode can be taken up again from its middle. It cannot if user code has a state.
+    """
+
+    can_branch = True
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler = sampler
+
+    def collect(self, request: RolloutRequest) -> Rollout:
+        numbered = ((request.seeds.number(row), each) for row, each in enumerate(self._episodes(request)))
+        episodes = [replace(each, group=number // request.group_size) for number, each in numbered]
+        return Rollout.of(episodes, request.settings.response_length)
+
+    def release(self, rollout: Rollout) -> None:
+        """Free what the rollout's episodes hold, now that they are scored."""
+
+    def _episodes(self, request: RolloutRequest) -> list[Episode]:
+        return self._respond(request, self._prompts(request))
+
+    def _prompts(self, request: RolloutRequest) -> list[Prompt]:
+        with self.sampler.ranks.together():
+            return request.encoder.encode(request.rows, request.dataset)
+
+    def _respond(self, request: RolloutRequest, prompts: list[Prompt]) -> list[Episode]:
+        sampler, seeds = self.sampler, request.seeds.take(len(prompts))
+        samples = sampler.sample(request, prompts, seeds, request.settings.response_length)
+        return [sampler.episode(request, prompt, *sample) for prompt, sample in zip(prompts, samples, strict=True)]

@@ -1,0 +1,164 @@
+"""Put the models, the sampler, the scorer and the back end together, with no Trainer."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
+from transformers import set_seed
+
+from ..backends import choose_backend
+from ..backends.replicated import Backend
+from ..config import PPOConfig
+from ..config.stages import RolloutSettings
+from ..data.chats import ChatFormat
+from ..data.datasets import count_rows
+from ..data.prompts import PromptEncoder
+from ..distributed.accelerators import isolated_accelerator
+from ..modeling.adapter import adapter_for
+from ..modeling.critics import critic_metadata
+from ..modeling.parts import Model
+from ..rewards.kl_transform import KLRewardTransform
+from ..rewards.scorer import Scorer
+from ..rollout.own_loop import FunctionSource
+from ..rollout.sampler import Sampler
+from ..rollout.sources import EpisodeSource
+from ..rollout.tools.toolbox import Toolbox
+from ..rollout.tools.turns import ToolSource
+from ..sampling.stopping import StopRules
+from ..saving.exports import Exporter
+from ..update.old_outputs import RolloutEvaluator
+from ..update.terms import balancing_coef
+from ..update.update import Update
+from ..wrappers.wrapper import PolicyAndValueWrapper
+from .checks import FixedSettings, check_datasets, check_tools, check_wiring, training_rows
+from .critic import choose_critic, load_critic
+from .devices import apply_checkpointing, apply_liger, choose_engine, use_one_device
+from .policy import adapt_policy, check_adapters, check_reference, choose_reference, open_policy
+from .precision import settle_precision
+from .rollouts import Rollouts, encoder_for
+
+
+@dataclass(frozen=True)
+class Run:
+    """The parts that `PPOTrainer` and `Critic.fit` work with.
+
+    Attributes:
+        reference: The reference of the KL penalty, or None without one.
+        owns_reference: Whether that is our snapshot of the policy, which checkpoints then have to hold.
+        train_dataset: The user's, or empty prompts for an environment to fill.
+    """
+
+    args: PPOConfig
+    networks: PolicyAndValueWrapper
+    reference: Model | None
+    owns_reference: bool
+    train_dataset: Any
+    backend: Backend
+    rollouts: Rollouts
+    update: Update
+    exporter: Exporter
+    fixed_settings: FixedSettings
+
+    def follow_settings(self) -> None:
+        """Refuse a change of a setting that cannot act, and pass the others on to the exports."""
+        self.fixed_settings.check(self.args)
+        self.exporter.with_critic, self.exporter.max_shard_size = self.args.save_value_model, self.args.max_shard_size
+        end = asdict(self.rollouts.stops.response_end(self.networks.processing_class))
+        critic_metadata(self.networks.value_model).update(response_end=end, value_offset=0.0)  # no offset is trained
+
+
+def build_run(
+    args: PPOConfig,
+    *,
+    model: Any,
+    processing_class: Any = None,
+    ref_model: Any = None,
+    value_model: Any = None,
+    peft_config: Any = None,
+    value_peft_config: Any = None,
+    reward_model: Any = None,
+    reward_funcs: Any = None,
+    reward_processing_classes: Any = None,
+    train_dataset: Any = None,
+    eval_dataset: Any = None,
+    data_collator: Callable | None = None,
+    rollout_func: Callable[[list[Any]], Any] | None = None,
+    tools: Any = None,
+    environment_factory: Any = None,
+    start_trainer: Callable[[PolicyAndValueWrapper], Accelerator] | None = None,
+) -> Run:
+    """Build a run from the arguments of `PPOTrainer`, whose docstring explains them.
+
+    `start_trainer` constructs the Trainer around the networks, and returns its accelerator. Without it the policy is
+    frozen, and the run has an accelerator of its own.
+    """
+    set_seed(args.seed)
+    trains = start_trainer is not None
+
+    # Check what can be checked before an adapter is put into the user's model.
+    policy, head, tokenizer = open_policy(
+        model, processing_class, args, is_frozen=peft_config is not None or not trains
+    )
+    value_model = load_critic(value_model, args, adapted=value_peft_config is not None)
+    use_one_device(args, [policy, value_model])
+    check_adapters(policy, peft_config, value_peft_config, args, trains)
+    ref_model = check_reference(ref_model, policy, tokenizer, args)
+    toolbox = Toolbox(tools, environment_factory, tokenizer)
+    train_dataset = training_rows(train_dataset, toolbox, args)
+    scorer = Scorer(reward_model, reward_funcs, reward_processing_classes, policy, tokenizer, toolbox, args)
+    check_wiring(args, bool(scorer.sources), rollout_func, train_dataset, eval_dataset)
+    StopRules(tokenizer, policy, RolloutSettings.of(args))
+    check_tools(toolbox, data_collator, policy, rollout_func, args)
+    readers = [policy, value_model, ref_model, *(source.model for source in scorer.models if source.reads_ids)]
+    encoder = _prompt_encoder(tokenizer, readers, data_collator, toolbox, args)
+    check_datasets(encoder_for(encoder, args), toolbox, train_dataset, eval_dataset, args)
+    router_coef = balancing_coef(policy, args.router_aux_loss_coef)
+    args.derive_sizes(None if train_dataset is None else count_rows(train_dataset))
+
+    critic = choose_critic(value_model, head, (peft_config, value_peft_config), policy, tokenizer, scorer.models, args)
+    policy = adapt_policy(policy, peft_config, args) if trains else policy.requires_grad_(False)
+    settle_precision(policy, critic, args)
+    networks = PolicyAndValueWrapper(policy, critic, tokenizer)
+
+    accelerator = start_trainer(networks) if start_trainer else _own_accelerator(args)
+    judges = [source.model for source in scorer.models]
+    backend = choose_backend(accelerator, args, [policy, critic, *judges, ref_model])
+    exporter = Exporter(policy, critic, tokenizer, backend.ranks, args.save_value_model, args.max_shard_size)
+    reference = choose_reference(ref_model, policy, args, sharded=backend.sharded)
+    apply_liger(args, [*networks.networks, reference])
+    backend.adopt(networks)
+    apply_checkpointing(args, networks)
+    if not trains:
+        backend.wrap_without_trainer(networks)
+    for frozen in dict.fromkeys(each for each in (reference, *judges) if each is not None):
+        backend.place_frozen(frozen)
+
+    sampler = Sampler(choose_engine(policy, tokenizer, backend, args), backend.ranks)
+    source = EpisodeSource(sampler) if toolbox.is_empty else ToolSource(sampler, toolbox)
+    source = source if rollout_func is None else FunctionSource(sampler, rollout_func)
+    rollouts = Rollouts(args, source, scorer, encoder, policy, backend)
+    kl_transform = None if reference is None else KLRewardTransform(policy, args.kl_coef, ref_model=reference)
+    update = Update(RolloutEvaluator(networks, kl_transform, backend), backend, router_coef)
+    set_seed(args.seed + args.process_index)  # for users' functions that draw random numbers
+    parts = train_dataset, backend, rollouts, update, exporter, FixedSettings(args)
+    run = Run(args, networks, reference, ref_model is None, *parts)
+    run.follow_settings()
+    return run
+
+
+def _prompt_encoder(tokenizer: Any, readers: list, collator: Any, toolbox: Toolbox, args: PPOConfig) -> PromptEncoder:
+    """Build an encoder of prompts that fit all `readers` of the policy's ids. The first is the policy."""
+    adapters = [adapter_for(model) for model in readers if model is not None]
+    window = min(filter(None, [*(each.context_window for each in adapters), args.vllm_max_model_length]), default=None)
+    chat_format = ChatFormat(tokenizer, {} if toolbox.template is None else toolbox.template.keywords)
+    return PromptEncoder(
+        chat_format, adapters[0].vocabulary_size, window, all(a.has_encoder for a in adapters), collator
+    )
+
+
+def _own_accelerator(args: PPOConfig) -> Accelerator:
+    plugin = None if args.fsdp_plugin_args is None else FullyShardedDataParallelPlugin(**args.fsdp_plugin_args)
+    build = partial(Accelerator, mixed_precision=args.mixed_precision, fsdp_plugin=plugin)
+    return isolated_accelerator(build, args.mixed_precision)

@@ -1,0 +1,120 @@
+"""Which critic a run gets."""
+
+import copy
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel, get_peft_model
+from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..backends import will_shard_weights
+from ..config import PPOConfig
+from ..modeling.adapter import adapter_for
+from ..modeling.copies import critic_beside, duplicate, merged_copy, shares_weights
+from ..modeling.critics import BackboneCritic, critic_metadata, critic_on
+from ..modeling.loading import as_critic, shared_keywords
+from ..modeling.parts import Model, base_of, has_score_head, has_trainable_weights, is_quantized
+from ..modeling.sources import policy_source_repos, source_repos
+from ..rewards.models import RewardModel
+from ..wrappers.value_head import ValueHead
+from .policy import refuse_other_vocabulary
+from .precision import mixed_dtype
+
+BYTES_PER_TRAINED_WEIGHT = 16  # itself, its gradient and Adam's two moments
+BASE_KEEPING_INITS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def load_critic(value_model: Any, args: PPOConfig, *, adapted: bool) -> Any:
+    """Load a `value_model` that is given by id or folder. A language model gets a new head."""
+    dtype = (adapted and mixed_dtype(args)) or torch.float32
+    return as_critic(value_model, new_head=True, dtype=dtype, **shared_keywords(args.model_init_kwargs))
+
+
+def choose_critic(
+    value_model: Model,
+    shared_head: ValueHead | None,
+    adapters: tuple[PeftConfig | None, PeftConfig | None],
+    policy: Model,
+    tokenizer: PreTrainedTokenizerBase,
+    rewards: Sequence[RewardModel],
+    args: PPOConfig,
+) -> Model:
+    """Return the shared head, the user's critic, or a copy of a reward model or else of the policy's backbone.
+
+    `adapters` are those that the policy and the critic are to get.
+    """
+    peft_config, value_peft_config = adapters
+    if shared_head is not None:
+        if value_model is not None or value_peft_config is not None:
+            raise ValueError("The model's value head is the critic. Remove value_model and value_peft_config.")
+        critic_metadata(shared_head)["source_repos"] = policy_source_repos(policy)
+        shared_head.summary.bias.requires_grad_(False)  # the exported classifier has no place for one
+        _accept_if_frozen(shared_head, args)
+        return shared_head
+    starts = [reward.model for reward in rewards if reward.can_start_critic]
+    if value_model is None and not starts:
+        critic = critic_beside(policy) if _can_share_base(policy, adapters, args) else critic_on(merged_copy(policy))
+    elif value_model is None and not isinstance(base_of(starts[0]), PreTrainedModel | BackboneCritic):
+        critic = duplicate(starts[0]).requires_grad_(True)
+    elif value_model is None:
+        critic = merged_copy(starts[0])
+        if adapter_for(critic).unused_parts():
+            critic = critic_on(critic, critic.score.weight.detach())
+    else:
+        if not isinstance(value_model, nn.Module) or not has_score_head(value_model):
+            raise ValueError(
+                "value_model needs a `base_model_prefix` and a `score` head, as a decoder loaded with "
+                "AutoModelForSequenceClassification(..., num_labels=1) has."
+            )
+        if (labels := getattr(base_of(value_model).score, "out_features", 1)) != 1:
+            raise ValueError(f"value_model has {labels} labels, and a critic needs one. Load it with num_labels=1.")
+        refuse_other_vocabulary("value_model", value_model, policy, tokenizer)
+        is_reward = any(shares_weights(value_model, reward.model) for reward in rewards)
+        critic = duplicate(value_model) if is_reward else value_model
+
+    if value_model is None:  # a copy no longer shows an adapter that was merged into it
+        critic_metadata(critic)["source_repos"] = source_repos(starts[0]) if starts else policy_source_repos(policy)
+    else:
+        critic_metadata(critic)["source_repos"] = source_repos(value_model)
+    if value_peft_config is not None:
+        if isinstance(critic, PeftModel) or not isinstance(critic, PreTrainedModel | BackboneCritic):
+            raise ValueError("value_peft_config needs a critic on a transformers backbone that has no adapter yet.")
+        adapter = copy.deepcopy(value_peft_config)
+        adapter.task_type = "SEQ_CLS"  # which trains the `score` head in full
+        critic = get_peft_model(critic, adapter)
+    elif value_model is None and (peft_config is not None or isinstance(policy, PeftModel)):
+        size = sum(weight.numel() for weight in critic.parameters())
+        warnings.warn(
+            f"The policy trains an adapter, but its critic trains all of {size:,} weights, which with Adam take about "
+            f"{size * BYTES_PER_TRAINED_WEIGHT / 1e9:.1f} GB. Pass value_peft_config to give it an adapter too.",
+            stacklevel=3,
+        )
+    _accept_if_frozen(critic, args)
+    return critic
+
+
+def _accept_if_frozen(critic: nn.Module, args: PPOConfig) -> None:
+    if has_trainable_weights(critic):
+        return
+    remedy = "To train it, call requires_grad_(True) on it."
+    for name in ("value_warmup_steps", "value_learning_rate", "num_value_epochs", "final_value_episodes"):
+        if getattr(args, name):
+            raise ValueError(f"The critic has no trainable weights, so {name} has nothing to act on. {remedy}")
+    warnings.warn(f"The critic has no trainable weights, so only the policy is trained. {remedy}", stacklevel=4)
+
+
+def _can_share_base(policy: Model, adapters: Sequence[PeftConfig | None], args: PPOConfig) -> bool:
+    """Tell whether both networks are adapters that leave one base as it is, and no shard would belong to both."""
+    if will_shard_weights(args):
+        return False
+    if is_quantized(policy) and not getattr(policy, "is_loaded_in_4bit", False):  # an 8-bit layer moves its weight
+        return False
+    return all(
+        adapter is not None
+        and getattr(adapter, "init_lora_weights", True) in BASE_KEEPING_INITS
+        and getattr(adapter, "bias", "none") == "none"
+        for adapter in adapters
+    )

@@ -1,0 +1,141 @@
+"""A run's rollouts: for training, for evaluation, for sampled completions and for the user's own loop."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from transformers import TrainerState
+
+from ..backends.replicated import Backend
+from ..config import PPOConfig
+from ..config.stages import RewardSettings, RolloutSettings
+from ..data.chats import ChatFormat
+from ..data.datasets import evaluation_loader
+from ..data.prompts import PromptEncoder
+from ..modeling.parts import Model
+from ..reporting import completions
+from ..rewards.scorer import Scorer
+from ..rollout.own_loop import UserSampling
+from ..rollout.request import EpisodeSeeds, RolloutRequest
+from ..rollout.sources import EpisodeSource
+from ..sampling.stopping import StopRules
+from ..types import Rollout, Row, Scores
+from ..utils.seeds import Purpose, Seed, global_random_state_kept
+from .checks import check_rows
+
+
+class Rollouts:
+    """Makes requests from the config as it is now, and has them sampled and scored. Every process calls it."""
+
+    def __init__(
+        self,
+        args: PPOConfig,
+        source: EpisodeSource,
+        scorer: Scorer,
+        encoder: PromptEncoder,
+        policy: Model,
+        backend: Backend,
+    ) -> None:
+        self.args, self.source, self.scorer, self.backend = args, source, scorer, backend
+        self._encoder, self._policy = encoder, policy
+        self.begin_update(0)
+
+    @property
+    def encoder(self) -> PromptEncoder:
+        return encoder_for(self._encoder, self.args)
+
+    @property
+    def stops(self) -> StopRules:
+        return StopRules(self._encoder.tokenizer, self._policy, RolloutSettings.of(self.args))
+
+    def request(
+        self,
+        rows: Sequence[Row],
+        dataset: str,
+        key: Seed,
+        first: int,
+        group_size: int,
+        temperature: float | None = None,
+    ) -> RolloutRequest:
+        """Make a request whose episodes are numbered from `first` on. `key` sets its random numbers apart."""
+        per_deal = self.args.episodes_per_deal if key[0] == Purpose.ROLLOUT else group_size
+        seeds = EpisodeSeeds((self.args.seed, *key), self.backend.ranks, first, per_deal)
+        settings = RolloutSettings.of(self.args)
+        return RolloutRequest(rows, dataset, seeds, settings, self.encoder, self.stops, group_size, temperature)
+
+    def check(self, rows: Sequence[Row], dataset: str) -> None:
+        """Raise if a row cannot be a prompt."""
+        check_rows(self.encoder, self.scorer.toolbox, rows, dataset)
+
+    def score(self, rollout: Rollout, state: TrainerState) -> Scores:
+        try:
+            return self.scorer.score(rollout, state, self.backend, RewardSettings.of(self.args))
+        finally:
+            self.source.release(rollout)
+
+    # Training
+
+    def begin_update(self, step: int) -> None:
+        """Take up the seeds of the update after `step` earlier ones, with the weights that those left."""
+        self._step = step
+        self._own_loop = UserSampling(self.source.sampler, self.training_request([]))
+        self.weights_changed()
+
+    def weights_changed(self) -> None:
+        self.source.sampler.engine.weights_changed()
+        self._own_loop.logprobs.clear()
+
+    def training_request(self, rows: Sequence[Row]) -> RolloutRequest:
+        return self.request(rows, "train_dataset", (Purpose.ROLLOUT, self._step), 0, self.args.num_generations)
+
+    def user_sampling(self) -> UserSampling:
+        """Return where calls of `generate` go: to the `rollout_func` that is running, or else to the next `step`."""
+        self._own_loop.request = self.training_request([])
+        return getattr(self.source, "sampling", None) or self._own_loop
+
+    # Rollouts that leave no trace in training
+
+    def held_out(
+        self,
+        batches: Iterable[list[Row]],
+        dataset: str,
+        state: TrainerState,
+        temperature: float | None,
+        group_size: int,
+    ) -> Iterator[tuple[Rollout, Scores]]:
+        """Yield a scored rollout for each batch, with the same random numbers each time."""
+        episodes = 0
+        for batch in batches:
+            rows = [row for row in batch for _ in range(group_size)]
+            request = self.request(rows, dataset, (Purpose.EVALUATION,), episodes, group_size, temperature)
+            with global_random_state_kept(self.args.device):
+                rollout = self.source.collect(request)
+                scores = self.score(rollout, state)
+            episodes += sum(self.backend.ranks.gather(len(rollout)))
+            yield rollout, scores
+
+    def completions(self, train_dataset: Any, eval_dataset: Any, state: TrainerState, brief: bool) -> list[dict]:
+        """Return all processes' rows for the table of completions. `brief` takes one batch of each set."""
+        sets = eval_dataset if isinstance(eval_dataset, dict) else {"eval_dataset": eval_dataset}
+        if eval_dataset is None:
+            sets, brief = {} if train_dataset is None else {"train_dataset": train_dataset}, True
+        ranks, tokenizer, records = self.backend.ranks, self._encoder.tokenizer, []
+        for name, dataset in sets.items():
+            loader = evaluation_loader(dataset, self.args.per_device_eval_batch_size, ranks)
+            batches = itertools.islice(loader, 1 if brief else None)
+            for rollout, scores in self.held_out(batches, name, state, completions.TEMPERATURE, 1):
+                own = completions.to_records(
+                    rollout, scores if self.scorer.sources else None, tokenizer, state.global_step
+                )
+                records += [record for row in itertools.zip_longest(*ranks.gather(own)) for record in row if record]
+        return records
+
+
+def encoder_for(encoder: PromptEncoder, args: PPOConfig) -> PromptEncoder:
+    """Return the encoder with the config's lengths and template keywords."""
+    own = args.chat_template_kwargs if isinstance(args.chat_template_kwargs, dict) else {}
+    chat_format = ChatFormat(encoder.tokenizer, {**encoder.chat_format.keywords, **own})
+    return replace(
+        encoder, chat_format=chat_format, response_length=args.response_length, max_length=args.max_prompt_length
+    )

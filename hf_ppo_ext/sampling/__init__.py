@@ -1,0 +1,1 @@
+"""The engines that sample responses, and where a response ends."""

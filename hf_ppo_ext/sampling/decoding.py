@@ -1,0 +1,147 @@
+"""Token-by-token decoding of a batch of prompts: a lean loop of our own, or the model's `generate`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import GenerationConfig
+
+from ..modeling.adapter import adapter_for
+from ..modeling.parts import Model, base_of
+from ..types import TokenSequence
+from ..utils.overrides import overriding
+from .engine import NO_FILTERS, Completion, Filters, SamplingParams, cut_at_stops
+from .states import DecodingState, PackedCacheState
+
+DRAW_BLOCK = 256
+# Dropping rows copies the cache, so it waits until this share of the batch has finished.
+DROP_SHARE = 1 / 8
+# Looking for stop tokens makes the host wait for an accelerator, so it looks once in this many tokens.
+SYNC_INTERVAL = 8
+
+
+def draw(logits: Tensor, temperature: float, noise: Tensor, filters: Filters = NO_FILTERS) -> tuple[Tensor, Tensor]:
+    """Draw one token per row from `softmax(logits / temperature)`, and return it with its log-probability.
+
+    It inverts the cumulative distribution in two stages, a block and then a token in it, one column of `noise`
+    each. That keeps the running sums short and exact, and is several times faster than `torch.multinomial`.
+    `filters` narrow the draw and leave the log-probability alone, so that it is the one that training computes.
+    """
+    rows, size = logits.shape
+    shifted = functional.pad(logits.float(), (0, -size % DRAW_BLOCK), value=-torch.inf)
+    shifted = shifted.sub_(shifted.amax(dim=1, keepdim=True)).div_(temperature)
+    weights = shifted.exp().view(rows, -1, DRAW_BLOCK)
+    block_weights = weights.sum(dim=2)
+    total = block_weights.sum(dim=1)
+    if filters != NO_FILTERS:
+        weights = _filtered(weights.flatten(1), filters).view_as(weights)
+        block_weights = weights.sum(dim=2)
+    block = _invert(block_weights, noise[:, 0])
+    within = _invert(weights[torch.arange(rows, device=logits.device), block], noise[:, 1])
+    tokens = (block * DRAW_BLOCK + within).clamp_(max=size - 1)  # past the end only for NaN, which is reported later
+    return tokens, shifted.gather(1, tokens[:, None])[:, 0] - total.log()
+
+
+def _filtered(weights: Tensor, filters: Filters) -> Tensor:
+    """Zero the tokens that top-k, then top-p, then min-p drop. Each row's largest weight is 1."""
+    if filters.top_k or filters.top_p < 1:
+        ranked, tokens = weights.topk(min(filters.top_k or weights.shape[1], weights.shape[1]))
+        if filters.top_p < 1:
+            cumulative = ranked.cumsum(dim=1)
+            ranked = ranked * (cumulative - ranked < filters.top_p * cumulative[:, -1:])
+        weights = torch.zeros_like(weights).scatter_(1, tokens, ranked)
+    return weights * (weights >= filters.min_p)
+
+
+def _invert(weights: Tensor, uniform: Tensor) -> Tensor:
+    cumulative = weights.cumsum(dim=1)
+    threshold = (1 - uniform[:, None]) * cumulative[:, -1:]  # above 0, so a weight of 0 is never drawn
+    return (cumulative < threshold).sum(dim=1)
+
+
+def decode_stepwise(
+    policy: Model, inputs: Sequence[TokenSequence], noise: Tensor, params: SamplingParams, max_across_ranks: Callable
+) -> list[Completion]:
+    """Go on with each input, keep no logits, and drop rows as they finish.
+
+    Args:
+        policy: The model, in `ppo_mode`.
+        inputs: The rows.
+        noise: `[rows, max_tokens, 2]`, which decides the tokens.
+        params: How to sample.
+        max_across_ranks: Gives the largest of a count over the processes that must decode in step.
+    """
+    adapter, length = adapter_for(policy), params.max_tokens
+
+    def start(sequences: Sequence[TokenSequence], reserve: int) -> DecodingState:
+        if adapter.is_fast:
+            return PackedCacheState(policy, sequences, reserve, params.grouped)
+        return DecodingState(policy, sequences)
+
+    state, switch = start(inputs, length - 1), adapter.rope_switch
+    device = (logits := state.output()).device
+    rows, index, noise = list(range(len(inputs))), torch.arange(len(inputs), device=device), noise.to(device)
+    tokens, logprobs = index.new_zeros(len(inputs), length), noise.new_zeros(len(inputs), length)
+    interval = 1 if device.type == "cpu" else SYNC_INTERVAL
+    finished: set[int] = set()
+    reach = params.stop_strings.reach if params.stop_strings else 0
+    for step in range(1, length + 1):
+        drawn, drawn_logprobs = draw(logits, params.temperature, noise[index, step - 1], params.filters)
+        tokens[index, step - 1], logprobs[index, step - 1] = drawn, drawn_logprobs
+        if step == length:
+            break
+        if (params.stop_ids or params.stop_strings) and step % interval == 0:
+            latest = tokens[index, max(0, step - interval - reach) : step].tolist()
+            for row, ids in zip(rows, latest, strict=True):
+                if any(params.stops(ids, len(ids) - back) for back in range(interval)):
+                    finished.add(row)
+            running = [place for place, row in enumerate(rows) if row not in finished]
+            if max_across_ranks(len(running)) == 0:
+                break
+            if len(rows) > 1 and len(running) <= len(rows) * (1 - DROP_SHARE):
+                running = running or [0]  # a process that is done goes on serving its shards to the others
+                kept = index.new_tensor(running)
+                rows, index, drawn = [rows[place] for place in running], index[kept], drawn[kept]
+                state.select(running, kept)
+        if switch and any(inputs[row].length + step - 1 == switch for row in rows):  # LongRoPE: cached keys are stale
+            written = zip(rows, tokens[index, :step].tolist(), strict=True)
+            state = start([inputs[row].extended(ids) for row, ids in written], length - step - 1)
+        else:
+            state.append(drawn)
+        logits = state.output()
+    return cut_at_stops(zip(tokens.tolist(), logprobs.tolist(), strict=True), params)
+
+
+def decode_with_generate(
+    policy: Model, sequences: Sequence[TokenSequence], noise: Tensor, params: SamplingParams, *, synced: bool
+) -> list[Completion]:
+    """Let the model's `generate` manage its cache, and force it to the tokens that `draw` picks."""
+    device = next(policy.parameters()).device
+    inputs = {name: tensor.to(device) for name, tensor in adapter_for(policy).generation_inputs(sequences).items()}
+    drawn: list[tuple[Tensor, Tensor]] = []
+
+    def force_drawn_token(_ids: Tensor, logits: Tensor) -> Tensor:
+        drawn.append(draw(logits, params.temperature, noise[:, len(drawn)].to(logits.device), params.filters))
+        return torch.full_like(logits, -torch.inf).scatter_(1, drawn[-1][0][:, None], 0)
+
+    def at_stop_string(ids: Tensor, _scores: Any, **_: Any) -> Tensor:
+        return ids.new_tensor([params.stops(row, len(row)) for row in ids[:, -len(drawn) :].tolist()]).bool()
+
+    # `generate` fills unset fields from the checkpoint's settings, such as its repetition penalty.
+    with overriding() as override:
+        override(base_of(policy), "generation_config", GenerationConfig())
+        base_of(policy).generate(
+            **inputs,
+            logits_processor=[force_drawn_token],
+            stopping_criteria=[at_stop_string] if params.stop_strings else None,
+            max_new_tokens=params.max_tokens,
+            eos_token_id=list(params.stop_ids) or None,
+            pad_token_id=0,
+            do_sample=False,
+            use_cache=True,
+            synced_gpus=synced,
+        )
+    tokens, logprobs = (torch.stack(column, dim=1) for column in zip(*drawn, strict=True))
+    return cut_at_stops(zip(tokens.tolist(), logprobs.tolist(), strict=True), params)

@@ -1,0 +1,89 @@
+"""The interface between the trainer and whatever samples its responses."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..types import TokenSequence
+from ..utils.seeds import Seed
+from .stopping import StopStrings
+
+
+class Filters(NamedTuple):
+    """Which of the likeliest tokens may be drawn. The defaults keep all."""
+
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+NO_FILTERS = Filters()
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How to sample.
+
+    Attributes:
+        max_tokens: The most tokens in a response.
+        temperature: Logits are divided by this.
+        stop_ids: A response ends with the first of these tokens.
+        stop_strings: It also ends with the token that completes one of these.
+        filters: They act after the temperature. An exact engine's log-probabilities are from before them.
+        grouped: Whether prompts repeat, so that it pays to prefill each once.
+    """
+
+    max_tokens: int
+    temperature: float
+    stop_ids: frozenset[int] = frozenset()
+    stop_strings: StopStrings | None = None
+    filters: Filters = NO_FILTERS
+    grouped: bool = False
+
+    def stops(self, tokens: list[int], length: int) -> bool:
+        """Tell whether a response ends after the first `length` of `tokens`."""
+        strings = self.stop_strings
+        return tokens[length - 1] in self.stop_ids or bool(
+            strings and strings.end(tokens[max(0, length - strings.reach) : length])
+        )
+
+    def kept_length(self, tokens: list[int]) -> int:
+        """Return how many of the sampled `tokens` belong to the response."""
+        return next((length for length in range(1, len(tokens)) if self.stops(tokens, length)), len(tokens))
+
+
+class Completion(NamedTuple):
+    """A sampled response with its stop token, and the log-probability of each token, on the CPU."""
+
+    tokens: list[int]
+    logprobs: Tensor
+
+
+def cut_at_stops(rows: Iterable[tuple[Sequence[int], Sequence[float]]], params: SamplingParams) -> list[Completion]:
+    """Make completions of sampled tokens and their log-probabilities, which may run on beyond a stop."""
+    completions = []
+    for tokens, logprobs in rows:
+        length = params.kept_length(list(tokens))
+        completions.append(Completion(list(tokens[:length]), torch.tensor(logprobs[:length], dtype=torch.float32)))
+    return completions
+
+
+class RolloutEngine(Protocol):
+    """Samples from the policy. Every process calls each method, equally often.
+
+    Attributes:
+        is_exact: Whether its log-probabilities are the policy's own, so that they can serve as PPO's old ones.
+    """
+
+    is_exact: bool
+
+    def generate(
+        self, inputs: Sequence[TokenSequence], params: SamplingParams, seeds: Sequence[Seed]
+    ) -> list[Completion]:
+        """Go on with each input, which is a prompt and any response so far. There may be no inputs."""
+
+    def weights_changed(self) -> None:
+        """Take note that the policy will have other weights at the next `generate`."""

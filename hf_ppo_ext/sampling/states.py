@@ -1,0 +1,180 @@
+"""Decoding states: rows of tokens that grow, with a model's output after each row's last token."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import Cache, DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+from ..forward.packing import PackedBatch
+from ..forward.passes import forward_scores, logits_at
+from ..modeling.adapter import adapter_for
+from ..modeling.parts import Model, base_of, compute_dtype, has_score_head
+from ..types import TokenSequence
+
+
+class DecodingState:
+    """Reads every row from its start for each output. That is slow, and right for any model in `ppo_mode`.
+
+    The subclasses keep a cache instead.
+    """
+
+    def __init__(self, model: Model, sequences: Sequence[TokenSequence]) -> None:
+        self.model, self.sequences = model, list(sequences)
+
+    def output(self) -> Tensor:
+        """Return a policy's `[rows, vocabulary]` logits for the next token, or a critic's `[rows, 1]` values."""
+        if has_score_head(self.model):
+            return forward_scores(self.model, self.sequences)
+        packed = PackedBatch(self.model, self.sequences)
+        return logits_at(self.model, packed.value_index, {**packed.inputs, "use_cache": False})[0]
+
+    def append(self, tokens: Tensor) -> None:
+        """Add a token to each row."""
+        self.sequences = [each.extended([token]) for each, token in zip(self.sequences, tokens.tolist(), strict=True)]
+
+    def select(self, rows: list[int], index: Tensor) -> None:
+        """Go on with `rows`, which may repeat. `index` holds the same numbers on the model's device."""
+        self.sequences = [self.sequences[row] for row in rows]
+
+
+class _ReservedLayer(DynamicLayer):
+    """A layer's keys and values, with memory reserved for the response, so that no token copies the old ones."""
+
+    def __init__(self, keys: Tensor, values: Tensor, reserve: int) -> None:
+        super().__init__()
+        self.dtype, self.device, self.is_initialized = keys.dtype, keys.device, True
+        self.buffers = [functional.pad(states, (0, 0, 0, reserve)) for states in (keys, values)]
+        self._show(keys.shape[2])
+
+    def _show(self, length: int) -> None:
+        self.keys, self.values = (buffer[:, :, :length] for buffer in self.buffers)
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self._show(self.keys.shape[2] + 1)
+        self.keys[:, :, -1:], self.values[:, :, -1:] = key_states, value_states
+        return self.keys, self.values
+
+    def keep(self, rows: Tensor, skipped_columns: int) -> None:
+        self.buffers = [buffer[rows.to(self.device), :, skipped_columns:] for buffer in self.buffers]
+        self._show(self.keys.shape[2] - skipped_columns)
+
+
+class PackedCacheState(DecodingState):
+    """For a policy of a fast family. It prefills without padding, then holds each row's keys and values left-padded.
+
+    Args:
+        reserve: How many tokens may be appended.
+        grouped: Whether to look for equal rows, which then share one prefill.
+    """
+
+    def __init__(self, model: Model, sequences: Sequence[TokenSequence], reserve: int, grouped: bool = False) -> None:
+        self.model, self.lengths = model, [each.length for each in sequences]
+        keywords = inspect.signature(base_of(model).forward).parameters
+        self.cache_keyword = "cache" if "cache" in keywords else "past_key_values"  # transformers renamed it
+        distinct, places = _distinct(sequences) if grouped else (sequences, list(range(len(sequences))))
+        packed, prefilled = PackedBatch(model, distinct), DynamicCache()
+        logits, _ = logits_at(model, packed.value_index, self._with_cache(packed.inputs, prefilled))
+        self.logits = logits[places] if grouped else logits
+
+        self.positions, width = torch.tensor(self.lengths, device=packed.device), max(self.lengths)
+        offsets = (torch.arange(width, device=packed.device) - (width - self.positions[:, None])).clamp(min=0)
+        index = torch.tensor([packed.starts[place] for place in places], device=packed.device)[:, None] + offsets
+
+        def unpack(states: Tensor) -> Tensor:
+            states = states.to(compute_dtype(states))  # RoPE gives fp32 keys, which autocast would cast for each token
+            return states.transpose(1, 2).flatten(0, 1)[index.to(states.device)].transpose(1, 2)
+
+        layers = []
+        while prefilled.layers:  # free each packed layer as soon as it is copied
+            layer = prefilled.layers.pop(0)
+            layers.append(_ReservedLayer(unpack(layer.keys), unpack(layer.values), reserve))
+        self.cache = Cache(layers=layers)
+
+    def _with_cache(self, inputs: dict[str, Any], cache: Cache) -> dict[str, Any]:
+        return {**inputs, self.cache_keyword: cache, "use_cache": True}
+
+    def output(self) -> Tensor:
+        return self.logits
+
+    def append(self, tokens: Tensor) -> None:
+        width = max(self.lengths)
+        visible = torch.arange(width + 1, device=tokens.device) >= width - self.positions[:, None]
+        inputs = {
+            "input_ids": tokens[:, None],
+            "position_ids": self.positions[:, None],
+            "attention_mask": visible[:, None, None],  # of a 2D mask, transformers would ask the device whether it pads
+        }
+        self.logits = self.model(**self._with_cache(inputs, self.cache), return_dict=True).logits[:, -1]
+        self.positions, self.lengths = self.positions + 1, [length + 1 for length in self.lengths]
+
+    def select(self, rows: list[int], index: Tensor) -> None:
+        width, self.lengths = max(self.lengths), [self.lengths[row] for row in rows]
+        self.positions = self.positions[index]
+        for layer in self.cache.layers:
+            layer.keep(index, width - max(self.lengths))
+
+
+class ModelCacheState(DecodingState):
+    """For a policy or a critic of any family. It uses whichever cache the model makes for left-padded rows."""
+
+    latest: Tensor
+
+    def __init__(self, model: Model, sequences: Sequence[TokenSequence]) -> None:
+        self.model, adapter, device = model, adapter_for(model), next(model.parameters()).device
+        self.prefix = "decoder_" if adapter.has_encoder else ""
+        self.counts_positions = (
+            not self.prefix and "position_ids" in inspect.signature(adapter.backbone.forward).parameters
+        )
+        inputs = adapter.generation_inputs(sequences)
+        inputs.pop("decoder_start_token_id", None)
+        self.inputs: dict[str, Any] = {name: tensor.to(device) for name, tensor in inputs.items()}
+        output = self._run()
+        self.cache_name, self.cache = next(item for item in output.items() if isinstance(item[1], Cache))
+        if adapter.has_encoder:
+            del self.inputs["input_ids"]
+            self.encoded = output.encoder_last_hidden_state
+
+    def output(self) -> Tensor:
+        return self.latest
+
+    def append(self, tokens: Tensor) -> None:
+        self.inputs[f"{self.prefix}input_ids"] = tokens[:, None].to(self.latest.device)
+        state = {self.cache_name: self.cache}
+        if self.prefix:
+            state["encoder_outputs"] = (self.encoded,)
+        elif not any(hasattr(layer, "keys") for layer in self.cache.layers):  # without attention, no mask of the past
+            self.inputs.pop("attention_mask", None)
+        else:
+            self.inputs["attention_mask"] = functional.pad(self.inputs["attention_mask"], (0, 1), value=1)
+        self._run(**state)
+
+    def select(self, rows: list[int], index: Tensor) -> None:
+        index = index.to(self.latest.device)
+        self.cache.reorder_cache(index)
+        self.inputs, self.latest = {name: tensor[index] for name, tensor in self.inputs.items()}, self.latest[index]
+        if self.prefix:
+            self.encoded = self.encoded[index]
+
+    def _run(self, **state: Any) -> Any:
+        inputs = {**self.inputs, **state, "use_cache": True}
+        rows, width = inputs[f"{self.prefix}input_ids"].shape
+        if self.counts_positions:
+            inputs["position_ids"] = (inputs["attention_mask"].cumsum(dim=1) - 1).clamp(min=0)[:, -width:]
+        if has_score_head(self.model):
+            output = adapter_for(self.model).backbone(**inputs, return_dict=True)
+            self.latest = base_of(self.model).score(output.last_hidden_state[:, -1]).float()
+        else:
+            self.latest, output = logits_at(self.model, torch.arange(1, rows + 1) * width - 1, inputs)
+        return output
+
+
+def _distinct(sequences: Sequence[TokenSequence]) -> tuple[list[TokenSequence], list[int]]:
+    """Return the sequences without repeats, and each one's place among those."""
+    seen: dict[tuple[int, ...], int] = {}
+    places = [seen.setdefault(tuple(each.tokens), len(seen)) for each in sequences]
+    return [TokenSequence.after(tokens) for tokens in seen], places

@@ -1,0 +1,111 @@
+"""Trying a model of an unlisted family on a few tokens, before a run relies on it."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ..forward.runner import Runner
+from ..modeling.adapter import adapter_for
+from ..modeling.parts import Model, base_of, compute_dtype
+from ..types import Episode, Prompt, Rollout, TokenSequence
+from ..utils.seeds import Seed
+from .engine import Completion, SamplingParams
+from .states import DecodingState, ModelCacheState
+
+logger = logging.getLogger(__name__)
+
+PROMPT_LENGTHS, RESPONSE_LENGTH = (2, 7), 3
+FIRST_ID = 6  # lower ones are often special
+# The mean gap between two ways to compute a log-probability that rounding explains, in fp32 and in 16 bits
+FULL_TOLERANCE, HALF_TOLERANCE = 2e-4, 0.25
+CACHE_TOLERANCES = (2e-3, 0.1)  # the same between a cached and a whole pass, as a share of the output
+MODEL_ERRORS = (AttributeError, IndexError, KeyError, TypeError, ValueError)
+
+Decode = Callable[[list[TokenSequence], SamplingParams, list[Seed]], list[Completion]]
+
+
+class Trial:
+    """Compares a policy's passes with each other, and with its sampling. Every process takes part."""
+
+    def __init__(self, policy: Model, runner: Runner) -> None:
+        self.policy, self.runner, self.name = policy, runner, type(base_of(policy)).__name__
+        size = adapter_for(policy).vocabulary_size or sys.maxsize
+        self.prompts = [
+            [(FIRST_ID + 2 * place + length) % size for place in range(length)] for length in PROMPT_LENGTHS
+        ]
+        weights = list(policy.parameters())
+        with runner.autocast():
+            in_fp32 = all(compute_dtype(weight) == torch.float32 for weight in weights)
+        self.is_exact = in_fp32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+
+    def approves(self, decode: Decode) -> bool:
+        """Tell whether `decode` gives the log-probabilities of a training pass. Raises if no sampler could."""
+        try:
+            is_repeatable, is_causal = self._compare_passes()
+        except MODEL_ERRORS as error:
+            raise ValueError(
+                f"{self.name} fails on a short text with {error!r}. Use a model that reads text."
+            ) from error
+        if not is_repeatable:  # it has noise, of which the trainer warns
+            return True
+        if not is_causal:
+            raise ValueError(
+                f"{self.name} gives a token another probability once later tokens or other rows are there, so PPO's "
+                "ratio would be wrong. Use a causal model: set is_decoder=True in its config, if it has that."
+            )
+        inputs = [TokenSequence.after(ids) for ids in self.prompts]
+        try:
+            sampled = decode(inputs, SamplingParams(RESPONSE_LENGTH, 1.0), [(row,) for row in range(len(inputs))])
+        except (*MODEL_ERRORS, RuntimeError) as error:
+            fault = f"fails with {error!r}"
+        else:
+            if self._agree(
+                [row.logprobs for row in sampled], self._score(self.prompts, [row.tokens for row in sampled])
+            ):
+                return True
+            fault = "disagrees with its `forward` on a padded batch"
+        logger.warning("The `generate` of %s %s. Sampling will use no cache, which is slow.", self.name, fault)
+        return False
+
+    def _compare_passes(self) -> tuple[bool, bool]:
+        prompts, (first, *rest) = self.prompts, self.prompts[-1]
+        together, again = (self._score(prompts, [[first, *rest[:RESPONSE_LENGTH]]] * len(prompts)) for _ in range(2))
+        if self.is_exact:
+            others = [self._score([ids], [[first]])[0] for ids in prompts]
+        else:  # in 16 bits another shape alone can change much, so change only the later tokens
+            others = self._score(prompts, [[first, *rest[-RESPONSE_LENGTH:]]] * len(prompts))
+        return self._agree(together, again), self._agree([row[:1] for row in together], [row[:1] for row in others])
+
+    def _score(self, prompts: Sequence[list[int]], responses: Sequence[list[int]]) -> list[Tensor]:
+        episodes = [Episode(Prompt(ids, ""), response) for ids, response in zip(prompts, responses, strict=True)]
+        return self.runner.logprobs(self.policy, Rollout.of(episodes, 0).sequences, 1.0)
+
+    def _agree(self, first: list[Tensor], second: list[Tensor]) -> bool:
+        gap = (torch.cat(first) - torch.cat(second)).abs().mean()
+        return not self.runner.max_across_ranks(not gap <= (FULL_TOLERANCE if self.is_exact else HALF_TOLERANCE))
+
+
+def choose_state(model: Model, longest: int) -> type[DecodingState]:
+    """Return `ModelCacheState` if it agrees with whole passes on a few tokens, and holds for rows of `longest`."""
+    adapter = adapter_for(model)
+    if longest > (adapter.rope_switch or longest):  # at LongRoPE's switch, a row's cached keys no longer hold
+        return DecodingState
+    ids = [(FIRST_ID + place) % (adapter.vocabulary_size or FIRST_ID) for place in range(5)]
+
+    def outputs(kind: type[DecodingState]) -> Iterator[Tensor]:
+        state = kind(model, [TokenSequence.after(ids), TokenSequence.after(ids[:2])])
+        for tokens in (ids[:3], ids[2:]):
+            state.select([1, 0, 0], torch.tensor([1, 0, 0]))
+            state.append(torch.tensor(tokens))
+            yield state.output().float()
+
+    expected = torch.cat([*outputs(DecodingState)])
+    try:
+        gap = (torch.cat([*outputs(ModelCacheState)]) - expected).abs().mean()
+    except (*MODEL_ERRORS, RuntimeError):
+        return DecodingState
+    is_exact = all(compute_dtype(weight) == torch.float32 for weight in model.parameters())
+    return ModelCacheState if gap <= expected.abs().mean() * CACHE_TOLERANCES[not is_exact] else DecodingState

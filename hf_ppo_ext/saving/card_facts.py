@@ -1,0 +1,85 @@
+"""What the cards say about a run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from transformers import TrainingArguments
+
+from ..config import PPOConfig
+from ..reports import CriticFit, CriticReport
+from ..utils.secrets import redact
+from .plots import Points
+from .provenance import GitState
+
+# TrainingArguments fields that belong on a card, beside our own
+CARD_SETTINGS = (
+    *("learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay", "max_grad_norm"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "bf16", "fp16", "seed"),
+)
+NOT_FOR_CARDS = (
+    *("_path", "_kwargs", "completions", "sample_generations", "value_model", "shard_size", "num_proc"),
+    *("vllm_server", "vllm_group"),
+)
+
+
+@dataclass
+class CardFacts:
+    """What the cards say beyond what the models show.
+
+    Attributes:
+        defaults: The names of the `hyperparameters` that nobody set.
+        logged_step: The update that the training `metrics` are from.
+        curves: For some logged metrics, the update and the value of each entry.
+        critic_revision: The critic's branch, if it is not the policy's `revision`.
+        critic_fit: How the critic was fitted, unless it has changed since.
+        critic_report: How it was measured, unless it has changed since.
+    """
+
+    policy_repo: str | None = None
+    critic_repo: str | None = None
+    revision: str | None = None
+    model_name: str | None = None
+    datasets: list[str] = field(default_factory=list)
+    tags: list[str] = field(default_factory=list)
+    language: str | None = None
+    license: str | None = None
+    finetuned_from: str | None = None
+    hyperparameters: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    logged_step: int = 0
+    git: GitState | None = None
+    dataset_args: list[str] = field(default_factory=list)
+    defaults: set[str] = field(default_factory=set)
+    curves: dict[str, Points] = field(default_factory=dict)
+    critic_revision: str | None = None
+    critic_fit: CriticFit | None = None
+    critic_report: CriticReport | None = None
+
+    def take_settings(self, args: PPOConfig) -> None:
+        """Take the settings that belong on a card, and note which are at their defaults."""
+        settings, stock = args.to_dict(), {field.name for field in fields(TrainingArguments)}
+        own = [name for name in settings if name not in stock and not any(part in name for part in NOT_FOR_CARDS)]
+        self.hyperparameters = {name: settings[name] for name in (*CARD_SETTINGS, *own) if settings[name] is not None}
+        self.defaults = {
+            field.name
+            for field in fields(PPOConfig)
+            if settings.get(field.name) == field.default or field.metadata.get("help", "").startswith("Derived")
+        }
+
+    def update(self, keywords: Mapping[str, Any]) -> None:
+        """Take the keywords of Trainer's `create_model_card`, and TRL's `dataset_name`."""
+        for name, value in keywords.items():
+            if value is None:
+                continue
+            values = redact([value] if isinstance(value, str) else list(value))
+            if name in ("dataset_name", "dataset", "dataset_tags"):
+                self.datasets = list(dict.fromkeys(self.datasets + values))
+            elif name == "dataset_args":
+                self.dataset_args = values
+            elif name in ("tags", "tasks"):
+                self.tags = list(dict.fromkeys(self.tags + values))
+            elif name in ("model_name", "language", "license", "finetuned_from"):
+                setattr(self, name, value)
+            else:
+                raise TypeError(f"A model card has no {name!r}. It takes dataset_name, tags, license and language.")

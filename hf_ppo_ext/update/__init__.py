@@ -1,0 +1,1 @@
+"""One PPO update on a scored rollout."""

@@ -1,0 +1,127 @@
+"""What an update minimises: the two loss hooks and the further terms, as a micro-batch's share of their means."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..algorithm.losses import importance_weights, loss_weights, probability_ratio
+from ..algorithm.statistics import Total
+from ..config.stages import UpdateSettings
+from ..reporting.metrics import DEVIATION, OUTSIDE
+from ..types import (
+    Episode,
+    Experience,
+    PolicyBatch,
+    Rollout,
+    RolloutEvaluation,
+    Scores,
+    TokenLoss,
+    TokenOutputs,
+    ValueBatch,
+)
+from ..utils.metric_names import OWN_METRICS, users_name
+from .gradients import Terms
+from .terms import LossTerm
+
+
+class Hooks(NamedTuple):
+    """The parts of the algorithm that a subclass of the trainer may override."""
+
+    compute_rewards: Callable[[Rollout, Scores, RolloutEvaluation], Tensor]
+    compute_advantages: Callable[[Rollout, Tensor, RolloutEvaluation], tuple[Tensor, Tensor]]
+    compute_policy_loss: Callable[[PolicyBatch], TokenLoss | Tensor]
+    compute_value_loss: Callable[[ValueBatch], TokenLoss | Tensor]
+
+
+class Weights(NamedTuple):
+    """What each token counts for, as `[episodes, tokens]`. They sum to 1 over a minibatch on all processes."""
+
+    policy: Tensor
+    value: Tensor
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Hands micro-batches of `experience` to the loss hooks, and weighs what they return."""
+
+    experience: Experience
+    settings: UpdateSettings
+    hooks: Hooks
+    further_terms: Sequence[LossTerm]
+
+    def begin(self, minibatch: Tensor, total: Total) -> Weights:
+        """Start on the minibatch of these rows, and return weights under which its split changes no result."""
+        rollout, aggregation = self.experience.rollout, self.settings.loss_aggregation
+        weights = Weights(rollout.zeros(), rollout.zeros())
+        for own, mask in zip(weights, (rollout.policy_mask, rollout.value_mask), strict=True):
+            own[minibatch] = loss_weights((mask & rollout.trained)[minibatch], aggregation, total)
+        for term in self.further_terms:
+            term.begin([rollout.sequences[row] for row in minibatch])
+        return weights
+
+    def terms(self, new: TokenOutputs, rows: Tensor, weights: Weights) -> Terms:
+        """Return the weighted terms of the episodes in `rows`, for whichever networks gave the outputs `new`."""
+        episodes = tuple(self.experience.rollout.episodes[row] for row in rows)
+        parts = [] if new.values is None else [self._value_terms(new.values, rows, episodes, weights.value[rows])]
+        if new.logprobs is not None:
+            parts += self._policy_terms(new, rows, episodes, weights.policy[rows])
+        merged = {name: term for part in parts for name, term in part.items()}
+        return merged | {"loss": torch.stack([part["loss"] for part in parts]).sum()}
+
+    def _value_terms(self, values: Tensor, rows: Tensor, episodes: tuple[Episode, ...], weights: Tensor) -> Terms:
+        experience, mask, device = self.experience, self.experience.rollout.value_mask[rows], values.device
+        old_values, returns = (tensor[rows].to(device) for tensor in (experience.old.values, experience.returns))
+        batch = ValueBatch(mask.to(device), _unflatten(values, mask), old_values, returns, episodes)
+        loss, metrics = _checked(self.hooks.compute_value_loss(batch), mask, "compute_value_loss")
+        mean = partial(_weighted_sum, weights.to(device))
+        terms = {name: mean(tensor) for name, tensor in {"loss/value_avg": loss, **metrics}.items()}
+        return {"loss": self.settings.vf_coef * terms["loss/value_avg"], **terms}
+
+    def _policy_terms(self, new: Any, rows: Tensor, episodes: tuple[Episode, ...], weights: Tensor) -> list[Terms]:
+        settings, old, device = self.settings, self.experience.old, new.logprobs.device
+        mask = self.experience.rollout.policy_mask[rows]
+        batch = PolicyBatch(
+            mask=mask.to(device),
+            logprobs=_unflatten(new.logprobs, mask),
+            entropy=_unflatten(new.entropy, mask),
+            old_logprobs=old.logprobs[rows].to(device),
+            ref_logprobs=None if old.ref_logprobs is None else old.ref_logprobs[rows].to(device),
+            advantages=self.experience.advantages[rows].to(device),
+            episodes=episodes,
+        )
+        loss, metrics = _checked(self.hooks.compute_policy_loss(batch), mask, "compute_policy_loss")
+        if (cap := settings.applied_weight_cap) is not None:
+            loss = loss * importance_weights(old.logprobs[rows], old.sampler_logprobs[rows], cap).to(device)
+        log_ratio = (batch.logprobs - batch.old_logprobs).detach()
+        ratio = probability_ratio(batch.logprobs.detach(), batch.old_logprobs)
+        per_token = {"loss/policy_avg": loss, "policy/entropy_avg": batch.entropy, **metrics}
+        per_token |= {"policy/approxkl_avg": log_ratio.square() / 2, "val/ratio": ratio}
+        per_token[OUTSIDE] = (ratio < 1 - settings.cliprange) | (ratio > 1 + settings.clip_high)
+        mean = partial(_weighted_sum, weights.to(device))
+        terms = {name: mean(tensor) for name, tensor in per_token.items()}
+        terms |= {"loss": terms["loss/policy_avg"], DEVIATION: (ratio - 1).abs().max()}
+        return [terms, *(term(batch, new, mean) for term in self.further_terms)]
+
+
+def _unflatten(flat: Tensor, mask: Tensor) -> Tensor:
+    """Put `flat` at the positions that `mask`, on the CPU, keeps. Boolean indexing would wait for the device."""
+    index = mask.flatten().nonzero()[:, 0].to(flat.device)
+    return flat.new_zeros(mask.numel()).index_copy(0, index, flat).view(mask.shape)
+
+
+def _checked(result: TokenLoss | Tensor, mask: Tensor, hook: str) -> TokenLoss:
+    loss, metrics = TokenLoss(result) if isinstance(result, Tensor) else result
+    if any(tensor.shape != mask.shape for tensor in (loss, *metrics.values())):
+        raise ValueError(f"{hook} must return one term per token, shaped like batch.mask. The trainer averages them.")
+    taken = {
+        name for name in metrics if name in OWN_METRICS and not name.endswith("clipfrac_avg")
+    }  # those are a hook's
+    return TokenLoss(loss, {users_name(name, taken): tensor for name, tensor in metrics.items()})
+
+
+def _weighted_sum(weights: Tensor, per_token: Tensor) -> Tensor:
+    return (torch.where(weights > 0, per_token, 0) * weights).sum()

@@ -1,0 +1,104 @@
+"""One update, from a scored rollout to its metrics."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import TrainerState
+
+from ..algorithm.statistics import Moments, whiten
+from ..backends.replicated import Backend
+from ..config.stages import ReturnSettings
+from ..reporting.health import HealthChecks
+from ..reporting.metrics import OUTSIDE, MetricWindow, PhaseTimer, rollout_metrics
+from ..rewards.scores import refuse_huge_scores, scale_scores
+from ..types import Experience, Rollout, RolloutEvaluation, Scores
+from .objective import Hooks, Objective
+from .old_outputs import RolloutEvaluator, check_per_token
+from .optimizer_loop import OptimizerLoop
+from .terms import loss_terms
+
+
+@dataclass
+class Update:
+    """Learns from one rollout after another, and holds the running statistics that outlast each.
+
+    Attributes:
+        router_coef: The weight of a mixture of experts' balancing loss.
+        score_moments: Those of all training scores so far, for `normalize_scores`.
+        window: The metrics of the updates since the last log line.
+    """
+
+    evaluator: RolloutEvaluator
+    backend: Backend
+    router_coef: float
+    score_moments: Moments = field(default_factory=Moments)
+    window: MetricWindow = field(default_factory=MetricWindow)
+    timer: PhaseTimer = field(default_factory=PhaseTimer)
+    health: HealthChecks = field(default_factory=HealthChecks)
+
+    def learn(
+        self, rollout: Rollout, scores: Scores, hooks: Hooks, loop: OptimizerLoop, state: TrainerState
+    ) -> dict[str, float]:
+        """Evaluate the rollout, turn its scores into advantages, and optimise. Returns the update's metrics."""
+        settings, ranks = loop.settings, self.backend.ranks
+        with self.timer("appraise"):
+            old = self.evaluator.evaluate(rollout, settings)
+            rewards = self.rewards(rollout, self.observe(scores, settings), old, settings, hooks.compute_rewards)
+            advantages, returns = hooks.compute_advantages(rollout, rewards, old)
+            check_per_token({"compute_advantages": advantages, "compute_advantages (returns)": returns}, rollout, ranks)
+            refuse_huge_scores(scores, returns, rollout, ranks)
+        with self.timer("optimise"):
+            experience = Experience(rollout, old, advantages, returns)
+            terms = loss_terms(settings, self.router_coef, loop.networks.policy, self.backend)
+            metrics = loop.run(Objective(experience, settings, hooks, terms))
+        return self._report(experience, scores, metrics, state)
+
+    def observe(self, scores: Scores, settings: ReturnSettings) -> Scores:
+        """Add the scores to the running statistics, and return them scaled."""
+        if settings.normalize_scores:
+            self.score_moments = self.score_moments.merge(Moments.of(scores.totals, self.backend.ranks.sum))
+        return self.scale(scores, settings)
+
+    def scale(self, scores: Scores, settings: ReturnSettings) -> Scores:
+        return scale_scores(scores, self.score_moments if settings.normalize_scores else None, settings.score_clip)
+
+    def rewards(
+        self, rollout: Rollout, scaled: Scores, old: RolloutEvaluation, settings: ReturnSettings, hook: Callable
+    ) -> Tensor:
+        """Return the per-token rewards that the `compute_rewards` hook gives, checked, and whitened if asked."""
+        rewards, ranks = hook(rollout, scaled, old), self.backend.ranks
+        check_per_token({"compute_rewards": rewards}, rollout, ranks)
+        mask = rollout.value_mask & rollout.trained
+        return whiten(rewards, mask, keep_mean=True, total=ranks.sum) if settings.whiten_rewards else rewards
+
+    def _report(self, experience: Experience, scores: Scores, metrics: dict, state: TrainerState) -> dict[str, float]:
+        rollout, ranks, args = experience.rollout, self.backend.ranks, self.backend.args
+        metrics |= rollout_metrics(experience, scores, self.evaluator.networks.processing_class.eos_token_id, ranks)
+        counts = [len(rollout), int(rollout.lengths.sum()), sum(len(sequence.tokens) for sequence in rollout.sequences)]
+        episodes, response_tokens, tokens = ranks.sum(torch.tensor(counts)).tolist()
+        state.episode += episodes
+        state.num_input_tokens_seen += 0 if args.include_num_input_tokens_seen == "no" else tokens
+        if self.evaluator.kl_transform is not None:
+            self.evaluator.kl_transform.update(metrics["objective/kl"], episodes)
+        self.health.check_ratio(metrics.get(OUTSIDE, 0))
+        if args.stop_token != "none":
+            self.health.check_lengths(rollout, args.response_length, ranks)
+        metrics |= self.timer.drain(episodes, response_tokens)
+        self.window.add(metrics)
+        return metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a checkpoint keeps, as JSON values."""
+        transform = self.evaluator.kl_transform
+        state = {"kl_transform": transform and transform.state_dict(), "score_moments": list(self.score_moments)}
+        return state | {"unlogged_metrics": self.window.history}
+
+    def load_state_dict(self, state: dict[str, Any], kl_coef: float) -> None:
+        """Take up what `state_dict` returned. An empty one starts afresh, at the config's `kl_coef`."""
+        self.window.history = state.get("unlogged_metrics", {})
+        self.score_moments = Moments(*state.get("score_moments", ()))
+        if self.evaluator.kl_transform is not None:
+            self.evaluator.kl_transform.load_state_dict(state.get("kl_transform") or {"coef": kl_coef})

@@ -1,0 +1,254 @@
+"""The policy and the critic as the one module that Trainer and the distributed back ends see."""
+
+import copy
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import ModelCard
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ..distributed.ranks import Ranks
+from ..forward.modes import ppo_mode
+from ..forward.passes import forward_backbone, forward_policy, forward_scores
+from ..modeling.adapter import adapter_for
+from ..modeling.keywords import current_keywords
+from ..modeling.loading import (
+    as_critic,
+    as_policy,
+    find_file,
+    find_tokenizer,
+    hub_keywords,
+    load_classifier,
+    load_policy,
+    paired_critic,
+)
+from ..modeling.parts import Model, Name, base_of, block_names
+from ..modeling.sources import SETTINGS_FILE
+from ..saving.card_facts import CardFacts
+from ..saving.cards import CRITIC_KEY
+from ..saving.exports import Exporter
+from ..saving.folders import CARD
+from ..saving.hub import CRITIC_SUFFIX, HubAccess, push_export
+from ..types import TokenOutputs, TokenSequence
+from .value_head import ValueHead
+
+
+class PolicyAndValueWrapper(nn.Module):
+    """The policy and the critic as one module.
+
+    Args:
+        policy: A language model, its id or its folder.
+        value_model: A critic with a `score` head, its id or its folder, or a value head on the policy's backbone.
+        processing_class: The tokenizer to save with them.
+    """
+
+    def __init__(self, policy: Model | Name, value_model: Model | Name, processing_class: Any = None) -> None:
+        super().__init__()
+        self.policy = policy = as_policy(policy)
+        self.value_model = value_model = as_critic(value_model)
+        self.processing_class = processing_class
+        self.config = copy.deepcopy(policy.config)  # Trainer writes to this one, and the policy's stays as it came
+        if processing_class is not None:  # so that Trainer finds nothing to align and warn about
+            tokens = {
+                name: getattr(processing_class, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")
+            }
+            for config in (self.config, self.config.get_text_config()):
+                vars(config).update(tokens)  # some configs would refuse a None
+        self._no_split_modules = block_names(policy, value_model)
+
+    @property
+    def shares_backbone(self) -> bool:
+        """Whether the critic is only a head on the policy's backbone."""
+        return isinstance(self.value_model, ValueHead)
+
+    @property
+    def networks(self) -> list[Model]:
+        """The models that have a backbone of their own."""
+        return [self.policy] if self.shares_backbone else [self.policy, self.value_model]
+
+    @property
+    def critic_backbone(self) -> Model:
+        """The module whose hidden states the critic's head reads."""
+        return adapter_for(self.policy if self.shares_backbone else self.value_model).backbone
+
+    def forward(self, work: Callable[[], Any] | None = None, **inputs: Any) -> Any:
+        """Run both networks.
+
+        Args:
+            work: For the trainer: a function to run instead, inside the hooks that DDP and FSDP put on this call.
+            inputs: A batch of model inputs.
+
+        Returns:
+            The policy's output, and the `[batch, tokens, 1]` values.
+        """
+        if work is not None:
+            return work()
+        inputs.update(output_hidden_states=True, return_dict=True)
+        output = self.policy(**inputs)
+        if self.shares_backbone:
+            return output, self.value_model(adapter_for(self.policy).last_hidden_states(output))
+        return output, base_of(self.value_model).score(adapter_for(self.value_model).run_backbone(inputs)[0])
+
+    def forward_both(
+        self,
+        sequences: Sequence[TokenSequence],
+        critic_sequences: Sequence[TokenSequence],
+        temperature: float,
+        with_router: bool = False,
+    ) -> TokenOutputs:
+        """Return log-probabilities, entropy and values, in one pass if the backbone is shared."""
+        if self.shares_backbone:
+            return forward_policy(self.policy, sequences, temperature, self.value_model, with_router)
+        outputs = forward_policy(self.policy, sequences, temperature, with_router=with_router)
+        return outputs._replace(values=self.forward_critic(critic_sequences).values)
+
+    def forward_critic(self, sequences: Sequence[TokenSequence]) -> TokenOutputs:
+        """Return the values of `sequences`. No gradient reaches the policy, even through a shared backbone."""
+        if not self.shares_backbone:
+            return TokenOutputs(values=forward_scores(self.value_model, sequences)[:, 0])
+        with torch.no_grad(), ppo_mode(self.policy):
+            hidden = forward_backbone(self.policy, sequences)
+        return TokenOutputs(values=self.value_model(hidden)[:, 0].float())
+
+    def view_for_callbacks(self) -> Model:
+        """Return the policy, as stock callbacks expect, with the `policy` and `value_model` that TRL's could read."""
+        view = object.__new__(type(self.policy))
+        vars(view).update(vars(self.policy), policy=self.policy, value_model=self.value_model)
+        return view
+
+    # What Trainer and accelerate expect of a PreTrainedModel
+
+    def add_model_tags(self, tags: str | list[str]) -> None:
+        """Add `tags` to the policy's card."""
+        base_of(self.policy).add_model_tags(tags)
+
+    def tie_weights(self) -> None:
+        """Tie the policy's embeddings and head again, after sharding."""
+        base_of(self.policy).tie_weights()
+
+    @property
+    def is_activation_checkpointing(self) -> bool:
+        """Whether any layer recomputes its activations in the backward pass."""
+        return any(isinstance(m, GradientCheckpointingLayer) and m.gradient_checkpointing for m in self.modules())
+
+    def activation_checkpointing_enable(self, activation_checkpointing_kwargs: Any = None, **options: Any) -> None:
+        """Turn on activation checkpointing in both networks. The arguments are those of transformers' method."""
+        settings = activation_checkpointing_kwargs or options.pop("gradient_checkpointing_kwargs", None)
+        options.pop("gradient_checkpointing_kwargs", None)
+        for switch in self._checkpointing_switches("enable"):
+            switch({"use_reentrant": False, **(settings or {})}, **options)
+        if not self.is_activation_checkpointing:
+            raise ValueError(f"{self.config.model_type} has no layers to checkpoint. Turn checkpointing off.")
+
+    def activation_checkpointing_disable(self) -> None:
+        """Turn off activation checkpointing in both networks."""
+        for switch in self._checkpointing_switches("disable"):
+            switch()
+
+    is_gradient_checkpointing = is_activation_checkpointing
+    gradient_checkpointing_enable = activation_checkpointing_enable
+    gradient_checkpointing_disable = activation_checkpointing_disable
+
+    def _checkpointing_switches(self, action: str) -> list[Callable]:
+        models = [base_of(self.policy)] if self.shares_backbone else [base_of(self.policy), self.critic_backbone]
+        return [
+            getattr(model, f"activation_checkpointing_{action}", None)  # the name since transformers 5.23
+            or getattr(model, f"gradient_checkpointing_{action}")
+            for model in models
+            if getattr(model, "supports_gradient_checkpointing", False)
+        ]
+
+    # Saving without a trainer
+
+    def save_pretrained(
+        self, save_directory: str | os.PathLike, processing_class: Any = None, max_shard_size: str = "50GB"
+    ) -> None:
+        """Write the policy or its adapter, and the critic to `_value_model/` inside.
+
+        Args:
+            save_directory: The folder.
+            processing_class: The tokenizer. Default: the wrapper's.
+            max_shard_size: The largest weights file.
+        """
+        self._exporter(processing_class, max_shard_size).export(Path(save_directory), CardFacts())
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        value_repo_id: str | None = None,
+        commit_message: str = "Upload model",
+        private: bool | None = None,
+        token: str | None = None,
+        revision: str | None = None,
+        processing_class: Any = None,
+        max_shard_size: str = "50GB",
+    ) -> Any:
+        """Publish the policy and the critic, each to a repo of its own.
+
+        Args:
+            repo_id: The policy's repo.
+            value_repo_id: The critic's. Default: `<repo_id>-value-model`.
+            commit_message: The message of both commits.
+            private: Whether new repos are private.
+            token: A Hub token with write access. Default: the stored one.
+            revision: The branch.
+            processing_class: The tokenizer. Default: the wrapper's.
+            max_shard_size: The largest weights file.
+
+        Returns:
+            The policy's commit.
+        """
+        exporter = self._exporter(processing_class, max_shard_size)
+        access = HubAccess(token, private, revision, critic_setting="value_repo_id")
+        return push_export(exporter, CardFacts(), repo_id, value_repo_id or True, access, commit_message)
+
+    def _exporter(self, processing_class: Any, max_shard_size: str) -> Exporter:
+        tokenizer = self.processing_class if processing_class is None else processing_class
+        return Exporter(self.policy, self.value_model, tokenizer, Ranks.current(), True, max_shard_size)
+
+    @classmethod
+    def from_pretrained(
+        cls, name_or_path: str | os.PathLike, value_model_name_or_path: str | os.PathLike | None = None, **kwargs: Any
+    ) -> "PolicyAndValueWrapper":
+        """Load a policy and its critic.
+
+        Args:
+            name_or_path: The policy's folder or repo.
+            value_model_name_or_path: The critic's. Default: the one inside the folder, or that was pushed with it.
+            kwargs: For transformers' `from_pretrained`. `revision` is the policy's, and leads to the matching critic.
+
+        Returns:
+            The wrapper of both.
+        """
+        name, source = os.fspath(name_or_path), hub_keywords(kwargs)
+        kwargs = {"dtype": torch.float32, **current_keywords(kwargs)}
+        named = None if value_model_name_or_path is None else os.fspath(value_model_name_or_path)
+        critic_name, revision = _find_critic(name, named, source)
+        critic = load_classifier(critic_name, "critic", **{**kwargs, "revision": revision})
+        return cls(load_policy(name, **kwargs), critic, find_tokenizer(name, **source))
+
+
+def _find_critic(name: str, named: str | None, source: dict[str, Any]) -> tuple[str, str | None]:
+    """Return the folder or repo of the critic that goes with the policy `name`, and its revision."""
+    revision = source.get("revision")
+    paired = paired_critic(name, source) if named is None or not os.path.isdir(name) else None
+    if paired is not None and named in (None, paired[0]):
+        return paired
+    is_commit = re.fullmatch(r"[0-9a-f]{40}", revision or "")  # which means nothing in another repo
+    if named is not None:
+        return named, None if is_commit else revision
+    if not (os.path.isdir(name) or is_commit):  # the first release wrote no record of the pair
+        card, settings = (find_file(name, file, source) for file in (CARD, SETTINGS_FILE))
+        if card and (linked := ModelCard.load(card).data.get(CRITIC_KEY)):
+            return linked, revision
+        if settings and (saved := json.loads(Path(settings).read_bytes())).get("save_value_model"):
+            return saved["hub_value_model_id"] or name + CRITIC_SUFFIX, revision
+    raise FileNotFoundError(
+        f"{name} holds no exported critic. Save with save_value_model=True, or pass value_model_name_or_path."
+    )
