@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def generalized_advantages(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float | Tensor) -> Tensor:
-    """Estimate advantages with GAE: `A[t] = δ[t] + γλ A[t']`, where `δ[t] = r[t] + γ V[t'] − V[t]`.
+    """Estimate advantages with GAE (arXiv 1506.02438): `A[t] = δ[t] + γλ A[t']`, where `δ[t] = r[t] + γ V[t'] − V[t]`.
 
     `t'` is the next position that `mask` keeps, so credit crosses masked ones undiscounted. After the last, `V` and `A`
     are 0.
@@ -39,7 +39,7 @@ def _accumulate_backwards(terms: Tensor, factors: Tensor) -> Tensor:
 
 
 def length_adaptive_lambda(lengths: Tensor, alpha: float) -> Tensor:
-    """Return `λ = max(0, 1 − 1 / (α × length))` for each episode."""
+    """Return `λ = max(0, 1 − 1 / (α × length))` for each episode, as in VAPO (arXiv 2504.05118)."""
     return (1 - 1 / (alpha * lengths)).clamp(min=0)
 
 

@@ -8,7 +8,10 @@ MAX_LOG_RATIO = 20.0  # so that a ratio, and the square of its gradient, stay wi
 
 
 def estimate_kl(logprobs: Tensor, ref_logprobs: Tensor, estimator: str) -> Tensor:
-    """Estimate the KL per token. With `d = ref − policy`, k1 is `−d`, k2 is `d² / 2` and k3 is `exp(d) − 1 − d`."""
+    """Estimate the KL per token, as in Schulman's "Approximating KL Divergence" (2020).
+
+    With `d = ref − policy`, k1 is `−d`, k2 is `d² / 2` and k3 is `exp(d) − 1 − d`.
+    """
     assert estimator in KL_ESTIMATORS
     gap = ref_logprobs - logprobs
     if estimator == "k1":
@@ -20,6 +23,6 @@ def estimate_kl(logprobs: Tensor, ref_logprobs: Tensor, estimator: str) -> Tenso
 
 
 def adapt_kl_coef(coef: float, kl: float, target: float, episodes: int, horizon: float) -> float:
-    """Return the next coefficient, `coef × (1 + clip(kl / target − 1, ±0.2) × episodes / horizon)`."""
+    """Return `coef × (1 + clip(kl / target − 1, ±0.2) × episodes / horizon)`, as in arXiv 1909.08593."""
     error = min(max(kl / target - 1, -MAX_CONTROL_ERROR), MAX_CONTROL_ERROR)
     return coef * (1 + error * episodes / horizon)

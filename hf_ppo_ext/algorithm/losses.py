@@ -15,14 +15,14 @@ def probability_ratio(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
 def policy_loss(
     ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float, dual_clip: float | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Compute the clipped surrogate loss, `max(−A r, −A clip(r, 1 − low, 1 + high))`.
+    """Compute PPO's clipped surrogate loss (arXiv 1707.06347), `max(−A r, −A clip(r, 1 − low, 1 + high))`.
 
     Args:
         ratio: The probability of each token now, over its probability when it was sampled.
         advantages: Shaped like `ratio`.
         clip_low: How far the ratio may fall below 1.
         clip_high: How far it may rise above 1.
-        dual_clip: If `c`, the loss of a negative advantage is at most `−A c`.
+        dual_clip: If `c`, the loss of a negative advantage is at most `−A c` (arXiv 1912.09729).
 
     Returns:
         The loss per token, and True where the clip was active.
@@ -43,7 +43,7 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
 
 
 def importance_weights(logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
-    """Return `min(policy / sampler, cap)`, which corrects for a sampler that differs from the policy."""
+    """Return `min(policy / sampler, cap)`: truncated importance weights (Ionides 2008) for an outside sampler."""
     return probability_ratio(logprobs, sampler_logprobs).clamp(max=cap)
 
 

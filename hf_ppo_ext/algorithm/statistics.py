@@ -64,5 +64,5 @@ def correlation(first: Tensor, second: Tensor, total: Total = local) -> float:
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """Estimate, without bias, the chance that one of `k` responses passes: `1 − C(n − c, k) / C(n, k)`."""
+    """Estimate the chance that one of `k` responses passes (arXiv 2107.03374): `1 − C(n − c, k) / C(n, k)`."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)

@@ -98,6 +98,13 @@ def test_a_fit_of_the_critic_matches_one_process(backend, ranks, alone):
             assert report.places[place].mean_error == pytest.approx(agreement.mean_error, abs=1e-3), name
 
 
+@pytest.mark.parametrize("name", ["ddp", pytest.param("fsdp2", marks=pytest.mark.slow)])
+def test_a_fit_without_a_trainer_matches_one_process(name, folder):
+    single = job.fit_without_a_trainer("ddp", folder)
+    assert single["score.weight"].any()
+    assert all(tiny.distance(rank["critic_alone"], single) < 1e-3 for rank in launched(name, folder))
+
+
 def test_extra_value_epochs_match_one_process_or_are_refused(backend, ranks, folder):
     if backend.startswith("zero"):
         assert "Remove num_value_epochs" in ranks[0]["value_epochs"]

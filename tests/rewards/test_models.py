@@ -7,8 +7,8 @@ from torch import nn
 
 from hf_ppo_ext import Critic
 from tests.rewards.test_sources import TEXTS, permuted_tokenizer, replaying, scores_of
+from tests.run.test_models import PlainModule
 from tests.support import tiny, trl_habits
-from tests.trainer.test_models import PlainModule
 
 
 class MeanPooled(transformers.LlamaForSequenceClassification):

@@ -211,6 +211,17 @@ def fit_critic(trainer):
     return fit, report, fitted, weights(trainer.model)
 
 
+def fit_without_a_trainer(backend, folder):
+    """The weights that `Critic.fit` saves."""
+    settings = {"episodes": 12, "batch_size": 3, "max_epochs": 1, "learning_rate": 3e-3, **BACKENDS[backend](False)}
+    out = folder / f"{backend}-{os.environ.get('WORLD_SIZE', 1)}" / "alone"
+    parts = {
+        "processing_class": tiny.tokenizer(),
+        "reward_funcs": lambda completion_ids: [5 + ids[0] / 9 for ids in completion_ids],
+    }
+    return weights(tiny.fit(str(folder / "start" / "full"), out, **parts, **settings).model)
+
+
 def probe(trainer):
     def read():
         output, values = type(trainer.model).forward(trainer.model, input_ids=torch.tensor([PROBE]))
@@ -325,6 +336,8 @@ if __name__ == "__main__":
         results["value_epochs"] = extra_value_epochs(backend, folder)
     except ValueError as error:
         results["value_epochs"] = str(error)
+    if not backend.startswith("zero"):
+        results["critic_alone"] = fit_without_a_trainer(backend, folder)
     if backend == "fsdp2":
         results["gathers"] = [count_gathers(folder, once) for once in (False, True)]
     if backend == "ddp":

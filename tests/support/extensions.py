@@ -1,5 +1,6 @@
 """The trainers of docs/extending.md, and what their maths says that one step does."""
 
+import random
 import re
 
 import torch
@@ -12,7 +13,10 @@ SCORES, RATE, CLIP = [0.0, 3.0, 1.0, -2.0, 0.5, 2.0], 0.05, 0.05
 SETTINGS = {
     "GSPOTrainer": {"num_ppo_epochs": 2, "loss_aggregation": "sequence-mean", "lam": 1.0},
     "BaselineTrainer": {"num_ppo_epochs": 1},
+    "PretrainingMixTrainer": {"num_ppo_epochs": 1, "loss_aggregation": "sequence-mean", "lam": 1.0},
 }
+TEXTS = tiny.ragged(3, seed=5, shortest=3)
+KEYWORDS = {"PretrainingMixTrainer": {"texts": [tiny.text(ids) for ids in TEXTS], "lm_coef": 0.5}}
 
 
 def stepped(name, folder, share=slice(None)):
@@ -21,9 +25,8 @@ def stepped(name, folder, share=slice(None)):
     for snippet in SNIPPETS:
         exec(snippet, classes)
     settings = {**tiny.SGD, **SETTINGS[name], "kl_coef": 0.0, "cliprange": CLIP, "per_device_train_batch_size": 2}
-    trainer = classes[name](
-        tiny.settings(folder, **settings), tiny.tokenizer(), tiny.policy(), value_model=tiny.classifier()
-    )
+    parts = {"value_model": tiny.classifier(), **KEYWORDS.get(name, {})}
+    trainer = classes[name](tiny.settings(folder, **settings), tiny.tokenizer(), tiny.policy(), **parts)
     metrics = trainer.step(QUERIES[share], RESPONSES[share], SCORES[share])
     return tiny.weights(trainer.policy_model), metrics
 
@@ -42,6 +45,12 @@ def by_hand(name):
         new = [tiny.plain_logprobs(policy, *pair, 0.7) for pair in pairs]
         if name == "BaselineTrainer":
             loss = -(torch.cat(advantages) * torch.cat(new)).mean()
+        elif name == "PretrainingMixTrainer":
+            texts = [random.Random(f"0 {query} {response}").choice(TEXTS) for query, response in pairs]
+            lm_loss = -torch.stack([tiny.plain_logprobs(policy, ids[:1], ids[1:]).mean() for ids in texts]).mean()
+            loss = (
+                0.5 * lm_loss - torch.stack([(a * now).mean() for a, now in zip(advantages, new, strict=True)]).mean()
+            )
         else:
             ratios = torch.stack([(now - then).mean().exp() for now, then in zip(new, old, strict=True)])
             means = torch.stack([row.mean() for row in advantages])

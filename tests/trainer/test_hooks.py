@@ -19,7 +19,7 @@ def test_the_documented_examples_do_what_their_maths_says(name, tmp_path):
     weights, metrics = extensions.stepped(name, tmp_path)
     assert tiny.distance(weights, extensions.by_hand(name)) < 1e-6 < 1e-3 < tiny.distance(weights, tiny.policy())
     assert (0 < metrics["policy/clipfrac_avg"] < 0.5) == (name == "GSPOTrainer")
-    assert all(len(snippet.splitlines()) < 25 for snippet in extensions.SNIPPETS)
+    assert all(len(snippet.splitlines()) < 40 for snippet in extensions.SNIPPETS)
 
 
 def test_a_reward_hook_equals_the_same_change_at_the_source(tmp_path):

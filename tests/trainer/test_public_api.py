@@ -8,6 +8,7 @@ import pytest
 import transformers
 
 import hf_ppo_ext
+from hf_ppo_ext import reports, types
 
 SIGNATURES = {
     "PPOTrainer": "args processing_class model ref_model reward_model train_dataset value_model data_collator "
@@ -40,6 +41,25 @@ SIGNATURES = {
     "Critic.score": "texts responses",
     "Critic.token_values": "texts",
     "Critic.generate": "policy prompts max_new_tokens num_candidates chunk_tokens temperature seed",
+    "PPOTrainer.compute_rewards": "rollout scores old",
+    "PPOTrainer.compute_advantages": "rollout rewards old",
+    "PPOTrainer.compute_policy_loss": "batch",
+    "PPOTrainer.compute_value_loss": "batch",
+    "PPOTrainer.whiten": "values mask keep_mean",
+}
+RECORDS = {
+    types.Rollout: "episodes lengths policy_mask value_mask trained",
+    types.Episode: "prompt response stopped mask group",
+    types.Prompt: "ids content columns",
+    types.Scores: "final per_token totals given",
+    types.RolloutEvaluation: "logprobs values ref_logprobs sampler_logprobs kl kl_coef",
+    types.PolicyBatch: "mask logprobs entropy old_logprobs ref_logprobs advantages episodes",
+    types.ValueBatch: "mask values old_values returns episodes",
+    types.TokenLoss: "loss metrics",
+    reports.CriticFit: "target episodes errors error constant_error",
+    reports.CriticReport: "target continuations middle_tokens warning start middle end",
+    reports.Agreement: "prefixes correlation interval ceiling true_correlation true_interval mean_error "
+    "mean_absolute_error beats_constant calibration",
 }
 FIELDS_BEYOND_TRL = (
     "model_init_kwargs chat_template_kwargs max_prompt_length generate_completions_strategy generate_completions_steps "
@@ -69,3 +89,8 @@ def test_names_and_classes():
     assert set(FIELDS_BEYOND_TRL.split()) <= {field.name for field in dataclasses.fields(hf_ppo_ext.PPOConfig)}
     assert issubclass(hf_ppo_ext.PPOTrainer, transformers.Trainer)
     assert hf_ppo_ext.PPOConfig.__mro__[1:3] == (hf_ppo_ext.OnPolicyConfig, transformers.TrainingArguments)
+
+
+@pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.__name__)
+def test_records(record):
+    assert set(RECORDS[record].split()) <= {*record.__annotations__, *dir(record)}

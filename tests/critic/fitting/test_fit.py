@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import torch
+import transformers
 from huggingface_hub import ModelCard
 from transformers import AutoModelForSequenceClassification
 
@@ -382,3 +383,8 @@ def test_scored_responses_need_no_reward_and_leave_a_half_precision_policy_alone
     ):
         with pytest.raises(error, match=message):
             Critic.fit(**{"model": policy, "dataset": rows, "output_dir": tmp_path, **settings, **changes})
+
+
+def test_a_fit_for_any_policy_builds_no_trainer(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.Trainer, "__init__", None)
+    assert tiny.fit(tiny.store(tiny.policy(), tmp_path / "policy"), tmp_path / "critic").score("w7")
