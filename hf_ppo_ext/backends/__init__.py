@@ -37,9 +37,8 @@ def is_replicated(accelerator: Accelerator) -> bool:
 def choose_backend(accelerator: Accelerator, args: PPOConfig, models: list[Model]) -> Backend:
     """Return the back end that accelerate was launched with, or refuse a set-up that would train wrongly."""
     parallelism = accelerator.parallelism_config
-    if any((getattr(model, "tp_size", None) or 1) > 1 for model in models) or (
-        parallelism is not None and parallelism.non_data_parallel_size > 1
-    ):
+    has_tensor_parallel_model = any((getattr(model, "tp_size", None) or 1) > 1 for model in models)
+    if has_tensor_parallel_model or (parallelism is not None and parallelism.non_data_parallel_size > 1):
         raise ValueError("Tensor, context and sequence parallelism are not supported. Use FSDP2 or ZeRO-3.")
     if any(getattr(model, "is_distributed_loading_by_transformers", False) for model in models):
         raise ValueError("Models sharded at load time are not supported. Load them plainly, and use FSDP2 or ZeRO-3.")

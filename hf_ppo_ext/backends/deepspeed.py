@@ -39,10 +39,9 @@ class DeepSpeed(Backend):
         self.engines: list[Any] = []
         if self.config.get("tensor_parallel", {}).get("autotp_size", 0) > 1:
             raise ValueError("Tensor parallelism is not supported. Use ZeRO-3 for a large model.")
-        if "optimizer" in self.config and args.value_learning_rate is not None:
-            raise ValueError("value_learning_rate needs Trainer's optimizer. Remove DeepSpeed's `optimizer` block.")
-        if "scheduler" in self.config and args.value_learning_rate is not None:
-            raise ValueError("value_learning_rate needs Trainer's scheduler. Remove DeepSpeed's `scheduler` block.")
+        for block in ("optimizer", "scheduler"):
+            if block in self.config and args.value_learning_rate is not None:
+                raise ValueError(f"value_learning_rate needs Trainer's {block}. Remove DeepSpeed's `{block}` block.")
         if args.optim.value.startswith("schedule_free"):
             raise ValueError("DeepSpeed cannot export a schedule-free optimizer's averaged weights. Change `optim`.")
         if args.value_warmup_steps and args.weight_decay:

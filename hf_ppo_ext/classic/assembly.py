@@ -14,6 +14,7 @@ from ..algorithm.kl import MAX_CONTROL_ERROR
 from ..backends import is_replicated
 from ..distributed.accelerators import isolated_accelerator
 from ..modeling.adapter import adapter_for
+from ..modeling.parts import has_trainable_weights
 from ..modeling.precision import upcast_trainable_weights
 from ..wrappers.value_head import PreTrainedModelWrapper
 from .config import PPOConfig, derive
@@ -78,7 +79,7 @@ def make_accelerator(config: PPOConfig, model: PreTrainedModelWrapper) -> Accele
 def make_trainable(model: PreTrainedModelWrapper, config: PPOConfig) -> None:
     policy = model.pretrained_model
     adapter_for(policy).freeze_what_must_not_move()
-    if not any(weight.requires_grad for weight in policy.parameters()):
+    if not has_trainable_weights(policy):
         warnings.warn("The policy is frozen, so only the value head trains. Try is_trainable=True.", stacklevel=3)
     if count := upcast_trainable_weights(policy) + upcast_trainable_weights(model.v_head):
         logger.warning("Upcast %d trainable weights to fp32, since half precision rounds small steps away.", count)

@@ -215,9 +215,8 @@ class PPOTrainer(Objective, Publishable):
     def _step_safety_checker(
         self, batch_size: int, queries: Any, responses: Any, scores: Any, masks: Any = None
     ) -> Any:
-        return sequences.checked_episodes(
-            self._policy, self.current_device, batch_size, queries, responses, scores, masks
-        )
+        policy, device = self._policy, self.current_device
+        return sequences.checked_episodes(policy, device, batch_size, queries, responses, scores, masks)
 
     def _scale_scores(self, scores: Tensor) -> Tensor:
         config = self.config
@@ -363,9 +362,8 @@ class PPOTrainer(Objective, Publishable):
             columns_to_log: The columns of `batch` that W&B shows in a table.
         """
         self.current_step += 1
-        trackers.log(
-            self.accelerator, stats, batch, sequences.checked_scores(rewards), columns_to_log, self.current_step
-        )
+        scores = sequences.checked_scores(rewards)
+        trackers.log(self.accelerator, stats, batch, scores, columns_to_log, self.current_step)
 
     def _export_parts(self) -> tuple[Any, Any, CardFacts]:
         # Texts are left out, since they may be local paths.

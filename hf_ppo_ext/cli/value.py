@@ -37,10 +37,5 @@ def run(arguments: list[str]) -> None:
     shades = [_shade((value - low) / (high - low) if high > low else 0.5) for value in values]
     console = Console()
     console.print(Text.assemble(*zip(map(for_console, tokens), shades, strict=True)))
-    legend = (
-        (f"lowest {low:.4g}", _shade(0)),
-        " ",
-        (f"highest {high:.4g}", _shade(1)),
-        f" at the end {values[-1]:.4g}",
-    )
-    console.print(Text.assemble(*legend))
+    lowest, highest = (f"lowest {low:.4g}", _shade(0)), (f"highest {high:.4g}", _shade(1))
+    console.print(Text.assemble(lowest, " ", highest, f" at the end {values[-1]:.4g}"))

@@ -46,9 +46,9 @@ TEXTS = Bounds("a list of texts that are not empty", lambda x: all(isinstance(te
 
 # The bounds of fields that TrainingArguments defines
 INHERITED = {
-    **dict.fromkeys(
-        ["per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"], COUNT
-    ),
+    "per_device_train_batch_size": COUNT,
+    "per_device_eval_batch_size": COUNT,
+    "gradient_accumulation_steps": COUNT,
     "max_steps": Bounds("at least 1, or -1 to leave it unset", lambda x: x != 0),
     "train_sampling_strategy": one_of("random", "sequential"),
     "metric_for_best_model": Bounds("a metric of PPO's, such as eval_score", lambda x: x not in ("loss", "eval_loss")),

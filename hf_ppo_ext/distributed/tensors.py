@@ -15,6 +15,11 @@ def is_partitioned(tensor: Tensor) -> bool:
     return hasattr(tensor, "ds_id")
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    """Tell whether FSDP2 or ZeRO-3 has split the tensor across processes."""
+    return isinstance(tensor, DTensor) or is_partitioned(tensor)
+
+
 def whole(tensor: Tensor, *, clone: bool = False) -> Tensor:
     """Return the full tensor on the CPU. For a sharded one, every process must call this."""
     if isinstance(tensor, DTensor):
@@ -37,7 +42,7 @@ def whole_state(tensors: Mapping[str, Tensor], *, keep: bool = True, clone: bool
     for key, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():
         if keep:
             gathered[key] = whole(tensor, clone=clone)
-        elif isinstance(tensor, DTensor) or is_partitioned(tensor):
+        elif is_sharded(tensor):
             whole(tensor)
     return {name: gathered[id(tensor)] for name, tensor in tensors.items()} if keep else {}
 

@@ -81,12 +81,8 @@ def _attend_packed(
 def takes_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     """Tell whether torch's `varlen_attn`, which is FlashAttention 2, can run on such heads."""
     fits = HAS_VARLEN and dtype in (torch.float16, torch.bfloat16) and head_size % 8 == 0 and head_size <= 128
-    return (
-        fits
-        and device.type == "cuda"
-        and torch.version.hip is None
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-    )
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return fits and is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _attend(kind: str, module: Any, states: Sequence[Tensor], mask: Tensor | None, options: dict[str, Any]) -> Tensor:

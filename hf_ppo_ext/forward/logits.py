@@ -47,7 +47,7 @@ class _Head(torch.autograd.Function):
 @contextmanager
 def fp32_logits(policy: Model) -> Iterator[None]:
     """Make the policy's own head give fp32 logits. Its weight is cast once, so it must not change within the block."""
-    head = adapter_for(policy).lm_head
+    head: Any = adapter_for(policy).lm_head
     operands: dict[nn.Module, Tensor] = {}
     for wrapper in ("base_layer", "modules_to_save"):  # PEFT's two ways to change a layer
         head = getattr(head, wrapper, head)
@@ -61,10 +61,7 @@ def fp32_logits(policy: Model) -> Iterator[None]:
 
     with overriding() as override:
         for layer in head.modules():
-            if (
-                type(layer) is nn.Linear
-                and "forward" not in vars(layer)
-                and compute_dtype(layer.weight) != torch.float32
-            ):
+            is_plain_linear = type(layer) is nn.Linear and "forward" not in vars(layer)
+            if is_plain_linear and compute_dtype(layer.weight) != torch.float32:
                 override(layer, "forward", partial(forward, layer))
         yield

@@ -60,21 +60,21 @@ def _router_logits(output: Any, packed: PackedBatch) -> Tensor:
     if not getattr(output, "router_logits", None):
         raise ValueError("The policy gives no router logits to balance. Set router_aux_loss_coef=0.")
     index = packed.token_index
-    return torch.cat(
-        [pick(layer.reshape(1, -1, layer.shape[-1]), index).to(index.device) for layer in output.router_logits]
-    )
+    layers = (logits.reshape(1, -1, logits.shape[-1]) for logits in output.router_logits)
+    return torch.cat([pick(layer, index).to(index.device) for layer in layers])
 
 
 @contextmanager
 def _asking_for_router_logits(backbone: nn.Module, wanted: bool) -> Iterator[list[Any]]:
     """Yield a list that gets the backbone's output. Asked itself, the whole model would compute a loss of its own."""
     outputs: list[Any] = []
+
+    def ask(_backbone: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple:
+        return args, kwargs | {"output_router_logits": True}
+
     with ExitStack() as hooks:
         if wanted:
-            ask = {"output_router_logits": True}
-            hooks.push(
-                backbone.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | ask), with_kwargs=True)
-            )
+            hooks.push(backbone.register_forward_pre_hook(ask, with_kwargs=True))
             hooks.push(backbone.register_forward_hook(lambda _, args, output: outputs.append(output)))
         yield outputs
 

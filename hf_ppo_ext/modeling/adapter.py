@@ -135,11 +135,8 @@ class ModelAdapter:
 
     def packable_attention_layers(self) -> list[Any]:
         """List the layers that have to keep packed sequences apart. A model that is not fast has none."""
-        return (
-            [layer for layer in self.base.modules() if type(layer).__name__.endswith("Attention")]
-            if self.is_fast
-            else []
-        )
+        modules = self.base.modules() if self.is_fast else ()
+        return [module for module in modules if type(module).__name__.endswith("Attention")]
 
     # Running
 
@@ -180,10 +177,9 @@ class MultimodalAdapter(ModelAdapter):
 
     @property
     def backbone(self) -> Model:
-        inner = (
-            part for part in self.base.modules() if isinstance(part, PreTrainedModel) and part.config is self.config
-        )
-        return next((part for part in inner if part.get_output_embeddings() is None), None) or self.base.get_decoder()
+        models = (part for part in self.base.modules() if isinstance(part, PreTrainedModel))
+        backbones = (part for part in models if part.config is self.config and part.get_output_embeddings() is None)
+        return next(backbones, None) or self.base.get_decoder()
 
     def unused_parts(self) -> list[nn.Module]:
         used = {self.backbone, self.base.score if has_score_head(self.base) else self.lm_head}

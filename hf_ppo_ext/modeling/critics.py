@@ -1,7 +1,6 @@
 """Critics on any backbone: the family's own classifier where transformers has one, and else `BackboneCritic`."""
 
 import copy
-import importlib.util
 import inspect
 import os
 from collections.abc import Mapping
@@ -9,11 +8,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-import transformers
 from accelerate import init_empty_weights
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, PreTrainedModel
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from ..distributed.tensors import full_shape, without_zero3
@@ -45,23 +43,13 @@ class BackboneCritic(nn.Module):
         hidden = self.model(**inputs | {"return_dict": True}).last_hidden_state
         mask = inputs.get("decoder_attention_mask" if self.config.is_encoder_decoder else "attention_mask")
         last = -1 if mask is None else mask.cumsum(dim=1).argmax(dim=1)
-        return SequenceClassifierOutput(
-            logits=self.score(hidden[torch.arange(len(hidden)), last].to(self.score.weight))
-        )
+        last_hidden = hidden[torch.arange(len(hidden)), last]
+        return SequenceClassifierOutput(logits=self.score(last_hidden.to(self.score.weight)))
 
     def save_pretrained(self, folder: str | os.PathLike, **kwargs: Any) -> None:
         """Write the backbone and the head. `kwargs` are for the backbone's method."""
         self.model.save_pretrained(folder, **kwargs)
         save_file({"score.weight": self.score.weight.detach().contiguous()}, Path(folder) / HEAD_FILE)
-
-
-def stock_class(config: Any, name: str) -> Any:
-    """Return transformers' model class called `name` of the family of `config`, or None."""
-    module = type(config).__module__.replace(".configuration_", ".modeling_")
-    has_module = module.startswith("transformers.models.") and importlib.util.find_spec(module)
-    owners = (transformers, importlib.import_module(module)) if has_module else (transformers,)
-    found = (getattr(owner, name, None) for owner in owners)
-    return next((kind for kind in found if isinstance(kind, type) and issubclass(kind, PreTrainedModel)), None)
 
 
 def without_pooler(kind: type) -> dict[str, bool]:
@@ -78,12 +66,8 @@ def empty_classifier(backbone: Model) -> Model | None:
     with without_zero3(), init_empty_weights(include_buffers=False):
         classifier = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)](config)
     head = getattr(classifier, "score", None)
-    fits = (
-        isinstance(head, nn.Linear)
-        and head.bias is None
-        and isinstance(backbone, type(adapter_for(classifier).backbone))
-    )
-    return classifier if fits else None
+    has_plain_head = isinstance(head, nn.Linear) and head.bias is None
+    return classifier if has_plain_head and isinstance(backbone, type(adapter_for(classifier).backbone)) else None
 
 
 def critic_from(backbone: Model, state: Mapping[str, Tensor], weight: Tensor) -> Model:
@@ -125,13 +109,10 @@ def empty_like(model: Model, config: Any = None) -> Model:
 
 def assign(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     """Make the tensors in `state` the model's own. A tensor under several names becomes one parameter."""
-    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
-    parameters = {
-        id(state[name]): nn.Parameter(state[name].detach(), state[name].is_floating_point()) for name in names
-    }
-    model.load_state_dict(
-        {name: parameters.get(id(state[name]), state[name]) for name in model.state_dict()}, assign=True
-    )
+    weights = [state[name] for name, _ in model.named_parameters(remove_duplicate=False)]
+    parameters = {id(weight): nn.Parameter(weight.detach(), weight.is_floating_point()) for weight in weights}
+    tensors = {name: parameters.get(id(state[name]), state[name]) for name in model.state_dict()}
+    model.load_state_dict(tensors, assign=True)
 
 
 def critic_metadata(critic: Model) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Models and tokenizers by id or folder."""
 
+import importlib.util
 import json
 import os
 import re
@@ -12,28 +13,12 @@ import torch
 import transformers
 from peft import PeftConfig, PeftModel, load_peft_weights
 from safetensors.torch import load_file
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-)
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from transformers.utils import cached_file, find_adapter_config_file
 
 from ..distributed.tensors import full_shape
 from .adapter import ModelAdapter, MultimodalAdapter, adapter_class
-from .critics import (
-    CRITIC_FOLDER,
-    CRITIC_LABELS,
-    HEAD_FILE,
-    PAIR_FILE,
-    BackboneCritic,
-    critic_on,
-    stock_class,
-    without_pooler,
-)
+from .critics import CRITIC_FOLDER, CRITIC_LABELS, HEAD_FILE, PAIR_FILE, BackboneCritic, critic_on, without_pooler
 from .keywords import HUB_KEYWORDS, current_keywords
 from .parts import Model, Name, base_of
 
@@ -96,15 +81,14 @@ def load_policy(
     if not is_adapter:
         kind = _policy_class(config := _config(name, keywords))
         _refuse_untrusted_class(name, config, kind.__name__, keywords)
-        return _whole(name, *_read(kind, name, keywords), "language model")
+        return _if_complete(name, *_load(kind, name, keywords), "language model")
     base_name, base_keywords, shapes = _adapter_source(name, keywords)
     config = _config(base_name, base_keywords)
     # An adapter for a multimodal checkpoint may have been trained on its language model alone.
-    is_bare = adapter_class(config) is MultimodalAdapter and not any(
-        "_model." in key[len("base_model.") :] for key in shapes
-    )
-    if is_bare and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
-        base = _whole(base_name, *_read(AutoModelForCausalLM, base_name, base_keywords), "language model")
+    is_text_only = not any("_model." in key[len("base_model.") :] for key in shapes)
+    has_causal_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if adapter_class(config) is MultimodalAdapter and is_text_only and has_causal_class:
+        base = _if_complete(base_name, *_load(AutoModelForCausalLM, base_name, base_keywords), "language model")
     else:
         base = load_policy(base_name, **base_keywords)
     return _with_adapter(base, name, shapes, keywords, is_trainable=True)
@@ -122,30 +106,30 @@ def load_classifier(name: str, role: str, *, new_head: bool = False, **keywords:
     keywords, source = current_keywords(keywords), hub_keywords(keywords)
     if find_adapter_config_file(name, **source) is not None:
         base_name, base_keywords, shapes = _adapter_source(name, keywords)
-        labels = _labels(shapes)
+        labels = _count_labels(shapes)
         settings = {} if labels is None else {"num_labels": labels}
         base = load_classifier(base_name, role, new_head=new_head or labels is not None, **base_keywords | settings)
         return _with_adapter(base, name, shapes, keywords, is_trainable=new_head)
     config = _config(name, keywords)
     head_file = find_file(name, HEAD_FILE, source)
     if head_file and "score.weight" in (head := load_file(head_file)):
-        kind = stock_class(config, config.architectures[0])
-        backbone = _whole(name, *_read(kind, name, keywords | without_pooler(kind) | {"config": config}), role)
+        kind = _stock_class(config, config.architectures[0])
+        backbone = _if_complete(name, *_load(kind, name, keywords | without_pooler(kind) | {"config": config}), role)
         return BackboneCritic(backbone, head["score.weight"].to(backbone.device)).eval()
     is_classifier = any(kind.endswith("SequenceClassification") for kind in config.architectures or ())
+    has_classifier = type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     if new_head and not is_classifier and "num_labels" not in keywords:
-        has_classifier = type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
         if not has_classifier or adapter_class(config) is not ModelAdapter:
             return critic_on(load_policy(name, **keywords))
         keywords["num_labels"] = 1
-    if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not keywords.get("trust_remote_code"):
+    if not has_classifier and not keywords.get("trust_remote_code"):
         raise ValueError(f"{name} is no trained {role}: it has no `score` head.")
     if config.label2id != CRITIC_LABELS:  # our exports are of stock classes, whatever they took over from a policy
         _refuse_untrusted_class(name, config, "AutoModelForSequenceClassification", keywords, exact=not new_head)
-    model, report = _read(AutoModelForSequenceClassification, name, keywords)
-    labels = _labels({key: saved for key, saved, _ in report["mismatched_keys"]})
+    model, report = _load(AutoModelForSequenceClassification, name, keywords)
+    labels = _count_labels({key: saved for key, saved, _ in report["mismatched_keys"]})
     if labels is not None and "num_labels" not in keywords:  # a config that names no labels is taken to have two
-        model, report = _read(AutoModelForSequenceClassification, name, keywords | {"num_labels": labels})
+        model, report = _load(AutoModelForSequenceClassification, name, keywords | {"num_labels": labels})
     heads = {child for child, _ in model.named_children()} - {model.base_model_prefix}
     if dropped := sorted(key for key in report["unexpected_keys"] if key.split(".")[0] in heads):
         raise ValueError(
@@ -156,12 +140,21 @@ def load_classifier(name: str, role: str, *, new_head: bool = False, **keywords:
         inside = f"{model.base_model_prefix}."
         report["missing_keys"] = [key for key in report["missing_keys"] if key.startswith(inside)]
         report["mismatched_keys"] = [entry for entry in report["mismatched_keys"] if entry[0].startswith(inside)]
-    return _whole(name, model, report, role)
+    return _if_complete(name, model, report, role)
 
 
 def _config(name: str, keywords: dict[str, Any]) -> Any:
     trust = keywords.get("trust_remote_code")
     return keywords.get("config") or AutoConfig.from_pretrained(name, trust_remote_code=trust, **hub_keywords(keywords))
+
+
+def _stock_class(config: Any, name: str) -> Any:
+    """Return transformers' model class called `name` in the family of `config`, or None."""
+    module = type(config).__module__.replace(".configuration_", ".modeling_")
+    has_module = module.startswith("transformers.models.") and importlib.util.find_spec(module)
+    owners = (transformers, importlib.import_module(module)) if has_module else (transformers,)
+    classes = (kind for owner in owners if isinstance(kind := getattr(owner, name, None), type))
+    return next((kind for kind in classes if issubclass(kind, transformers.PreTrainedModel)), None)
 
 
 def _refuse_untrusted_class(name: str, config: Any, auto_class: str, keywords: dict, *, exact: bool = False) -> None:
@@ -172,12 +165,12 @@ def _refuse_untrusted_class(name: str, config: Any, auto_class: str, keywords: d
     """
     own = (getattr(config, "auto_map", None) or {}).get(auto_class, "").rpartition(".")[2]
     trust, saved = keywords.get("trust_remote_code"), (config.architectures or [""])[0]
-    if own and not trust and (stock_class(config, own) is None or (exact and trust is None)):
+    if own and not trust and (_stock_class(config, own) is None or (exact and trust is None)):
         raise ValueError(
             f"{name} has code of its own, {own}, and transformers' class may give other numbers. "
             "Set trust_remote_code=True, in model_init_kwargs or as a flag, or load it yourself and pass the model."
         )
-    if exact and saved and not own and stock_class(config, saved) is None:
+    if exact and saved and not own and _stock_class(config, saved) is None:
         raise ValueError(
             f"{name} was saved from the class {saved}, which transformers lacks. Load it yourself, and pass the model."
         )
@@ -186,30 +179,29 @@ def _refuse_untrusted_class(name: str, config: Any, auto_class: str, keywords: d
 def _policy_class(config: Any) -> Any:
     """Choose the class that keeps all of a checkpoint. `AutoModelForCausalLM` would drop a vision tower."""
     kind = adapter_class(config)
-    if kind is MultimodalAdapter and (saved := stock_class(config, (config.architectures or [""])[0])):
+    if kind is MultimodalAdapter and (saved := _stock_class(config, (config.architectures or [""])[0])):
         return saved
     return getattr(transformers, kind.auto_class)
 
 
-def _read(kind: Any, name: str, keywords: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
-    model, report = kind.from_pretrained(
-        name, **keywords | {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    )
+def _load(kind: Any, name: str, keywords: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
+    options = keywords | {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    model, report = kind.from_pretrained(name, **options)
     model.source_revision = keywords.get("revision")  # transformers forgets it, and an adapter has to name it
     return model, report
 
 
-def _whole(name: str, model: Model, report: dict[str, Any], role: str) -> Model:
+def _if_complete(name: str, model: Model, report: dict[str, Any], role: str) -> Model:
     """Return `model`, unless transformers had to make up some of its weights."""
-    if made_up := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+    if initialised := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
         raise ValueError(
-            f"{name} is no trained {role}: as a {type(model).__name__} it lacks the weights {made_up[:4]}, or has "
+            f"{name} is no trained {role}: as a {type(model).__name__} it lacks the weights {initialised[:4]}, or has "
             "them in another shape. Name another checkpoint, or load it yourself and pass the model."
         )
     return model
 
 
-def _labels(shapes: Mapping[str, Sequence[int]]) -> int | None:
+def _count_labels(shapes: Mapping[str, Sequence[int]]) -> int | None:
     """Count the outputs of the classification head among saved tensors, if it is there."""
     pattern = r"(^|\.)(score|classifier|classifier\.out_proj|classification_head\.out_proj)\.weight$"
     return next((shape[0] for key, shape in shapes.items() if re.search(pattern, key)), None)
@@ -231,12 +223,11 @@ def _with_adapter(
 ) -> Model:
     """Put the adapter `name` on `base`, resized to the vocabulary that the adapter was saved with."""
     layers = [layer for layer in (base.get_input_embeddings(), base.get_output_embeddings()) if layer is not None]
+    endings = (".weight", ".base_layer.weight", ".token_adapter.base_layer.weight")
     saved_rows = {
         layer: shapes[key][0]
         for path, layer in base.named_modules()
-        for key in (
-            f"base_model.model.{path}{part}.weight" for part in ("", ".base_layer", ".token_adapter.base_layer")
-        )
+        for key in (f"base_model.model.{path}{ending}" for ending in endings)
         if layer in layers and key in shapes
     }
     if resized := set(saved_rows.values()) - {full_shape(layers[0].weight)[0]}:

@@ -87,11 +87,8 @@ class KLRewardTransform:
         Returns:
             The per-token `rewards`, `kl`, `ref_logprobs` and their `mask`.
         """
-        if (
-            self._owns_reference
-            and not is_quantized(self.actor)
-            and len(devices := {weight.device for weight in self.actor.parameters()}) == 1
-        ):
+        devices = {weight.device for weight in self.actor.parameters()}
+        if self._owns_reference and not is_quantized(self.actor) and len(devices) == 1:
             self.reference.to(*devices)
         masks = one_mask_each(queries, responses, response_masks)
         size, episodes = adapter_for(self.actor).vocabulary_size, []

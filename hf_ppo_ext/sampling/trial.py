@@ -33,12 +33,9 @@ class Trial:
     def __init__(self, policy: Model, runner: Runner) -> None:
         self.policy, self.runner, self.name = policy, runner, type(base_of(policy)).__name__
         size = adapter_for(policy).vocabulary_size or sys.maxsize
-        self.prompts = [
-            [(FIRST_ID + 2 * place + length) % size for place in range(length)] for length in PROMPT_LENGTHS
-        ]
-        weights = list(policy.parameters())
+        self.prompts = [[(FIRST_ID + 2 * i + length) % size for i in range(length)] for length in PROMPT_LENGTHS]
         with runner.autocast():
-            in_fp32 = all(compute_dtype(weight) == torch.float32 for weight in weights)
+            in_fp32 = all(compute_dtype(weight) == torch.float32 for weight in policy.parameters())
         self.is_exact = in_fp32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
 
     def approves(self, decode: Decode) -> bool:
@@ -62,9 +59,8 @@ class Trial:
         except (*MODEL_ERRORS, RuntimeError) as error:
             fault = f"fails with {error!r}"
         else:
-            if self._agree(
-                [row.logprobs for row in sampled], self._score(self.prompts, [row.tokens for row in sampled])
-            ):
+            recomputed = self._score(self.prompts, [row.tokens for row in sampled])
+            if self._agree([row.logprobs for row in sampled], recomputed):
                 return True
             fault = "disagrees with its `forward` on a padded batch"
         logger.warning("The `generate` of %s %s. Sampling will use no cache, which is slow.", self.name, fault)

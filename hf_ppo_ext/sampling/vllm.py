@@ -30,11 +30,8 @@ class VLLMEngine:
     def __init__(self, policy: Model, tokenizer: PreTrainedTokenizerBase, backend: Backend, args: PPOConfig) -> None:
         from trl.generation import vllm_generation  # which imports vLLM, and that takes seconds
 
-        if (
-            isinstance(policy, PeftModel)
-            and policy.active_adapter != "default"
-            and policy.active_peft_config.modules_to_save
-        ):
+        has_named_adapter = isinstance(policy, PeftModel) and policy.active_adapter != "default"
+        if has_named_adapter and policy.active_peft_config.modules_to_save:
             raise ValueError(
                 "trl syncs modules_to_save only for an adapter called 'default'. Rename it, or drop use_vllm."
             )
@@ -58,17 +55,10 @@ class VLLMEngine:
         revision = getattr(config, "_commit_hash", None)
         tokenizer.save_pretrained(folder)
         config.save_pretrained(folder)  # vLLM looks for one beside the tokenizer
-        saved = (
-            AutoConfig.from_pretrained(
-                name, revision=revision, trust_remote_code=bool(getattr(config, "auto_map", None))
-            )
-            if name
-            else None
-        )
-        if saved is None or (saved.model_type, saved.get_text_config().vocab_size) != (
-            config.model_type,
-            config.get_text_config().vocab_size,
-        ):
+        trust = bool(getattr(config, "auto_map", None))
+        saved: Any = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust) if name else None
+        is_same_family = saved is not None and saved.model_type == config.model_type
+        if not is_same_family or saved.get_text_config().vocab_size != config.get_text_config().vocab_size:
             merged_copy(policy).save_pretrained(folder)
             name, revision = folder, None
         dtype = str(self.backend.compute_dtype(policy)).removeprefix("torch.")

@@ -10,10 +10,9 @@ import torch
 from huggingface_hub import constants
 from peft import PeftModel
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from transformers.modeling_utils import load_state_dict
 
-from ..distributed.tensors import is_partitioned, whole
+from ..distributed.tensors import is_sharded, whole
 from ..modeling.copies import changing_tensors
 from ..modeling.loading import is_hub_id, source_name, source_revision
 from ..modeling.parts import Model, base_of
@@ -41,7 +40,7 @@ def sample_base(model: Model) -> dict[str, Tensor]:
     for name, weight in base_of(model).named_parameters():
         if id(weight) in changing or weight.is_meta or hasattr(weight, "quant_state") or not weight.is_floating_point():
             continue
-        full = whole(weight) if isinstance(weight, DTensor) or is_partitioned(weight) else weight
+        full = whole(weight) if is_sharded(weight) else weight
         if full.numel():
             samples[name.replace(".base_layer.", ".")] = _sample(full)
     return samples

@@ -97,13 +97,12 @@ def _metadata(facts: CardFacts, base: str, tags: list[str], **more: Any) -> Mode
 def _render(template: str, facts: CardFacts, data: ModelCardData, pictures: dict[str, str], **values: Any) -> Card:
     """Fill in `template`, inside the parts that both cards have."""
     frame, body = ((TEMPLATES / name).read_text(encoding="utf-8") for name in ("card.md", template))
-    settings = facts.hyperparameters.items()
+    chosen = {name: value for name, value in facts.hyperparameters.items() if name not in facts.defaults}
+    defaults = {name: value for name, value in facts.hyperparameters.items() if name in facts.defaults}
     values["title"] = for_markdown(facts.model_name or (facts.policy_repo or "PPO policy").split("/")[-1])
-    values["chosen"] = _table({name: value for name, value in settings if name not in facts.defaults})
+    values["chosen"] = _table(chosen)
     values["folded"] = {
-        "Hyperparameters at their defaults": _table(
-            {name: value for name, value in settings if name in facts.defaults}
-        ),
+        "Hyperparameters at their defaults": _table(defaults),
         "Final metrics": _table({name: f"{value:.5g}" for name, value in facts.metrics.items()}),
         "Library versions": _table({name: version(name) for name in LIBRARIES}),
     }
@@ -117,11 +116,9 @@ def _table(rows: Mapping[str, Any]) -> str:
 
 
 def _figures(facts: CardFacts, meanings: Mapping[str, str]) -> str:
-    numbers = {meaning: facts.metrics[name] for name, meaning in meanings.items() if name in facts.metrics}
-    rows = [
-        [key.format(step=facts.logged_step), f"{x:,}" if isinstance(x, int) else f"{x:.3g}"]
-        for key, x in numbers.items()
-    ]
+    labels = {name: text.format(step=facts.logged_step) for name, text in meanings.items() if name in facts.metrics}
+    numbers = {label: facts.metrics[name] for name, label in labels.items()}
+    rows = [[label, f"{x:,}" if isinstance(x, int) else f"{x:.3g}"] for label, x in numbers.items()]
     return markdown_table([["figure", "value"], *rows]) if rows else ""
 
 

@@ -95,16 +95,14 @@ class Checkpoints:
                 )
         for role, old in saved.items():
             now = self.adapters[role]
-            if changed := [
-                f"{key}={old[key]!r} (now {now[key]!r})" for key in now if old.get(key, now[key]) != now[key]
-            ]:
+            if keys := [key for key in now if key in old and old[key] != now[key]]:
+                changed = [f"{key}={old[key]!r} (now {now[key]!r})" for key in keys]
                 raise ValueError(
                     f"The {role} in {folder} does not fit this run's: its adapter had {', '.join(changed)}. "
                     "Use the PEFT settings of the run that saved it."
                 )
-        if SAMPLES_FILE in state["files"] and (
-            names := differing_weights(load_file(folder / SAMPLES_FILE), self.base_samples)
-        ):
+        samples = load_file(folder / SAMPLES_FILE) if SAMPLES_FILE in state["files"] else {}
+        if names := differing_weights(samples, self.base_samples):
             raise ValueError(
                 f"{folder} was trained on another base model: the frozen weights differ in {names[:3]}. "
                 "Use the models, and their revisions, of the run that saved it."
@@ -112,10 +110,8 @@ class Checkpoints:
 
     def load_weights(self, folder: Path, *, with_reference: bool) -> None:
         """Load the networks from `folder`. All are read and checked before any changes."""
-        parts = [
-            (self.exporter.policy, folder, "policy"),
-            (self.exporter.value_model, folder / CRITIC_FOLDER, "critic"),
-        ]
+        policy, critic = self.exporter.policy, self.exporter.value_model
+        parts = [(policy, folder, "policy"), (critic, folder / CRITIC_FOLDER, "critic")]
         if with_reference and self.own_reference is not None:
             if not (folder / REFERENCE_FOLDER).is_dir():
                 raise ValueError(f"{folder} holds no reference, since its run had a ref_model or none. Pass ref_model.")

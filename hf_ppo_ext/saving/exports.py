@@ -33,6 +33,7 @@ from ..modeling.critics import (
 from ..modeling.loading import source_name, source_revision
 from ..modeling.parts import Model, base_of, has_score_head, is_quantized
 from ..modeling.sources import policy_source_repos, source_repos
+from ..utils.overrides import overriding
 from .bases import find_revision, needs_merging, sample_base
 from .card_facts import CardFacts
 from .cards import Card, critic_card, policy_card
@@ -41,7 +42,7 @@ from .snippets import AdapterBase
 from .weights import is_finite, write_tensors
 
 
-def gather_weights(model: Model, *, keep: bool = True) -> dict[str, Tensor]:
+def _gather_weights(model: Model, *, keep: bool) -> dict[str, Tensor]:
     """Gather what `save_pretrained` needs. For an adapter that includes embeddings, which PEFT saves if resized."""
     tensors = model.state_dict(keep_vars=True)
     if isinstance(model, PeftModel):
@@ -51,13 +52,12 @@ def gather_weights(model: Model, *, keep: bool = True) -> dict[str, Tensor]:
     return whole_state(tensors, keep=keep)
 
 
-def write_policy(model: Model, folder: Path, max_shard_size: str, ranks: Ranks | None = None) -> None:
-    """Write a language model or its adapter. With `ranks`, all processes call this and only the writers write."""
-    ranks = ranks or Ranks()
+def write_policy(model: Model, folder: Path, max_shard_size: str, ranks: Ranks) -> None:
+    """Write a language model or its adapter. Every process must call this, since the weights may be sharded."""
     if needs_merging(model):
         model, state = merged_copy(model, keep=ranks.writes, in_fp32=True), None
     else:
-        state = gather_weights(model, keep=ranks.writes)
+        state = _gather_weights(model, keep=ranks.writes)
     with ranks.together():
         if ranks.writes and isinstance(model, PeftModel):
             _write_adapter(model, folder, state)
@@ -67,11 +67,9 @@ def write_policy(model: Model, folder: Path, max_shard_size: str, ranks: Ranks |
 
 def _write_adapter(model: PeftModel, folder: Path, state: dict[str, Tensor] | None) -> None:
     adapter, config = model.active_adapter, model.active_peft_config
-    given, config.revision = config.revision, source_revision(model) or config.revision
-    try:
+    with overriding() as override:  # only for this save, since the user may put the same config on another base
+        override(config, "revision", source_revision(model) or config.revision)
         model.save_pretrained(str(folder), state_dict=state, selected_adapters=[adapter])
-    finally:
-        config.revision = given  # the user may put the same config on another base
     if adapter != "default":  # PEFT puts other names in a subfolder, where no loader looks
         move_in(folder / adapter, folder)
         shutil.rmtree(folder / adapter)
@@ -84,9 +82,8 @@ def _adapter_base(model: Model) -> AdapterBase | None:
     if isinstance(quantization := getattr(base.config, "quantization_config", None), BitsAndBytesConfig):
         bitsandbytes = {name: value for name, value in quantization.to_diff_dict().items() if name[0] != "_"}
     frozen = (weight.dtype for weight in base.parameters() if weight.is_floating_point() and not weight.requires_grad)
-    return AdapterBase(
-        str(next(frozen, base.dtype)).removeprefix("torch."), adapter_for(base).config.vocab_size, bitsandbytes
-    )
+    dtype = str(next(frozen, base.dtype)).removeprefix("torch.")
+    return AdapterBase(dtype, adapter_for(base).config.vocab_size, bitsandbytes)
 
 
 def _tags(model: Model) -> list[str]:

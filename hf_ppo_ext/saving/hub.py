@@ -103,29 +103,23 @@ class HubRepos:
 
     @classmethod
     def open(
-        cls,
-        name: str,
-        critic: str | bool,
-        critic_sources: Sequence[str],
-        access: HubAccess,
-        *,
-        with_checkpoints: bool = False,
+        cls, name: str, critic: str | bool, sources: Sequence[str], access: HubAccess, with_checkpoints: bool = False
     ) -> "HubRepos":
         """Create what is missing, and make sure of write access.
 
         Args:
             name: The policy's repo.
             critic: The critic's. True is the default name, and False none.
-            critic_sources: The repos that the critic's weights came from.
+            sources: The repos that the critic's weights came from.
             access: The settings.
             with_checkpoints: Whether the policy's repo gets checkpoints, which hold the critic.
         """
         refuse_shared_pull_request(access.revision, bool(critic))
         if critic:  # before any repo is made
             check_critic_name(name + CRITIC_SUFFIX if critic is True else critic, access.critic_setting)
-        policy = _open_repo(name, access, critic_sources if with_checkpoints else ())
+        policy = _open_repo(name, access, sources if with_checkpoints else ())
         critic = policy.id + CRITIC_SUFFIX if critic is True else critic
-        repos = cls(policy, open_critic_repo(critic, critic_sources, access, policy) if critic else None)
+        repos = cls(policy, open_critic_repo(critic, sources, access, policy) if critic else None)
         policy.create_branch()
         return repos
 

@@ -88,9 +88,8 @@ class Publisher:
         """Push the `exported` files of `output_dir` and the user's own, with any checkpoints that are still owed."""
         self.wait()
         left_out = {path.resolve() for path in (*self.inputs, *(self.output_dir / name for name in exported))}
-        return self._submit(
-            repos, self.output_dir, [*exported, *_users_files(self.output_dir, left_out)], message, warns
-        )
+        names = [*exported, *_users_files(self.output_dir, left_out)]
+        return self._submit(repos, self.output_dir, names, message, warns)
 
     def _submit(self, repos: HubRepos, source: Path, names: Iterable[str], message: str, warns: bool) -> Future:
         export = _snapshot(source, names, self.output_dir)

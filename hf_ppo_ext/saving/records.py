@@ -51,11 +51,8 @@ def read_state(folder: Path) -> dict[str, Any]:
     """Return a checkpoint's record, with neutral values for the fields that format 1 lacks."""
     if not folder.is_dir():
         raise FileNotFoundError(f"There is no checkpoint folder {folder}.")
-    if (
-        not (folder / STATE_FILE).exists()
-        and not (folder / CRITIC_FOLDER).exists()
-        and any(folder.glob("*.safetensors"))
-    ):
+    is_ours = (folder / STATE_FILE).exists() or (folder / CRITIC_FOLDER).exists()
+    if not is_ours and any(folder.glob("*.safetensors")):
         raise Incomplete(f"{folder} holds no critic, as TRL's checkpoints do not, so it cannot resume. {FRESH_START}")
     try:
         state = json.loads((folder / STATE_FILE).read_bytes())

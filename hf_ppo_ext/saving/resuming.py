@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from ..config import PPOConfig
 from ..modeling.sources import SETTINGS_FILE
-from ..saving.records import FRESH_START
+from .records import FRESH_START
 
 OPTIMIZER_SETTINGS = (
     *("learning_rate", "value_learning_rate", "weight_decay"),

@@ -43,9 +43,8 @@ def policy_usage(source: str, adapter_base: AdapterBase | None, auto_class: str)
     tokenizer = f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
     loading = adapter_base and _adapter_usage(source, adapter_base, auto_class)
     if auto_class != "AutoModelForCausalLM":  # which has no pipeline from text to text
-        whole = (
-            f"from transformers import {auto_class}, AutoTokenizer\n\nmodel = {auto_class}.from_pretrained({source})\n"
-        )
+        imports = f"from transformers import {auto_class}, AutoTokenizer\n\n"
+        whole = f"{imports}model = {auto_class}.from_pretrained({source})\n"
         return (
             f"{(loading or whole).replace(', pipeline', '')}{tokenizer}"
             'inputs = tokenizer("The movie was", return_tensors="pt", return_token_type_ids=False)\n'

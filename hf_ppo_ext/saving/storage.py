@@ -15,13 +15,13 @@ from ..config import PPOConfig
 from ..modeling.critics import critic_metadata, returns_meaning
 from ..modeling.parts import Model
 from ..modeling.sources import SETTINGS_FILE
-from ..saving.checkpoints import Checkpoints, check_resumable
-from ..saving.exports import Exporter
-from ..saving.hub import HubAccess, HubRepos, refuse_shared_pull_request
-from ..saving.provenance import git_state
-from ..saving.publisher import Publisher
-from ..saving.records import has_checkpoint, is_of_run, newest_whole, numbered, read_state, verified_state
 from .card_facts import CardFacts
+from .checkpoints import Checkpoints, check_resumable
+from .exports import Exporter
+from .hub import HubAccess, HubRepos, refuse_shared_pull_request
+from .provenance import git_state
+from .publisher import Publisher
+from .records import has_checkpoint, is_of_run, newest_whole, numbered, read_state, verified_state
 from .resuming import SettingChanges, settings_text
 
 logger = logging.getLogger(__name__)
@@ -87,18 +87,16 @@ class Storage:
         self.facts.curves = {name: [(line["step"], line[name]) for line in history if name in line] for name in CURVES}
         trained: dict[str, Any] = next((line for line in reversed(history) if "objective/scores" in line), {})
         evaluated = [line for line in history if line["step"] == step and "objective/scores" not in line]
-        outdated = (
-            "runtime",
-            "per_second",
-            *(("explained_variance", "value_correlation") if self.facts.critic_fit else ()),
-        )
+        left_out = ["runtime", "per_second"]
+        if self.facts.critic_fit:  # these describe the critic as it was before the fit
+            left_out += ["explained_variance", "value_correlation"]
         self.facts.logged_step = trained.get("step", 0)
         self.facts.metrics = {
             name: value
             for line in (trained, *evaluated)
             for name, value in line.items()
             if name.startswith(("objective/", "rewards/", "eval_", "val/explained", "episode", "step"))
-            and not any(part in name for part in outdated)
+            and not any(part in name for part in left_out)
             and isinstance(value, int | float)
         }
         if self._rewound is None and step:

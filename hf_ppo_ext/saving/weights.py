@@ -6,10 +6,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from ..distributed.ranks import Ranks
-from ..distributed.tensors import full_shape, overwrite, whole_state, without_zero3
+from ..distributed.tensors import full_shape, local_part, overwrite, whole_state, without_zero3
 from ..modeling.copies import changing_tensors
 from ..modeling.parts import Model
 
@@ -25,8 +24,7 @@ def _untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def is_finite(model: Model) -> bool:
     """Tell whether this process's share of the trained weights is free of NaN and infinity."""
-    weights = (getattr(weight, "ds_tensor", weight).detach() for weight in model.parameters() if weight.requires_grad)
-    shares = (weight.to_local() if isinstance(weight, DTensor) else weight for weight in weights)
+    shares = (local_part(getattr(weight, "ds_tensor", weight)) for weight in model.parameters() if weight.requires_grad)
     return all(torch.stack(share.aminmax()).isfinite().all() for share in shares if share.numel() and not share.is_meta)
 
 

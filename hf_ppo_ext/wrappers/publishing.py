@@ -4,10 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from torch.distributed.tensor import DTensor
-
 from ..distributed.ranks import Ranks
-from ..distributed.tensors import is_partitioned
+from ..distributed.tensors import is_sharded
 from ..saving.card_facts import CardFacts
 from ..saving.exports import Exporter
 from ..saving.hub import HubAccess, push_export
@@ -91,11 +89,8 @@ class Publishable:
     def _exporter(self, with_critic: bool, max_shard_size: str) -> Exporter | None:
         """Return the exporter, or None on a process that has neither files to write nor shards to contribute."""
         model, tokenizer, _ = self._export_parts()
-        ranks, is_sharded = (
-            Ranks.current(),
-            any(isinstance(w, DTensor) or is_partitioned(w) for w in model.parameters()),
-        )
-        if not (ranks.writes or is_sharded):
+        ranks, has_shards = Ranks.current(), any(map(is_sharded, model.parameters()))
+        if not (ranks.writes or has_shards):
             return None
         parts = model.pretrained_model, model.v_head, tokenizer
-        return Exporter(*parts, ranks if is_sharded else Ranks(), with_critic, max_shard_size, with_head=True)
+        return Exporter(*parts, ranks if has_shards else Ranks(), with_critic, max_shard_size, with_head=True)

@@ -22,6 +22,7 @@ from ..saving.weights import TENSORS_FILE
 from .publishing import Publishable
 
 HEAD_KEYS = ("v_head.summary.weight", "v_head.summary.bias")
+HEAD_SETTINGS = ("summary_dropout_prob", "v_head_init_strategy", "v_head_initializer_range")
 # The language model's members that scripts call on the wrapper
 PASSED_ON = (
     *("gradient_checkpointing_enable", "gradient_checkpointing_disable", "enable_input_require_grads"),
@@ -109,11 +110,7 @@ class PreTrainedModelWrapper(Publishable, nn.Module):
         Returns:
             The model with its head.
         """
-        head_settings = {
-            name: kwargs.pop(name)
-            for name in ("summary_dropout_prob", "v_head_init_strategy", "v_head_initializer_range")
-            if name in kwargs
-        }
+        head_settings = {name: kwargs.pop(name) for name in HEAD_SETTINGS if name in kwargs}
         if kwargs.pop("reward_adapter", None) is not None:
             raise TypeError(
                 "reward_adapter is not supported. Pass that adapter's folder as the trainer's reward_model."
@@ -162,11 +159,8 @@ class PreTrainedModelWrapper(Publishable, nn.Module):
             kwargs["past_key_values"] = past_key_values
         kwargs.update(output_hidden_states=True, return_dict=True)
         output = self.pretrained_model(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
-        results = (
-            output.logits.float(),
-            output.loss,
-            self.v_head(adapter_for(self.pretrained_model).last_hidden_states(output))[..., 0],
-        )
+        hidden = adapter_for(self.pretrained_model).last_hidden_states(output)
+        results = output.logits.float(), output.loss, self.v_head(hidden)[..., 0]
         return (*results, output.past_key_values) if return_past_key_values else results
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:

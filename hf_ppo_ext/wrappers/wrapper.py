@@ -16,18 +16,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ..distributed.ranks import Ranks
 from ..forward.modes import ppo_mode
 from ..forward.passes import forward_backbone, forward_policy, forward_scores
+from ..modeling import loading
 from ..modeling.adapter import adapter_for
 from ..modeling.keywords import current_keywords
-from ..modeling.loading import (
-    as_critic,
-    as_policy,
-    find_file,
-    find_tokenizer,
-    hub_keywords,
-    load_classifier,
-    load_policy,
-    paired_critic,
-)
 from ..modeling.parts import Model, Name, base_of, block_names
 from ..modeling.sources import SETTINGS_FILE
 from ..saving.card_facts import CardFacts
@@ -50,14 +41,13 @@ class PolicyAndValueWrapper(nn.Module):
 
     def __init__(self, policy: Model | Name, value_model: Model | Name, processing_class: Any = None) -> None:
         super().__init__()
-        self.policy = policy = as_policy(policy)
-        self.value_model = value_model = as_critic(value_model)
+        self.policy = policy = loading.as_policy(policy)
+        self.value_model = value_model = loading.as_critic(value_model)
         self.processing_class = processing_class
         self.config = copy.deepcopy(policy.config)  # Trainer writes to this one, and the policy's stays as it came
         if processing_class is not None:  # so that Trainer finds nothing to align and warn about
-            tokens = {
-                name: getattr(processing_class, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")
-            }
+            names = ("bos_token_id", "eos_token_id", "pad_token_id")
+            tokens = {name: getattr(processing_class, name) for name in names}
             for config in (self.config, self.config.get_text_config()):
                 vars(config).update(tokens)  # some configs would refuse a None
         self._no_split_modules = block_names(policy, value_model)
@@ -139,10 +129,10 @@ class PolicyAndValueWrapper(nn.Module):
 
     def activation_checkpointing_enable(self, activation_checkpointing_kwargs: Any = None, **options: Any) -> None:
         """Turn on activation checkpointing in both networks. The arguments are those of transformers' method."""
-        settings = activation_checkpointing_kwargs or options.pop("gradient_checkpointing_kwargs", None)
-        options.pop("gradient_checkpointing_kwargs", None)
+        under_old_name = options.pop("gradient_checkpointing_kwargs", None)
+        settings = activation_checkpointing_kwargs or under_old_name or {}
         for switch in self._checkpointing_switches("enable"):
-            switch({"use_reentrant": False, **(settings or {})}, **options)
+            switch({"use_reentrant": False, **settings}, **options)
         if not self.is_activation_checkpointing:
             raise ValueError(f"{self.config.model_type} has no layers to checkpoint. Turn checkpointing off.")
 
@@ -226,25 +216,25 @@ class PolicyAndValueWrapper(nn.Module):
         Returns:
             The wrapper of both.
         """
-        name, source = os.fspath(name_or_path), hub_keywords(kwargs)
+        name, source = os.fspath(name_or_path), loading.hub_keywords(kwargs)
         kwargs = {"dtype": torch.float32, **current_keywords(kwargs)}
         named = None if value_model_name_or_path is None else os.fspath(value_model_name_or_path)
         critic_name, revision = _find_critic(name, named, source)
-        critic = load_classifier(critic_name, "critic", **{**kwargs, "revision": revision})
-        return cls(load_policy(name, **kwargs), critic, find_tokenizer(name, **source))
+        critic = loading.load_classifier(critic_name, "critic", **{**kwargs, "revision": revision})
+        return cls(loading.load_policy(name, **kwargs), critic, loading.find_tokenizer(name, **source))
 
 
 def _find_critic(name: str, named: str | None, source: dict[str, Any]) -> tuple[str, str | None]:
     """Return the folder or repo of the critic that goes with the policy `name`, and its revision."""
     revision = source.get("revision")
-    paired = paired_critic(name, source) if named is None or not os.path.isdir(name) else None
+    paired = loading.paired_critic(name, source) if named is None or not os.path.isdir(name) else None
     if paired is not None and named in (None, paired[0]):
         return paired
     is_commit = re.fullmatch(r"[0-9a-f]{40}", revision or "")  # which means nothing in another repo
     if named is not None:
         return named, None if is_commit else revision
     if not (os.path.isdir(name) or is_commit):  # the first release wrote no record of the pair
-        card, settings = (find_file(name, file, source) for file in (CARD, SETTINGS_FILE))
+        card, settings = (loading.find_file(name, file, source) for file in (CARD, SETTINGS_FILE))
         if card and (linked := ModelCard.load(card).data.get(CRITIC_KEY)):
             return linked, revision
         if settings and (saved := json.loads(Path(settings).read_bytes())).get("save_value_model"):

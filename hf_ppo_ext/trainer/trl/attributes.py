@@ -17,12 +17,12 @@ from .loaders import EvalLoaderRows, LoaderFeed, collate_prompts, pooled_rows, r
 
 def trl_attributes(run: Run) -> dict[str, Any]:
     """Return the plain attributes that TRL's constructor sets, by name."""
-    args, policy, judges = run.args, run.networks.policy, run.rollouts.scorer.models
+    args, policy, reward_models = run.args, run.networks.policy, run.rollouts.scorer.models
     return {
         "policy_model": policy,
         "value_model": run.networks.value_model,
         "ref_model": None if isinstance(policy, PeftModel) and run.owns_reference else run.reference,
-        "reward_model": judges[0].model if judges else None,
+        "reward_model": reward_models[0].model if reward_models else None,
         "is_peft_model": isinstance(policy, PeftModel),
         "stop_token_id": run.networks.processing_class.eos_token_id if args.stop_token == "eos" else args.stop_token_id,
         "train_dataset_len": count_rows(run.train_dataset),
@@ -41,12 +41,8 @@ class TRLAttributes:
     """
 
     def __init__(self, rollouts: Rollouts) -> None:
-        self.rollouts, self.args, self.ranks, self.patches = (
-            rollouts,
-            rollouts.args,
-            rollouts.backend.ranks,
-            ExitStack(),
-        )
+        self.rollouts, self.args, self.ranks = rollouts, rollouts.args, rollouts.backend.ranks
+        self.patches = ExitStack()
         self.assigned_loader: Iterable[Any] | None = None
         self.assigned_eval_loader: Iterable[Any] | None = None
         self._built: tuple[Any, DataLoader | None] = (None, None)  # a dataset, and its loader
@@ -96,7 +92,7 @@ class TRLAttributes:
         return dataset if loader is None else pooled_rows(loader, "trainer.dataloader", count, self.args, self.ranks)
 
     def pooled_eval_rows(self, dataset: Any) -> Any:
-        loader = self.assigned_eval_loader
-        return (
-            dataset if loader is None else pooled_rows(loader, "trainer.eval_dataloader", None, self.args, self.ranks)
-        )
+        """Return all rows of the assigned eval loaders of all processes, or `dataset` if none is assigned."""
+        if self.assigned_eval_loader is None:
+            return dataset
+        return pooled_rows(self.assigned_eval_loader, "trainer.eval_dataloader", None, self.args, self.ranks)

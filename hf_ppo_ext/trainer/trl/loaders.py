@@ -115,10 +115,8 @@ class LoaderFeed:
             # A sampler draws its order from the global generators as it starts, and a resumed run needs the same.
             with global_random_state_seeded(args.device, (seed, Purpose.LOADER, epoch, self.ranks.index)):
                 batches = iter(self.loader)
-                first = list(itertools.islice(batches, 1))
-            rows = (
-                row for batch in itertools.chain(first, batches) for row in split_batch(batch, "trainer.dataloader")
-            )
+                batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
+            rows = (row for batch in batches for row in split_batch(batch, "trainer.dataloader"))
             row = None
             for row in enumerate(rows):
                 yield row
