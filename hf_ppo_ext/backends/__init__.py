@@ -1,4 +1,4 @@
-"""What differs between one process, DDP, FSDP2 and DeepSpeed."""
+"""The back ends: the code that differs between one process, DDP, FSDP2 and DeepSpeed."""
 
 import os
 

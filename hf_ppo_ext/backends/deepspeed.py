@@ -50,7 +50,7 @@ class DeepSpeed(Backend):
             raise ValueError("DeepSpeed would move the policy in the critic's extra passes. Remove num_value_epochs.")
 
     def place_frozen(self, model: Model) -> None:
-        self.frozen.append(model)  # the config's `auto` entries are unresolved until the engine exists
+        self.frozen.append(model)  # placed later, once the engine has resolved the config's `auto` entries
 
     def wrap_without_trainer(self, trained: Model) -> None:
         raise ValueError("Only a PPOTrainer runs under DeepSpeed. Launch the fit with DDP or FSDP2.")
@@ -65,8 +65,8 @@ class DeepSpeed(Backend):
         self.scheduler = getattr(scheduler, "scheduler", scheduler)
         engine.lr_scheduler = None  # the engine would step it on every minibatch, and Trainer does once per update
         self.engine_wrapper = self.accelerator.deepspeed_engine_wrapped
-        self.first_schedule = copy.deepcopy(self.scheduler.state_dict())
-        self.first_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.initial_scheduler_state = copy.deepcopy(self.scheduler.state_dict())
+        self.initial_rates = [group["lr"] for group in self.optimizer.param_groups]
         while self.frozen:
             model = self.frozen.pop(0)
             if self.sharded and next(model.parameters(), None) is not None:
@@ -78,17 +78,17 @@ class DeepSpeed(Backend):
         return self.scheduler
 
     def _restart(self) -> Any:
-        """Put the engine's rates and its own schedule back to their start, for another run."""
+        """Reset the learning rates, and DeepSpeed's own scheduler if it has one, for another call of `train`."""
         self.accelerator.deepspeed_engine_wrapped = self.engine_wrapper
-        for group, rate in zip(self.optimizer.param_groups, self.first_rates, strict=True):
+        for group, rate in zip(self.optimizer.param_groups, self.initial_rates, strict=True):
             group["lr"] = rate
         if "scheduler" not in self.config:
             return None
-        self.scheduler.load_state_dict(self.first_schedule)
+        self.scheduler.load_state_dict(self.initial_scheduler_state)
         return self.scheduler
 
     def weights_loaded(self, wrapped: Any, folder: str) -> None:
-        """Load the optimizer too, since its master weights would undo the others at the next step."""
+        """Load the optimizer too, or its master weights would overwrite the loaded weights at the next step."""
         deepspeed_load_checkpoint(wrapped, folder, load_module_strict=False)
 
     def _partition(self, model: Model) -> None:
@@ -104,7 +104,7 @@ class DeepSpeed(Backend):
         import deepspeed
 
         weights = [parameter for parameter in policy.parameters() if is_partitioned(parameter)]
-        holder = -1  # ZeRO-3 releases a weight once no module id holds it
+        holder = -1  # a made-up module id: ZeRO-3 keeps a weight gathered while any module id uses it
         with deepspeed.zero.GatheredParameters(weights):
             for weight in weights:
                 weight.ds_active_sub_modules.add(holder)
@@ -119,28 +119,31 @@ class DeepSpeed(Backend):
 
     @contextmanager
     def fitting(self, networks: PolicyAndValueWrapper) -> Iterator[PolicyAndValueWrapper]:
-        """Lend a whole copy of the critic, since the engine owns the real one's gradients and master weights."""
+        """Yield an unsharded copy of the critic to fit, then copy its weights back.
+
+        The real critic cannot be fitted, since the engine owns its gradients and master weights.
+        """
         from deepspeed.utils import safe_set_full_fp32_param
 
         critic = networks.value_model
         trained = {name: weight for name, weight in critic.named_parameters() if weight.requires_grad}
         if networks.shares_backbone:
             with without_zero3():
-                twin: Model = ValueHead(full_shape(critic.summary.weight)[1], 0.0)
-            twin.load_state_dict(whole_state(critic.state_dict(keep_vars=True)))
+                critic_copy: Model = ValueHead(full_shape(critic.summary.weight)[1], 0.0)
+            critic_copy.load_state_dict(whole_state(critic.state_dict(keep_vars=True)))
         elif isinstance(base_of(critic), PreTrainedModel | BackboneCritic):
-            twin = whole_copy(critic)
-            compute_in_fp32(base_of(twin).score)
+            critic_copy = whole_copy(critic)
+            compute_in_fp32(base_of(critic_copy).score)
         else:
             raise ValueError("Under DeepSpeed only a critic on a transformers model can be fitted. Use DDP or FSDP2.")
-        for name, weight in twin.named_parameters():
+        for name, weight in critic_copy.named_parameters():
             weight.requires_grad_(name in trained)
-        upcast_trainable_weights(twin.to(self.accelerator.device))
-        fitted = PolicyAndValueWrapper(networks.policy, twin)
+        upcast_trainable_weights(critic_copy.to(self.accelerator.device))
+        fitted = PolicyAndValueWrapper(networks.policy, critic_copy)
         if networks.is_activation_checkpointing and not networks.shares_backbone:
             fitted.activation_checkpointing_enable()
         yield fitted
-        state = {name: twin.get_parameter(name).detach() for name in trained}
+        state = {name: critic_copy.get_parameter(name).detach() for name in trained}
         overwrite(trained, state if self.ranks.index == 0 else {})
         for name, weight in trained.items():
             if hasattr(weight, "_hp_mapping") or is_partitioned(weight):
@@ -150,4 +153,4 @@ class DeepSpeed(Backend):
         model.save_checkpoint(str(folder), exclude_frozen_parameters=True)
 
     def load_optimizer(self, folder: Path, optimizer: Any) -> None:
-        """The engine has loaded it along with the weights."""
+        """Do nothing, since the engine loads the optimizer along with the weights."""

@@ -23,7 +23,7 @@ from .replicated import Backend, FrozenRoot
 class FSDP2(Backend):
     name = "fsdp2"
     sharded = needs_wrapping = True
-    holds_policy = False
+    keeps_policy_gathered = False
 
     def __init__(self, accelerator: Accelerator, args: PPOConfig) -> None:
         super().__init__(accelerator, args)
@@ -57,10 +57,10 @@ class FSDP2(Backend):
             self.accelerator.state.fsdp_plugin = self.plugin
 
     def call(self, model: Model, work: Callable[[], Result]) -> Result:
-        results: list[Result] = []  # kept from the root's hooks, which cast what it returns
+        results: list[Result] = []  # not returned through the root, whose hooks would cast its dtype
         root = self.roots[model]
         root(work=lambda: results.append(work()))
-        if not self.holds_policy:
+        if not self.keeps_policy_gathered:
             _reshard(root)
         return results[0]
 
@@ -70,20 +70,23 @@ class FSDP2(Backend):
         layers = [module for module in policy.modules() if gathers and isinstance(module, FSDPModule)]
         for layer in layers:
             layer.set_reshard_after_forward(False, recurse=False)
-        self.holds_policy = gathers
+        self.keeps_policy_gathered = gathers
         try:
             yield
         finally:
-            self.holds_policy = False
+            self.keeps_policy_gathered = False
             for layer in layers:
                 layer.set_reshard_after_forward(bool(self.plugin.reshard_after_forward), recurse=False)
             _reshard(self.roots[policy])
 
     def average_gradients(self, weights: Sequence[Tensor]) -> None:
-        """The backward pass has done so."""
+        """Do nothing, since FSDP averages the gradients in the backward pass."""
 
     def save_optimizer(self, folder: Path, model: Model, optimizer: Any) -> None:
-        """Each process writes its shard. torch's own formats need a state for every weight, which warm-up lacks."""
+        """Write each process's shard of the optimizer state.
+
+        torch's own formats need a state for every weight, and during the critic's warm-up the policy has none.
+        """
         saved = optimizer.state_dict()
         saved["state"] = {
             index: {name: value.to_local() if isinstance(value, DTensor) else value for name, value in state.items()}
@@ -104,7 +107,7 @@ class FSDP2(Backend):
 
 
 def _reshard(root: nn.Module) -> None:
-    """Free what is gathered. Without a backward pass, some units would stay so."""
+    """Free the gathered weights. Without a backward pass, some FSDP units would stay gathered."""
     for module in root.modules():
         if isinstance(module, FSDPModule):
             module.reshard()

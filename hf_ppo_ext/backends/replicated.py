@@ -21,10 +21,10 @@ from ..wrappers.wrapper import PolicyAndValueWrapper
 
 
 class Backend(Runner):
-    """Places and runs the models, where every process holds whole weights."""
+    """Places and runs the models when every process holds a full copy of the weights."""
 
-    name = "replicated"  # as checkpoints record it
-    needs_wrapping = False  # whether the trained model can run, or take weights, only once it is wrapped
+    name = "replicated"  # stored in checkpoints
+    needs_wrapping = False  # whether the trained model must be wrapped before it can run or load weights
     steps_in_backward = False  # whether the last backward pass also takes the optimizer step
 
     def __init__(self, accelerator: Accelerator, args: PPOConfig) -> None:
@@ -37,7 +37,7 @@ class Backend(Runner):
 
     @property
     def scales_loss(self) -> bool:
-        """Whether fp16's loss scaler is at work, which expects overflows and skips those steps."""
+        """Whether fp16 loss scaling is on. The scaler expects overflows, and skips the steps that have them."""
         return self.accelerator.scaler is not None or (self.steps_in_backward and self.args.mixed_precision == "fp16")
 
     def values_of(self, networks: PolicyAndValueWrapper, sequences: Sequence[TokenSequence]) -> list[Tensor]:
@@ -48,19 +48,19 @@ class Backend(Runner):
         return self.accelerator.autocast()
 
     def compute_dtype(self, model: Model) -> torch.dtype:
-        """Return the dtype that the model's products run in."""
+        """Return the dtype of the model's matrix multiplications."""
         return MIXED_DTYPES.get(self.accelerator.mixed_precision) or adapter_for(model).backbone.dtype
 
     def max_across_ranks(self, count: int) -> int:
         return int(self.ranks.max(count)) if self.sharded else count
 
     def adopt(self, trained: Model) -> None:
-        """Ready the trained model for Trainer's own preparation."""
+        """Set up fp16 and compilation for the trained model, before Trainer prepares it."""
         if self.accelerator.mixed_precision == "fp16" and not self.needs_wrapping and not self.accelerator.native_amp:
-            # accelerate skips fp16 on a CPU without a word, though torch supports it there.
+            # accelerate silently skips fp16 on a CPU, though torch supports it there.
             self.accelerator.native_amp = True
             self.accelerator.scaler = torch.amp.GradScaler("cpu")
-        # Compile the repeated layers in place. The whole module also lays out batches, which cannot be traced.
+        # Compile only the repeated layers. The full module also packs batches, which cannot be traced.
         dynamo = self.accelerator.state.dynamo_plugin
         if dynamo.backend != DynamoBackend.NO:
             blocks = block_names(trained)
@@ -79,14 +79,14 @@ class Backend(Runner):
         """Get ready for a call of Trainer's `train`."""
 
     def wrap_with_trainer(self, wrap: Callable[[], tuple[Any, Any, Any]]) -> Any:
-        """Have Trainer `wrap` the model, which returns it with the optimizer and the scheduler. Returns the scheduler.
+        """Call Trainer's `wrap`, which returns the wrapped model, the optimizer and the scheduler.
 
-        None asks for a new one.
+        Returns the scheduler to use, or None if a new one has to be created.
         """
         return wrap()[2]
 
     def weights_loaded(self, wrapped: Any, folder: str) -> None:
-        """Follow up on the weights that were loaded from the checkpoint in `folder`."""
+        """Update the back end's own state after weights were loaded from the checkpoint in `folder`."""
 
     def place_frozen(self, model: Model) -> None:
         """Put a reference or reward model where this process can run it."""
@@ -94,12 +94,12 @@ class Backend(Runner):
             model.to(self.accelerator.device)
 
     def allows_separate_passes(self) -> bool:
-        """Tell whether a step's gradient may come from passes over the critic alone, then the policy alone."""
+        """Tell whether one optimizer step may have separate backward passes for the critic and the policy."""
         return not self.needs_wrapping and self.args.ddp_find_unused_parameters is not False
 
     @contextmanager
     def accumulating(self, model: Model, last: bool) -> Iterator[None]:
-        """Wrap one micro-batch. Gradients cross processes only after the `last` of a minibatch."""
+        """Run one micro-batch in this context. Gradients are synchronised only for the `last` one of a minibatch."""
         self.accelerator.sync_gradients = last
         with nullcontext() if last or self.needs_wrapping else self.accelerator.no_sync(model):
             yield
@@ -112,7 +112,7 @@ class Backend(Runner):
         return nullcontext(networks)
 
     def average_gradients(self, weights: Sequence[Tensor]) -> None:
-        """Give each of those networks' `weights` the mean of its gradients on all processes."""
+        """Average the gradients of `weights` over all processes. This is for use within `fitting`."""
         for weight in weights:
             gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
             weight.grad = gradient if self.ranks.size == 1 else self.ranks.sum(gradient).div_(self.ranks.size)
@@ -127,7 +127,7 @@ class Backend(Runner):
 
 
 class FrozenRoot(nn.Module):
-    """The outermost sharded unit of a frozen model: calling it gathers the weights outside the layers."""
+    """The root module of a sharded frozen model. Calling it gathers the weights outside the repeated layers."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()

@@ -132,4 +132,4 @@ def _plain(value: Any) -> Any:
         return ", ".join(str(_plain(item)) for item in value)
     if value is None or isinstance(value, str | int | float):
         return redact(value)
-    return str(value) if isinstance(value, Path | Real) else type(value).__name__  # an object's text may show a token
+    return str(value) if isinstance(value, Path | Real) else type(value).__name__  # a repr may show a token

@@ -18,7 +18,7 @@ from .core import masked_mean, masked_var
 
 @dataclass
 class KLController:
-    """Holds the KL coefficient, and steers it towards a `target` KL if there is one."""
+    """Holds the KL coefficient, and adapts it to keep the KL near `target`, if there is one."""
 
     value: float
     target: float | None
@@ -58,23 +58,23 @@ class Objective:
         return (logprob.exp() * kl).sum(dim=-1) if kind == "full" else kl.abs() if kind == "abs" else kl
 
     def compute_advantages(self, values: Tensor, rewards: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Estimate advantages with GAE. A masked position is a step of its own, with no value and no reward.
+        """Estimate advantages with GAE. As in TRL, a masked position counts as a time step with value and reward 0.
 
         Args:
-            values, rewards: `[episodes, tokens]`, the critic's and those of `compute_rewards`.
+            values, rewards: `[episodes, tokens]`, from the critic and from `compute_rewards`.
             mask: 1 where a position counts.
 
         Returns:
             The masked values, the whitened advantages, and the returns.
         """
-        counts = mask.bool()
-        values, rewards = torch.where(counts, values, 0), torch.where(counts, rewards, 0)
+        is_kept = mask.bool()
+        values, rewards = torch.where(is_kept, values, 0), torch.where(is_kept, rewards, 0)
         if self.config.whiten_rewards:  # as in TRL, this shifts the masked positions too, and returns include them
-            moments = Moments.of(rewards[counts])
+            moments = Moments.of(rewards[is_kept])
             rewards = (rewards - moments.mean) * (moments.variance + WHITENING_EPSILON) ** -0.5 + moments.mean
-        everywhere = torch.ones_like(counts)
+        everywhere = torch.ones_like(is_kept)
         advantages = generalized_advantages(rewards, values, everywhere, self.config.gamma, self.config.lam)
-        return values, whiten(advantages, counts), advantages + values
+        return values, whiten(advantages, is_kept), advantages + values
 
     def loss(
         self,
@@ -87,7 +87,7 @@ class Objective:
         advantages: Tensor,
         returns: Tensor,
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """Compute the clipped losses of one minibatch. Tensors begin `[episodes, tokens]`.
+        """Compute the clipped losses of one minibatch. Each tensor's first two axes are `[episodes, tokens]`.
 
         Args:
             old_logprobs, values: The policy's and the critic's, before the update.

@@ -35,7 +35,7 @@ def checked_scores(scores: Sequence[Any]) -> Tensor:
 def checked_episodes(
     policy: Model, device: torch.device, size: int, queries: Any, responses: Any, scores: Any, masks: Any
 ) -> tuple[Any, ...]:
-    """Return the arguments of `step` on `device`. Masks then cover only the tokens that are scored."""
+    """Check the arguments of `step`, and return them on `device`. The masks are cut to the tokens that are scored."""
     for name, rows in {"queries": queries, "responses": responses, "scores": scores, "response_masks": masks}.items():
         if rows is not None and len(rows) != size:
             raise ValueError(f"step got {len(rows)} {name}. Pass config.batch_size={size}.")
@@ -67,21 +67,21 @@ def pad(rows: Sequence[Tensor], tokenizer: Any, policy: Model, side: str, multip
 
 
 def positions(attention_mask: Tensor, policy: Model) -> dict[str, Tensor]:
-    """Return the input under which left padding does not shift positions, as it does not in `generate`."""
+    """Return the `position_ids` that skip left padding, as `generate` does, or nothing if they are not needed."""
     if attention_mask[:, 0].all() or "position_ids" not in inspect.signature(base_of(policy).forward).parameters:
         return {}
     return {"position_ids": (attention_mask.cumsum(dim=1) - 1).clamp(min=0)}
 
 
 def response_mask(attention_mask: Tensor, skipped: Sequence[int], masks: Sequence[Tensor] | None) -> Tensor:
-    """Mark with 1 the `[rows, width − 1]` positions that predict a token after each row's first `skipped` ones."""
+    """Return a `[rows, width − 1]` mask that is 1 where the next token comes after the row's first `skipped` tokens."""
     counts = attention_mask.cumsum(dim=1)
     mask = (attention_mask * (counts > counts.new_tensor(skipped)[:, None]))[:, 1:]
     return mask if masks is None else mask.masked_scatter(mask.bool(), torch.cat(list(masks)).to(mask))
 
 
 def _setting(name: str, policy: Model, keywords: Mapping[str, Any]) -> Any:
-    """Return what `generate` will use: a keyword, or else the given generation config's, or else the model's."""
+    """Return the value that `generate` will use: from a keyword, else the given generation config, else the model's."""
     configs = (keywords.get("generation_config"), policy.generation_config)
     found = (getattr(config, name, None) for config in configs)
     return keywords.get(name, next((value for value in found if value is not None), None))
@@ -100,7 +100,7 @@ def respond(
     remove_padding: bool = True,
     **keywords: Any,
 ) -> Any:
-    """Do the work of the trainer's `generate` for one value-head model."""
+    """Sample responses from one value-head model. The trainer's `generate` describes the arguments."""
     policy, is_one, responses = model.pretrained_model, isinstance(queries, Tensor), []
     has_encoder = adapter_for(policy).has_encoder
     if keywords.get("return_dict_in_generate") and not (is_one and return_prompt):
@@ -125,7 +125,7 @@ def respond(
 
 
 def _end(tokens: list[int], start: int, policy: Model, tokenizer: Any, keywords: Mapping[str, Any]) -> int:
-    """Return the length of a row up to its first EOS from `start` on. A chat prompt holds EOS tokens of its own."""
+    """Return a row's length up to and including its first EOS from `start` on. A chat prompt may hold earlier ones."""
     stops = _setting("eos_token_id", policy, keywords)
     ends = {tokenizer.eos_token_id, *(stops if isinstance(stops, list | tuple) else [stops])}
     length = next((index + 1 for index in range(start, len(tokens)) if tokens[index] in ends), len(tokens))

@@ -17,7 +17,7 @@ from .objective import deviation
 
 def open_trackers(accelerator: Accelerator, config: PPOConfig) -> None:
     asked = config.log_with if isinstance(config.log_with, list | tuple) else [config.log_with]
-    if config.log_with and len(accelerator.log_with) < len(asked):  # accelerate passes over a missing one in silence
+    if config.log_with and len(accelerator.log_with) < len(asked):  # accelerate silently skips missing ones
         raise ImportError(f"A tracker of log_with={config.log_with!r} is not installed. Install it, or choose another.")
     settings = config.to_dict()
     if config.log_with == "wandb":  # where existing dashboards look for them

@@ -67,7 +67,7 @@ class PPOTrainer(Objective, Publishable):
         lr_scheduler: Any = None,
         training_data_collator: Callable | None = None,
     ) -> None:
-        # No super().__init__(): a subclass may also inherit from transformers.Trainer, which must stay unbuilt.
+        # No super().__init__(): a subclass may also inherit from transformers.Trainer, which must not be initialised.
         model, ref_model = with_value_head(model), with_value_head(ref_model)
         check_parts(config, model, ref_model, tokenizer, dataset, num_shared_layers)
         set_seed(config.seed)
@@ -144,7 +144,7 @@ class PPOTrainer(Objective, Publishable):
 
     @contextmanager
     def _reference(self) -> Iterator[Any]:
-        """Yield the value-head model that, within the block, is the reference."""
+        """Yield the reference model. Under PEFT that is the policy, with its adapter disabled within the block."""
         if self.is_peft_model:
             with self._policy.disable_adapter():
                 yield self.model
@@ -242,7 +242,8 @@ class PPOTrainer(Objective, Publishable):
     def _scoring(self, model: Any) -> Iterator[None]:
         """Run a model without dropout and with fp32 logits, also under a subclass's `batched_forward_pass`."""
         with ppo_mode(model), ExitStack() as stack:
-            with self.accelerator.autocast():  # only for the head to see: the backward pass must run outside it
+            # `fp32_logits` reads the autocast dtype, but backward must run outside it.
+            with self.accelerator.autocast():
                 stack.enter_context(fp32_logits(_unwrapped(model).pretrained_model))
             yield
 
@@ -254,13 +255,13 @@ class PPOTrainer(Objective, Publishable):
         for _ in range(config.ppo_epochs):
             # NumPy's global generator, so that a seed gives TRL's minibatches
             for rows in torch.from_numpy(np.random.permutation(len(queries))).split(config.mini_batch_size):
-                asked, answered = [queries[row] for row in rows], [responses[row] for row in rows]
+                episodes = [queries[row] for row in rows], [responses[row] for row in rows]
                 old_logprobs, values, *targets = (tensor[rows] for tensor in old)
                 with self.accelerator.accumulate(self.model), self._scoring(self.model):
                     minibatch = {name: tensor[rows] for name, tensor in inputs.items()}
-                    new = self.batched_forward_pass(self.model, asked, answered, minibatch, return_logits=True)[:3]
+                    new = self.batched_forward_pass(self.model, *episodes, minibatch, return_logits=True)[:3]
                     stats.append(self.train_minibatch(old_logprobs, values, *new, *targets))
-                    del new  # the logits would last through the next pass
+                    del new  # free the logits before the next pass
             if config.early_stopping and self._early_stop(stats[-1]["policy/policykl"]):
                 break
         return stats
@@ -269,7 +270,7 @@ class PPOTrainer(Objective, Publishable):
         return bool(self._ranks.sum(policykl) / self._ranks.size > EARLY_STOP_MARGIN * self.config.target_kl)
 
     def gather_stats(self, stats: dict[str, Any]) -> dict[str, Any]:
-        """Average the `stats` that are one number over the processes. The others stay this process's."""
+        """Average the scalar `stats` over all processes. Arrays keep this process's values."""
         numbers = {name: float(value) for name, value in stats.items() if not getattr(value, "ndim", 0)}
         means = self._ranks.sum(torch.tensor(list(numbers.values()), dtype=torch.float64)) / self._ranks.size
         return stats | dict(zip(numbers, means.tolist(), strict=True))
@@ -312,7 +313,7 @@ class PPOTrainer(Objective, Publishable):
             response_masks: For each response, 0 at the scored tokens to leave out.
 
         Returns:
-            Log-probabilities, logits or None, values, and a mask that is 1 at the responses. Each begins
+            Log-probabilities, logits or None, values, and a mask that is 1 at the responses. The first two axes are
             `[episodes, width − 1]`, and position `t` is about the token at `t + 1`.
         """
         prefix, size = "decoder_" if self.is_encoder_decoder else "", self.config.mini_batch_size
@@ -341,7 +342,7 @@ class PPOTrainer(Objective, Publishable):
         advantages: Tensor,
         returns: Tensor,
     ) -> dict[str, Tensor]:
-        """Backpropagate `loss`, whose arguments and statistics these are, and step once enough has accumulated."""
+        """Backpropagate `loss`, step the optimizer once gradients have accumulated, and return the statistics."""
         *losses, stats = self.loss(old_logprobs, values, logits, vpreds, logprobs, mask, advantages, returns)
         self.accelerator.backward(sum(losses))
         if self.accelerator.sync_gradients and self.config.max_grad_norm is not None:
@@ -366,7 +367,7 @@ class PPOTrainer(Objective, Publishable):
         trackers.log(self.accelerator, stats, batch, scores, columns_to_log, self.current_step)
 
     def _export_parts(self) -> tuple[Any, Any, CardFacts]:
-        # Texts are left out, since they may be local paths.
+        # String settings are left out, since they may be local paths.
         numbers = {name: value for name, value in vars(self.config).items() if isinstance(value, int | float)}
         facts = CardFacts(hyperparameters=numbers | {"kl_penalty": self.config.kl_penalty}, git=self._git)
         return _unwrapped(self.model), self.tokenizer, facts
@@ -379,7 +380,7 @@ def _unwrapped(model: Any) -> Any:
 
 
 def _over_minibatches(minibatches: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
-    """Average the statistics that are one number, and join the others into flat tensors."""
+    """Average the scalar statistics over the minibatches, and concatenate the others into flat tensors."""
     merged = {}
     for name in minibatches[0]:
         parts = [torch.as_tensor(stats[name]).detach().float() for stats in minibatches]

@@ -1,4 +1,4 @@
-"""The user's functions, from the dotted paths in flags or a config file."""
+"""Importing the user's functions from the dotted paths in flags or a config file."""
 
 import importlib
 import os
@@ -30,7 +30,7 @@ def find_function(path: str, flag: str, default_module: str = "") -> Callable:
 
 
 def find_reward(entry: Any) -> Callable:
-    """Return the reward function at a path, or for `{path: {name: value}}` what that factory makes of the keywords."""
+    """Import a reward function by its path. For `{path: {name: value}}`, call that factory with the keywords."""
     if isinstance(entry, str) and not entry.startswith("{"):
         return find_function(entry, "reward_funcs", "trl.rewards")
     try:

@@ -1,4 +1,4 @@
-"""Local files of prompts, as people and spreadsheets save them."""
+"""Reading prompts from local files, including hand-written ones and spreadsheet exports."""
 
 import csv
 import itertools
@@ -26,7 +26,7 @@ Records = Iterator[tuple[str, dict[str, Any]]]  # each with its place in the fil
 
 
 def read_prompt_file(path: Path, renames: Renames | None = None) -> list[PlacedRow]:
-    """Read the file's rows, less the empty ones. After `renames`, the prompts are in `prompt` or `input_ids`."""
+    """Read the file's non-empty rows. After `renames`, the prompts must be in `prompt` or `input_ids`."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise ValueError(f"{path} is not one of {', '.join(SUFFIXES)}. Save it as one of those.")
@@ -46,7 +46,7 @@ def read_prompt_file(path: Path, renames: Renames | None = None) -> list[PlacedR
 
 
 class RowStream:
-    """A file's rows as a stream."""
+    """Wraps a file's rows in an iterable without a length, so that they are treated as a streaming dataset."""
 
     def __init__(self, rows: Any) -> None:
         self.rows = rows
@@ -55,7 +55,7 @@ class RowStream:
         return iter(self.rows)
 
 
-def _names_prompts(column: str) -> bool:
+def _is_prompt_column(column: str) -> bool:
     return column.strip().lower() == "prompt"
 
 
@@ -70,7 +70,7 @@ def _read_lines(path: Path) -> Records:
 
 
 def _read_json(path: Path) -> Records:
-    """Yield the object on each line, or those of a whole file. Arrow would turn the text "2024-01-02" into a date."""
+    """Yield the records of a JSON Lines or JSON file. Arrow's reader would turn the text "2024-01-02" into a date."""
     with path.open(encoding=ENCODING) as file:
         for number, line in enumerate(file, start=1):
             try:
@@ -100,12 +100,12 @@ def _table_records(lines: list[str], separator: str, *, strict: bool = False) ->
 
 
 def _find_header(lines: list[str], usual: str, renames: Renames) -> tuple[str, int, list[str]]:
-    """Find the row with `prompt`. Returns the separator, the number of records down to it, and its cells."""
+    """Find the header row, which has `prompt`. Returns the separator, the row's number from 1, and its cells."""
     found = [
         (separator, count, cells)
         for separator in dict.fromkeys(usual + SEPARATORS)
         for count, (_, cells) in enumerate(itertools.islice(_table_records(lines, separator), MAX_ROWS_ABOVE_HEADER), 1)
-        if any(_names_prompts(renames.get(cell.strip(), cell)) for cell in cells)
+        if any(_is_prompt_column(renames.get(cell.strip(), cell)) for cell in cells)
     ]
     if not found:
         raise ValueError(
@@ -146,7 +146,7 @@ def _as_rows(records: list[tuple[str, dict[str, Any]]], renames: Renames, path: 
     if not records:
         raise ValueError("it has no prompts")
     names = renamed(dict.fromkeys(name for _, record in records for name in record), renames)
-    if len(matches := [old for old, new in names.items() if _names_prompts(new)]) > 1:
+    if len(matches := [old for old, new in names.items() if _is_prompt_column(new)]) > 1:
         raise ValueError(f"it has the columns {matches}. Keep one spelling")
     names |= dict.fromkeys(matches, "prompt")
     if (column := next((name for name in PROMPT_COLUMNS if name in names.values()), None)) is None:

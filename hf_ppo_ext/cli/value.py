@@ -1,4 +1,4 @@
-"""`hf-ppo value`: a text, coloured by a critic."""
+"""`hf-ppo value`: print a text with each token coloured by a critic's value."""
 
 import argparse
 import json

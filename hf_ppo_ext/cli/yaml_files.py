@@ -1,17 +1,17 @@
-"""Settings in YAML, read as they were typed. By YAML's own rules `No` is False, `007` is 7 and `12:30` is 750."""
+"""Reading YAML without its implicit types, by which `No` is False, `007` is 7 and `12:30` is 750."""
 
 import re
 from typing import Any
 
 import yaml
 
-# The unquoted values that mean the same in every version of YAML, and to a person
+# The unquoted values that are unambiguous, to a reader and in every version of YAML
 PLAIN_VALUE = re.compile(r"[-+]?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?|true|false|null|~", re.IGNORECASE)
 TEXT_TAG = "tag:yaml.org,2002:str"
 
 
 class Unquoted(str):
-    """A value that was typed without quotes, so that what it is for decides whether it is text."""
+    """A value that was written without quotes. The setting that it is for decides whether it is a string."""
 
     where: str
 
@@ -54,12 +54,12 @@ class _Loader(yaml.SafeLoader):
 
 
 def load_yaml(text: str) -> Any:
-    """Parse YAML into dicts, lists and texts. Those without quotes are `Unquoted`."""
+    """Parse YAML into dicts, lists and strings. Strings without quotes are `Unquoted`."""
     return _Loader(text).get_single_data()
 
 
 def typed(value: Any) -> Any:
-    """Give the unquoted values of a free-form mapping their types, and refuse one that could be meant either way."""
+    """Convert the unquoted values in a free-form mapping to numbers, booleans or None. Raises for an ambiguous one."""
     if isinstance(value, dict):
         return {key: typed(item) for key, item in value.items()}
     if isinstance(value, list):

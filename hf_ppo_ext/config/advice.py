@@ -1,4 +1,4 @@
-"""Advice on the keywords of TRL's earlier PPO and of its GRPO that have no namesake here."""
+"""Error messages for keywords of TRL's earlier PPO and of its GRPO, which say what to use here instead."""
 
 from collections.abc import Iterable
 
@@ -42,7 +42,7 @@ OLD_KEYWORDS = {
 
 CLASSIC_ADVICE = "For a script of TRL 0.11 or earlier, import PPOConfig and PPOTrainer from hf_ppo_ext.classic."
 
-# Keywords of GRPO, and ours for them
+# Keywords of GRPO, and their equivalents here
 RENAMED = {
     "beta": "`kl_coef` for a penalty in the reward, or `kl_loss_coef` for GRPO's term in the loss",
     "max_completion_length": "`response_length`",
@@ -62,7 +62,7 @@ RENAMED = {
     "vllm_importance_sampling_clip_max": "`importance_weight_cap`",
 }
 
-# Why a keyword has to go, and the keywords that this holds for
+# Keywords of GRPO that have no equivalent, grouped by the reason
 REMOVED = {
     "has no meaning with a critic, whose values replace a group's statistics (see `normalize_scores`)": (
         "scale_rewards multi_objective_aggregation"

@@ -11,7 +11,7 @@ from ..utils.user_code import as_list
 
 
 class Bounds(NamedTuple):
-    """What a value must be unless it is None: in words, and as a test."""
+    """The allowed values of a setting, as a description and a predicate. None is always allowed."""
 
     expected: str
     holds: Callable[[Any], bool]
@@ -56,7 +56,7 @@ INHERITED = {
 
 
 class _Help(str):
-    """A help text that carries the bounds. `HfArgumentParser` would hand any other metadata to argparse."""
+    """A help text that also carries the bounds, since `HfArgumentParser` passes any other metadata key to argparse."""
 
     bounds: Bounds | None
 

@@ -15,19 +15,22 @@ from accelerate.state import AcceleratorState
 
 from ..utils.overrides import override_until
 
-OURS = "made_by_hf_ppo_ext"
+CREATED_BY_US = "made_by_hf_ppo_ext"
 
 
 def isolated_accelerator(build: Callable[[], Accelerator], mixed_precision: str | None) -> Accelerator:
-    """Call `build`, and give its accelerator a state of its own. It inherits only a user's, if that fits."""
+    """Call `build`, and give the accelerator that it returns a private copy of accelerate's state.
+
+    An existing state is inherited only if the user created it and its mixed precision matches.
+    """
     shared = AcceleratorState._shared_state
-    if shared.get(OURS) or mixed_precision not in (None, shared.get("_mixed_precision", mixed_precision)):
+    if shared.get(CREATED_BY_US) or mixed_precision not in (None, shared.get("_mixed_precision", mixed_precision)):
         AcceleratorState._shared_state = {}  # a new dict, since other accelerators hold the old one
     is_new = "_mixed_precision" not in AcceleratorState._shared_state
     accelerator = build()
     accelerator.state.__dict__ = own = dict(vars(accelerator.state))
-    AcceleratorState._shared_state[OURS] = is_new
-    # These read the process's state, and not the accelerator's.
+    AcceleratorState._shared_state[CREATED_BY_US] = is_new
+    # These read the process-wide state, so the accelerator's own is swapped in while they run.
     accelerator.prepare = partial(_prepare, own, accelerator.prepare)
     accelerator.autocast = partial(_autocast, own, accelerator.autocast)
     accelerator.rng_types = _RngTypes(accelerator.rng_types, own)
@@ -35,7 +38,7 @@ def isolated_accelerator(build: Callable[[], Accelerator], mixed_precision: str 
 
 
 @contextmanager
-def _installed(state: dict[str, Any]) -> Iterator[None]:
+def _as_shared_state(state: dict[str, Any]) -> Iterator[None]:
     shared, AcceleratorState._shared_state = AcceleratorState._shared_state, state
     try:
         yield
@@ -44,24 +47,27 @@ def _installed(state: dict[str, Any]) -> Iterator[None]:
 
 
 def _prepare(state: dict[str, Any], prepare: Callable, *args: Any, **kwargs: Any) -> Any:
-    with _installed(state):
+    with _as_shared_state(state):
         prepared = prepare(*args, **kwargs)
     for part in prepared if isinstance(prepared, tuple) else [prepared]:
         if isinstance(part, AcceleratedScheduler):
-            part.step = _installed(state)(part.step)
+            part.step = _as_shared_state(state)(part.step)
     return prepared
 
 
 @contextmanager
 def _autocast(state: dict[str, Any], autocast: Callable, *args: Any, **kwargs: Any) -> Iterator[None]:
     with ExitStack() as stack:
-        with _installed(state):
+        with _as_shared_state(state):
             stack.enter_context(autocast(*args, **kwargs))
         yield
 
 
 class _RngTypes(list):
-    """The generators that a prepared loader syncs as it starts. It reads the process's state meanwhile."""
+    """The names of the random generators that a prepared loader synchronises when it starts.
+
+    The loader reads the process-wide state as it iterates over them, so iterating swaps in the accelerator's own.
+    """
 
     def __init__(self, names: list[str], state: dict[str, Any]) -> None:
         super().__init__(names)
@@ -71,11 +77,11 @@ class _RngTypes(list):
         return _RngTypes(self[:], self.state)
 
     def __iter__(self) -> Iterator[str]:
-        with _installed(self.state):
+        with _as_shared_state(self.state):
             yield from super().__iter__()
 
 
 def accumulate_over(undo: ExitStack, accelerator: Accelerator, steps: int) -> None:
-    """Have `accelerator.accumulate` and `backward` count `steps` micro-batches, until `undo` is closed."""
+    """Set the accelerator's gradient accumulation to `steps` micro-batches, until `undo` is closed."""
     state, settings = accelerator.gradient_state, {"num_steps": steps, "sync_with_dataloader": False}
     override_until(undo, state, "plugin_kwargs", state.plugin_kwargs | settings)

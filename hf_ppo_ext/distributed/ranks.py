@@ -1,4 +1,4 @@
-"""The processes of a job, and the few ways in which they talk."""
+"""The ranks of a distributed job, and the collective operations between them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from torch import Tensor, distributed
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process's place in the job. With more than one process, all have to call each method."""
+    """This process's rank and the world size. The methods are collectives, so every process must call them."""
 
     index: int = 0
     size: int = 1
@@ -45,21 +45,21 @@ class Ranks:
         return values
 
     def merge(self, numbered: dict[int, Any]) -> dict[int, Any]:
-        """Return the items of all processes, in the order of their numbers."""
+        """Merge the dicts of all processes into one, sorted by key."""
         return dict(sorted(item for share in self.gather(numbered) for item in share.items()))
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Run a block that may fail on one process alone, and raise on all if it did.
+        """Run a block, and if it raises on any process, raise on all of them.
 
-        Within the block, any talk between processes has to begin with another such block.
+        A collective inside the block must come after a nested `together` block, or it would wait for a failed process.
         """
         try:
             yield
         except Exception as error:
             if not any(hasattr(link, "is_on_all_ranks") for link in (error, error.__cause__)):
                 self.gather(f"{type(error).__name__}: {error}")
-                vars(error)["is_on_all_ranks"] = True  # so that an outer block does not wait to tell them again
+                vars(error)["is_on_all_ranks"] = True  # so that an outer block does not report it again
             raise
         for index, failure in enumerate(self.gather(None)):
             if failure is not None:

@@ -31,13 +31,16 @@ def whole(tensor: Tensor, *, clone: bool = False) -> Tensor:
             return tensor.detach().to("cpu", copy=True)
     if tensor.is_meta:  # with FSDP's cpu_ram_efficient_loading, the first process sends the values later
         return torch.empty_like(tensor, device="cpu")
-    # ZeRO-2 keeps weights as views of one buffer, which savers would take for tied weights.
+    # ZeRO-2 keeps weights as views of one buffer, which saving would mistake for tied weights.
     is_view = tensor.untyped_storage().nbytes() != tensor.nbytes
     return tensor.detach().to("cpu", copy=clone or is_view)
 
 
 def whole_state(tensors: Mapping[str, Tensor], *, keep: bool = True, clone: bool = False) -> dict[str, Tensor]:
-    """Apply `whole` to each tensor, and keep tied ones tied. With `keep=False`, only help others to gather."""
+    """Gather each tensor in full on the CPU, and keep tied tensors tied.
+
+    With `keep=False`, this process takes part in the gathering but gets an empty dict.
+    """
     gathered: dict[int, Tensor] = {}
     for key, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():
         if keep:
@@ -68,7 +71,7 @@ def overwrite(tensors: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> Non
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """Return a view of what this process holds of a tensor that FSDP2 may have split."""
+    """Return a view of this process's shard of an FSDP2 tensor, or of all of any other tensor."""
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
@@ -78,7 +81,7 @@ def full_shape(tensor: Tensor) -> torch.Size:
 
 @contextmanager
 def without_zero3() -> Iterator[None]:
-    """Build or load a whole model on one process, though transformers would partition it for ZeRO-3."""
+    """Stop transformers from partitioning, for ZeRO-3, the models that are built or loaded in this block."""
     reference = hf_deepspeed._hf_deepspeed_config_weak_ref
     hf_deepspeed.unset_hf_deepspeed_config()
     try:

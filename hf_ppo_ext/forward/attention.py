@@ -1,4 +1,4 @@
-"""Attention over one row of packed sequences, with no mask between them."""
+"""Attention over one row of packed sequences, in which each sequence attends only to itself."""
 
 import copy
 import inspect
@@ -29,26 +29,27 @@ def packed_config(config: Any) -> Any:
 
 
 def lengths_mask(lengths: Sequence[int]) -> Tensor:
-    """Dress the lengths as a 4D mask, which is the one input that every family hands to its attention unchanged."""
+    """Encode the sequence lengths as an `attention_mask`. Every family passes a 4D mask to its attention unchanged."""
     return torch.tensor(lengths).view(1, 1, 1, -1)
 
 
 @torch.compiler.disable
 def packed_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> tuple:
-    """Attend as the model would to each sequence alone, given a `lengths_mask`.
+    """Compute attention for each packed sequence separately, if `mask` is a `lengths_mask`.
 
-    A boolean `[rows, 1, 1, keys]` mask is a step of our decoding loop. Any other call is only passed on.
+    A boolean `[rows, 1, 1, keys]` mask comes from a step of our decoding loop. With any other mask, this just calls the
+    model's own attention function.
     """
     kind, window = module.config.own_config._attn_implementation, options.get("sliding_window")
     is_ours = mask is not None and mask.shape[1:3] == (1, 1) and mask.ndim == 4
     if is_ours and mask.dtype == torch.long:
         return _attend_packed(kind, module, (query, key, value), tuple(mask.flatten().tolist()), options), None
     if is_ours and mask.dtype == torch.bool:
-        if "flash" in kind:  # to drop the padding, it would wait for the device in every layer
+        if "flash" in kind:  # removing the padding would synchronise with the device in every layer
             kind = "eager" if options.get("softcap") else "sdpa"
         seen = slice(-(window or 0), None)
         key, value, mask = key[:, :, seen], value[:, :, seen], mask[..., seen]
-        mask = _additive(mask, query.dtype) if kind == "eager" else mask
+        mask = _additive_mask(mask, query.dtype) if kind == "eager" else mask
     return _attend(kind, module, (query, key, value), mask, options), None
 
 
@@ -57,29 +58,30 @@ def _attend_packed(
 ) -> Tensor:
     query, window, longest = states[0], options.get("sliding_window"), max(lengths)
     if "flash" in kind:
-        starts = _cumulative(lengths, query.device)
+        starts = _sequence_offsets(lengths, query.device)
         bounds = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": longest, "max_length_k": longest}
         return _attend(kind, module, states, None, options | bounds)
     if kind == "sdpa" and takes_varlen(query.device, dtype := compute_dtype(query), query.shape[-1]):
-        starts = _cumulative(lengths, query.device)
+        starts = _sequence_offsets(lengths, query.device)
         flat: Any = [part[0].transpose(0, 1).to(dtype) for part in states]
         settings: Any = {"scale": options.get("scaling"), "window_size": ((window or 0) - 1, 0), "enable_gqa": True}
         output: Any = varlen.varlen_attn(flat[0], flat[1], flat[2], starts, starts, longest, longest, **settings)
         return output[None]
-    runs = [(length, len(list(equal))) for length, equal in itertools.groupby(lengths)]  # each is one batch
+    # Neighbours of equal length are batched together.
+    runs = [(length, len(list(equal))) for length, equal in itertools.groupby(lengths)]
     outputs, sizes = [], [length * count for length, count in runs]
     for (length, count), *parts in zip(runs, *(part.split(sizes, dim=2) for part in states), strict=True):
         mask = None
         if kind == "eager" or (window or length) < length:
             visible = query.new_ones(1, 1, length, length, dtype=torch.bool).tril().triu(1 - (window or length))
-            mask = _additive(visible, query.dtype)
+            mask = _additive_mask(visible, query.dtype)
         batch = [part.squeeze(0).unflatten(1, (count, length)).transpose(0, 1) for part in parts]
         outputs.append(_attend(kind, module, batch, mask, options).flatten(0, 1))
     return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None]
 
 
 def takes_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    """Tell whether torch's `varlen_attn`, which is FlashAttention 2, can run on such heads."""
+    """Tell whether torch's `varlen_attn` (FlashAttention 2) supports this device, dtype and head size."""
     fits = HAS_VARLEN and dtype in (torch.float16, torch.bfloat16) and head_size % 8 == 0 and head_size <= 128
     is_nvidia = device.type == "cuda" and torch.version.hip is None
     return fits and is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
@@ -87,19 +89,19 @@ def takes_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> bo
 
 def _attend(kind: str, module: Any, states: Sequence[Tensor], mask: Tensor | None, options: dict[str, Any]) -> Tensor:
     attend = ALL_ATTENTION_FUNCTIONS.get(kind) or sys.modules[type(module).__module__].eager_attention_forward
-    packed, module.config = module.config, module.config.own_config  # flash attention finds its kernel there
+    packed, module.config = module.config, module.config.own_config  # it names the flash attention kernel
     try:
         return attend(module, *states, mask, **options)[0]
     finally:
         module.config = packed
 
 
-@lru_cache(maxsize=1)  # every layer asks
-def _cumulative(lengths: tuple[int, ...], device: torch.device) -> Tensor:
+@lru_cache(maxsize=1)  # every layer needs the same offsets
+def _sequence_offsets(lengths: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 
 
-def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+def _additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, -torch.inf)
 
 

@@ -1,4 +1,4 @@
-"""Tricks for speed and memory that were tuned on a CPU. docs/performance.md says what each is worth."""
+"""Speed and memory optimisations for the CPU. docs/performance.md has the gain of each."""
 
 import ctypes
 import os
@@ -17,16 +17,16 @@ from ..distributed.tensors import is_partitioned
 from ..modeling.parts import Model
 from ..utils.overrides import overriding
 
-# Reading the weights costs a pass as much as about 80 tokens do. Beyond this, that is too little to matter.
+# Reading the weights takes as long as computing about 80 tokens. In a larger batch than this, that is negligible.
 MAX_FILLED_TOKENS = 1024
 MIN_BLOCKED_WEIGHTS, MAX_BLOCKED_ROWS, BLOCK_WIDTH = 2**16, 256, 192
-# For so few rows the product only streams the weights, and narrow blocks of a Linear's do that best.
+# With so few rows a matmul is bound by memory bandwidth, and narrow blocks of a Linear's weight are fastest.
 STREAMING_ROWS, STREAMING_WIDTH = 16, 16
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
-KEEPING = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 2**31 - 1}
-# What glibc's own sliding thresholds reach in a program that uses large blocks
-USUAL = {M_MMAP_MAX: 65_536, M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD: 2**26}
-_keepers: list[torch.device] = []
+KEEP_MEMORY_OPTIONS = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 2**31 - 1}
+# The values that glibc's dynamic thresholds reach in a program that allocates large blocks
+DEFAULT_OPTIONS = {M_MMAP_MAX: 65_536, M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD: 2**26}
+_open_blocks: list[torch.device] = []
 
 
 def keep_freed_memory(device: torch.device, keep: bool) -> None:
@@ -38,7 +38,7 @@ def keep_freed_memory(device: torch.device, keep: bool) -> None:
     if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or tuned:
         return
     libc = ctypes.CDLL(None)
-    for parameter, value in (KEEPING if keep else USUAL).items():
+    for parameter, value in (KEEP_MEMORY_OPTIONS if keep else DEFAULT_OPTIONS).items():
         libc.mallopt(parameter, value)
     if not keep:
         libc.malloc_trim(0)
@@ -47,21 +47,21 @@ def keep_freed_memory(device: torch.device, keep: bool) -> None:
 @contextmanager
 def freed_memory_kept(device: torch.device) -> Iterator[None]:
     """Apply `keep_freed_memory` until the outermost such block ends."""
-    _keepers.append(device)
+    _open_blocks.append(device)
     try:
         keep_freed_memory(device, True)
         yield
     finally:
-        keep_freed_memory(_keepers.pop(), bool(_keepers))
+        keep_freed_memory(_open_blocks.pop(), bool(_open_blocks))
 
 
 def fused_gelu(hidden: Tensor) -> Tensor:
-    """Compute GPT-2's GELU in one kernel. Its own formula keeps several more tensors for the backward pass."""
+    """Compute GPT-2's GELU in one kernel. transformers' version saves several more tensors for the backward pass."""
     return functional.gelu(hidden, approximate="tanh")
 
 
 def tokens_to_fill(batch_size: int, longest: int) -> int:
-    """Return how many tokens a packed micro-batch may be filled to: as many as it would hold with padding."""
+    """Return the token budget of a packed micro-batch: as many tokens as the padded batch would have."""
     return min(batch_size * longest, MAX_FILLED_TOKENS)
 
 
@@ -69,7 +69,7 @@ def tokens_to_fill(batch_size: int, longest: int) -> int:
 def blocked_products(policy: Model) -> Iterator[None]:
     """While sampling, split each large linear layer into blocks of outputs.
 
-    MKL shares a product over few rows poorly between threads. With blocks, each thread reads only its own weights.
+    MKL parallelises a matmul with few rows poorly. With blocks, each thread reads only its own weights.
     """
     with overriding() as override:
         if torch.backends.mkl.is_available() and not torch.is_autocast_enabled("cpu"):
@@ -88,8 +88,8 @@ def _blocked_forward(layer: Any, inputs: Tensor) -> Tensor:
     matrix = layer.weight.T if type(layer) is nn.Linear else layer.weight
     (depth, columns), (row_step, column_step) = matrix.shape, matrix.stride()
     rows, threads = inputs.numel() // depth, torch.get_num_threads()
-    aim = STREAMING_WIDTH if row_step == 1 and rows <= STREAMING_ROWS else BLOCK_WIDTH
-    blocks = columns // (threads * aim) * threads
+    target_width = STREAMING_WIDTH if row_step == 1 and rows <= STREAMING_ROWS else BLOCK_WIDTH
+    blocks = columns // (threads * target_width) * threads
     if not blocks or not 0 < rows <= min(depth, MAX_BLOCKED_ROWS):
         return type(layer).forward(layer, inputs)
     width, outputs = columns // blocks, inputs.new_empty(*inputs.shape[:-1], columns)

@@ -1,4 +1,4 @@
-"""Logits that leave the head in fp32.
+"""Computing the language-model head's logits in fp32.
 
 Rounded to bf16, a logit of 100 is off by up to 0.25, which alone puts a token's ratio outside the clip range.
 """
@@ -30,7 +30,7 @@ def fp32_product(rows: Tensor, weight: Tensor) -> Tensor:
 
 
 class _Head(torch.autograd.Function):
-    """`fp32_product` with a gradient. It keeps the weight itself for that, and not its cast copy."""
+    """`fp32_product` with a gradient. To save memory, the backward pass uses the original weight, not its cast copy."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, operand: Tensor) -> Tensor:

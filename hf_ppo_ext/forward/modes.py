@@ -1,4 +1,4 @@
-"""The mode that every PPO pass runs in. It lasts for the pass only, so users' models stay as they came."""
+"""The mode that models are in during every PPO pass. All changes are undone afterwards."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ from .cpu import fused_gelu
 def ppo_mode(model: Model) -> Iterator[None]:
     """Put the model in eval mode, which silences all dropout, but keep activation checkpointing at work.
 
-    The model then also takes a `PackedBatch`.
+    Within the block the model also accepts the inputs of a `PackedBatch`.
     """
     with overriding() as override:
         module: Any
@@ -41,7 +41,8 @@ def ppo_mode(model: Model) -> Iterator[None]:
             if is_longrope and (switch := longrope_switch(module.config)):
                 override(module, "forward", partial(rotate_by_sequence, module.forward, switch))
             if isinstance(module, PreTrainedModel):
-                if vars(module.config).get("output_router_logits"):  # its own loss crashes with a cache or a packed row
+                # The model's auxiliary loss crashes with a cache or a packed row.
+                if vars(module.config).get("output_router_logits"):
                     override(module.config, "output_router_logits", False)
                 for layer in adapter_for(module).packable_attention_layers():
                     if layer.config._attn_implementation != PACKED:
@@ -50,7 +51,10 @@ def ppo_mode(model: Model) -> Iterator[None]:
 
 
 def _checkpoint_in_eval_mode(layer: nn.Module, checkpoint: Callable, forward: Callable, *inputs: Any) -> Any:
-    """Checkpoint a layer with `training` off inside it. The flag turns on checkpointing, and in some also dropout."""
+    """Checkpoint a layer, with `training` off while it runs.
+
+    transformers checkpoints a layer only if `training` is on, but in some families that also turns on dropout.
+    """
 
     def forward_in_eval_mode(*inputs: Any) -> Any:
         layer.training = False

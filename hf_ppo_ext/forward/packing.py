@@ -1,4 +1,4 @@
-"""How ragged token sequences become the inputs of one forward pass."""
+"""Packing or padding token sequences of different lengths into the inputs of one forward pass."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from .attention import lengths_mask, takes_varlen
 
 
 class PackedBatch:
-    """The inputs of a pass over `sequences`: one row without padding for a fast family, else a right-padded row each.
+    """The inputs of one pass: a single packed row for a fast family, and otherwise one right-padded row per sequence.
 
     Attributes:
         inputs: Keywords for the model, which must be in `ppo_mode`.
@@ -64,7 +64,7 @@ class PackedBatch:
 
 
 def embeddable(sequence: TokenSequence, size: int | None) -> TokenSequence:
-    """Let the model's last id stand in for the spare ids that a policy with more embedding rows can sample."""
+    """Clamp token ids to a vocabulary of `size`. A policy with more embedding rows can sample ids beyond it."""
     if size is None or max(sequence.tokens) < size:
         return sequence
     return sequence._replace(tokens=[min(token, size - 1) for token in sequence.tokens])
@@ -76,7 +76,7 @@ def pick(per_position: Tensor, index: Tensor) -> Tensor:
 
 
 def describe_path(model: Model, dtype: torch.dtype, device: torch.device) -> str:
-    """Say how passes of the model are laid out and attend, and why, when they compute in `dtype`."""
+    """Describe, for the log, how the model's batches are laid out and which attention kernel runs in `dtype`."""
     adapter = adapter_for(model)
     if not adapter.is_fast:
         return f"padded batches, since {adapter.why_not_fast}"
@@ -90,6 +90,6 @@ def describe_path(model: Model, dtype: torch.dtype, device: torch.device) -> str
 
 
 def is_packed(model: nn.Module) -> bool:
-    """Tell whether passes of the model have no padding. For the wrapper of policy and critic, those of both."""
+    """Tell whether the model runs on packed rows. For a `PolicyAndValueWrapper`, both networks must."""
     parts = getattr(model, "networks", [model])
     return all(adapter_for(part).is_fast for part in parts)

@@ -1,4 +1,4 @@
-"""One forward pass of a policy, or of a model with a `score` head. Results are flat: sequence after sequence."""
+"""One forward pass of a policy, or of a model with a `score` head. The results of all sequences are concatenated."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -23,14 +23,14 @@ def forward_policy(
     value_head: nn.Module | None = None,
     with_router: bool = False,
 ) -> TokenOutputs:
-    """Compute the tempered policy's log-probabilities and entropy.
+    """Compute the policy's log-probabilities and entropy at `temperature`.
 
     Args:
         policy: A language model in `ppo_mode`.
         sequences: What to run it on.
         temperature: Logits are divided by this.
-        value_head: A head on the policy's backbone, whose values are wanted too.
-        with_router: Whether the router logits of a mixture of experts are wanted too.
+        value_head: A head on the policy's backbone. If given, its values are returned too.
+        with_router: Whether to return the router logits of a mixture of experts too.
     """
     packed, adapter = PackedBatch(policy, sequences), adapter_for(policy)
     inputs = packed.inputs | ({"output_router_logits": True} if with_router else {})
@@ -40,7 +40,7 @@ def forward_policy(
             pick(hidden, packed.logprob_index), head, packed.targets, scale / temperature, cap
         )
     else:
-        with fp32_logits(policy), _asking_for_router_logits(adapter.backbone, with_router) as recorded:
+        with fp32_logits(policy), _recording_router_logits(adapter.backbone, with_router) as recorded:
             inputs = {**packed.inputs, "use_cache": False, "output_hidden_states": value_head is not None}
             logits, output = logits_at(policy, packed.logprob_index, inputs)
         logprobs, entropy = vocabulary_head.from_logits(logits, packed.targets, 1 / temperature)
@@ -65,8 +65,11 @@ def _router_logits(output: Any, packed: PackedBatch) -> Tensor:
 
 
 @contextmanager
-def _asking_for_router_logits(backbone: nn.Module, wanted: bool) -> Iterator[list[Any]]:
-    """Yield a list that gets the backbone's output. Asked itself, the whole model would compute a loss of its own."""
+def _recording_router_logits(backbone: nn.Module, wanted: bool) -> Iterator[list[Any]]:
+    """If `wanted`, make the backbone return router logits, and record its output in the yielded list.
+
+    Passing `output_router_logits` to the full model would make it compute its own auxiliary loss.
+    """
     outputs: list[Any] = []
 
     def ask(_backbone: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple:
@@ -80,7 +83,7 @@ def _asking_for_router_logits(backbone: nn.Module, wanted: bool) -> Iterator[lis
 
 
 def linear_head(model: Model) -> nn.Linear | None:
-    """Return the model's `score` if it is one linear layer, as it is or inside PEFT's wrapper."""
+    """Return the model's `score` head if it is a single linear layer, which PEFT may have wrapped, or else None."""
     head = base_of(model).score
     head = getattr(head, "original_module", head)
     return head if type(head) is nn.Linear else None
@@ -103,7 +106,7 @@ def forward_backbone(model: Model, sequences: Sequence[TokenSequence]) -> Tensor
 
 
 def logits_at(policy: Model, index: Tensor, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
-    """Run the policy's own `forward`, but let its head see only the flattened positions in `index`."""
+    """Run the policy's own `forward`, but compute logits only at the flattened positions in `index`."""
     narrowed = []
 
     def narrow(_head: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -116,6 +119,6 @@ def logits_at(policy: Model, index: Tensor, inputs: dict[str, Any]) -> tuple[Ten
 
 
 def _is_bare_linear(head: nn.Module) -> bool:
-    """Tell whether the head is only a product, with no adapter, quantization, offloading or ZeRO-3."""
+    """Tell whether the head is a plain linear layer, with no adapter, quantization, offloading or ZeRO-3."""
     hooked = head._forward_hooks or head._forward_pre_hooks or "forward" in vars(head)
     return type(head) is nn.Linear and not hooked and not is_partitioned(head.weight)

@@ -22,12 +22,12 @@ FILLER = TokenSequence([0, 0], [0], [0], 1)
 
 
 class BatchLimits(NamedTuple):
-    """How much one pass may hold.
+    """The size limits of one batch.
 
     Attributes:
-        sequences: The most sequences.
-        tokens: The most tokens, padding included. A longer sequence has a pass to itself.
-        fill: More than `sequences` may share a pass while they stay within this many tokens.
+        sequences: The maximum number of sequences.
+        tokens: The maximum number of tokens, padding included. A longer sequence runs alone.
+        fill: A batch may exceed `sequences` as long as it has at most this many tokens.
     """
 
     sequences: int
@@ -40,8 +40,8 @@ class BatchLimits(NamedTuple):
         tokens = 0
         for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
             tokens += lengths[batches[-1][0] if padded and batches else index]
-            has_place = batches and (len(batches[-1]) < self.sequences or tokens <= self.fill)
-            if has_place and tokens <= (self.tokens or tokens):
+            has_room = batches and (len(batches[-1]) < self.sequences or tokens <= self.fill)
+            if has_room and tokens <= (self.tokens or tokens):
                 batches[-1].append(index)
             else:
                 batches.append([index])
@@ -73,11 +73,11 @@ class Runner:
         return nullcontext()
 
     def call(self, model: Model, work: Callable[[], Result]) -> Result:
-        """Do `work`, which uses `model`."""
+        """Call `work`, a function that runs `model`. A sharded back end gathers the weights for it."""
         return work()
 
     def max_across_ranks(self, count: int) -> int:
-        """Return how often to run a model that this process needs `count` times. Shards need all to take part."""
+        """Return how many passes to run when this process needs `count`. With sharded weights, all run equally many."""
         return count
 
     def map(
@@ -89,7 +89,10 @@ class Runner:
         filler: Item,
         limits: BatchLimits | None = None,
     ) -> list[Result]:
-        """Do `work` on batches of `items`, and return one result for each. `filler` is an item for idle processes."""
+        """Call `work` on batches of `items`, and return one result per item.
+
+        A process that has fewer batches than the others runs `filler`, so that the collectives of sharded models match.
+        """
         batches = (limits or self.limits).split(lengths, padded=not is_packed(model))
         fillers = self.max_across_ranks(len(batches)) - len(batches)
         results: dict[int, Result] = {}

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from .logits import fp32_product, operand_dtype
 
-# Logits in a tile. On a CPU a tile should stay in cache; an accelerator wants few, large kernels.
+# The number of logits in a tile. A CPU's tile should fit in cache, while a GPU is faster with few, large kernels.
 CPU_TILE = 2**18
 ACCELERATOR_TILE = 2**26
 MIN_TILE_WIDTH = 512
-# Up to this many logits (128 MiB) are kept for the backward pass. More are computed again.
+# Up to this many logits (128 MiB) are saved for the backward pass. Above that, they are recomputed.
 MAX_KEPT_LOGITS = 2**25
-# Stands in for −inf, which a model may give to forbidden tokens and which would make the entropy NaN.
+# Replaces −inf, which a model may give to forbidden tokens and which would make the entropy NaN.
 LOWEST_LOGIT = -1e30
 
 
@@ -69,7 +69,7 @@ class _TiledLogSoftmax(torch.autograd.Function):
         keep = training and weight is not None and len(inputs) * len(weight) <= MAX_KEPT_LOGITS
         chosen = inputs.new_zeros(len(inputs), dtype=torch.float32)
         tiles, ctx.kept = list(source.tiles()), []
-        # Made beforehand: small tensors left between the tiles would keep a CPU's heap from reusing their memory.
+        # Preallocated, since small allocations between the tiles would fragment a CPU's heap.
         peaks, masses, moments = chosen.new_empty(3, len(tiles), len(inputs))
         for number, tile in enumerate(tiles):
             logits = source.compute(tile)
@@ -82,7 +82,7 @@ class _TiledLogSoftmax(torch.autograd.Function):
             masses[number] = unnormalised.sum(dim=1)
             moments[number] = unnormalised.mul_(logits).sum(dim=1)
 
-        # Everything stays relative to the largest logit, since logits in the hundreds would round the result.
+        # Work relative to the largest logit, since logits in the hundreds would cost precision.
         peak = peaks.amax(dim=0)
         offsets = peaks - peak
         mass = (offsets.exp() * masses).sum(dim=0)
@@ -119,7 +119,7 @@ class _TiledLogSoftmax(torch.autograd.Function):
                 continue
             grad_inputs += grad @ weight[tile].to(grad.dtype)
             if grad_weight is not None and grad_weight.dtype == grad.dtype:
-                torch.mm(grad.T, inputs, out=grad_weight[tile])  # which saves a copy of the whole head
+                torch.mm(grad.T, inputs, out=grad_weight[tile])  # in place, to avoid a copy of the head
             elif grad_weight is not None:
                 grad_weight[tile] = grad.T @ inputs
             if grad_bias is not None:

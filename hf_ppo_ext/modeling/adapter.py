@@ -1,6 +1,6 @@
 """The model adapter: everything that depends on the family of a model.
 
-Other code asks `adapter_for(model)`, and never looks at a model's type. A new kind of model is a subclass here.
+Other code calls `adapter_for(model)`, and never looks at a model's type. A new kind of model is a subclass here.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,8 +17,9 @@ from ..types import TokenSequence
 from .longrope import longrope_switch
 from .parts import Model, base_of, has_score_head
 
-# Families that mix tokens only in transformers' attention functions, and whose logits are `cap(head(backbone))`,
-# scaled. The tests compare each with its own forward pass. Any other runs padded, through `forward` and `generate`.
+# Families whose tokens interact only through transformers' attention functions, and whose logits are the scaled
+# `cap(head(backbone))`. The tests compare each with its own forward pass. Other families run on padded batches, through
+# their own `forward` and `generate`.
 FAST_FAMILIES = frozenset(
     {
         *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral"),
@@ -54,15 +55,15 @@ class ModelAdapter:
         return self.base.get_output_embeddings()
 
     def standalone_backbone(self) -> Model:
-        """Return a model of the backbone's own modules that can be saved alone, as a critic's is."""
+        """Return the backbone as a model that can be saved on its own, for use in a critic. No weights are copied."""
         return self.backbone
 
     def unused_parts(self) -> list[nn.Module]:
-        """List the modules that text does not train, such as a vision tower."""
+        """List the modules that get no gradient from text, such as a vision tower."""
         return []
 
     def freeze_what_must_not_move(self) -> None:
-        """Freeze the unused parts, or weight decay would move them, and any weight that loading would reset."""
+        """Freeze the unused parts, which weight decay would change, and any weight that loading would reset."""
         for part in self.unused_parts():
             part.requires_grad_(False)
         if self.config.model_type == "youtu":  # its `from_pretrained` zeroes the padding row, which a tied head trains
@@ -74,9 +75,10 @@ class ModelAdapter:
 
     @property
     def context_window(self) -> int | None:
-        """The most tokens in a sequence, or None if there is no known limit.
+        """The maximum sequence length, or None if there is no known limit.
 
-        Dynamic RoPE does not extend it: there each new token changes all the earlier ones, which no pass can score.
+        Dynamic RoPE does not extend it. There each new token changes the encoding of all earlier ones, so one forward
+        pass cannot reproduce the probabilities of sampling.
         """
         window = getattr(self.config, "max_position_embeddings", None) or getattr(self.config, "max_seq_len", None)
         rope = getattr(self.config, "rope_parameters", None) or {}
@@ -84,7 +86,7 @@ class ModelAdapter:
             window = max(window, int((rope.get("original_max_position_embeddings") or window) * rope["factor"]))
         embeddings = getattr(getattr(self.base, "base_model", None), "embeddings", None)
         padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
-        if window and padding is not None:  # RoBERTa and its kin number their positions from after this one
+        if window and padding is not None:  # RoBERTa-style models count positions from `padding_idx + 1`
             window -= padding + 1
         return window if window and window > 0 else None
 
@@ -96,7 +98,7 @@ class ModelAdapter:
 
     @property
     def rope_switch(self) -> int | None:
-        """Under LongRoPE, the length beyond which a whole sequence takes other frequencies."""
+        """Under LongRoPE, the length above which a sequence switches to the long frequencies. Otherwise None."""
         return longrope_switch(self.config)
 
     @property
@@ -115,7 +117,7 @@ class ModelAdapter:
 
     @property
     def why_not_fast(self) -> str | None:
-        """What keeps the model from those paths, or None."""
+        """The reason why the model cannot use the fast paths, or None if it can."""
         if not _is_stock(self.base):
             return "its class is not transformers' own"
         if self.base.config.model_type not in FAST_FAMILIES:
@@ -134,7 +136,7 @@ class ModelAdapter:
         return 1.0, config.final_logit_softcapping if config.model_type in ("gemma2", "gemma3_text") else None
 
     def packable_attention_layers(self) -> list[Any]:
-        """List the layers that have to keep packed sequences apart. A model that is not fast has none."""
+        """List the attention layers, which must keep packed sequences apart. Empty unless the model `is_fast`."""
         modules = self.base.modules() if self.is_fast else ()
         return [module for module in modules if type(module).__name__.endswith("Attention")]
 
@@ -144,17 +146,17 @@ class ModelAdapter:
         """Make a right-padded row of each sequence.
 
         Returns:
-            The model's inputs, and for each sequence where its position 0 is among the flattened outputs.
+            The model's inputs, and the index of each sequence's position 0 in the flattened outputs.
         """
         ids, mask = _padded([sequence.tokens[: sequence.length] for sequence in sequences])
         inputs = {"input_ids": ids, "attention_mask": mask}
-        # A stock model counts positions in its own way. They start again at the padding, as in a packed row.
+        # transformers' own models compute their positions themselves. Ours restart at the padding, as in a packed row.
         if self.rope_switch or not _is_stock(self.base):
             inputs["position_ids"] = (mask.cumsum(dim=1) - 1) * mask
         return inputs, list(range(0, ids.numel(), ids.shape[1]))
 
     def generation_inputs(self, sequences: Sequence[TokenSequence]) -> dict[str, Tensor]:
-        """Return the inputs under which the model's `generate` goes on with each response."""
+        """Return the inputs with which the model's `generate` continues each response."""
         ids, mask = _padded([each.tokens for each in sequences], side="left")
         return {"input_ids": ids, "attention_mask": mask}
 
@@ -166,7 +168,7 @@ class ModelAdapter:
         return output.last_hidden_state if is_stock else self.last_hidden_states(output), output
 
     def last_hidden_states(self, output: Any) -> Tensor:
-        """Pick what a head reads from the output of a pass with `output_hidden_states=True`."""
+        """Return the last layer's hidden states from the output of a pass with `output_hidden_states=True`."""
         return output.hidden_states[-1]
 
 
@@ -193,7 +195,10 @@ class MultimodalAdapter(ModelAdapter):
 
 
 class EncoderDecoderAdapter(ModelAdapter):
-    """The encoder reads the prompt. The decoder reads a start token, in the prompt's last place, and the response."""
+    """An encoder-decoder model. The encoder reads the prompt, and the decoder a start token and the response.
+
+    The start token takes the position of the prompt's last token, so that positions match a decoder-only model's.
+    """
 
     auto_class = "AutoModelForSeq2SeqLM"
     peft_task = "SEQ_2_SEQ_LM"
@@ -202,7 +207,7 @@ class EncoderDecoderAdapter(ModelAdapter):
 
     @property
     def backbone(self) -> Model:
-        return getattr(self.base, self.base.base_model_prefix, self.base)  # T5 holds its two stacks itself
+        return getattr(self.base, self.base.base_model_prefix, self.base)  # T5 has no separate backbone module
 
     @property
     def start_token(self) -> int | None:
@@ -231,9 +236,10 @@ class EncoderDecoderAdapter(ModelAdapter):
 
     def generation_inputs(self, sequences: Sequence[TokenSequence]) -> dict[str, Tensor]:
         ids, mask = _padded([each.prompt for each in sequences])
-        written = torch.tensor([[self.start_token, *each.response] for each in sequences])  # of one length
-        inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": written}
-        return inputs | {"decoder_start_token_id": written[0, 0]}
+        # All responses are equally long.
+        decoder_ids = torch.tensor([[self.start_token, *each.response] for each in sequences])
+        inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": decoder_ids}
+        return inputs | {"decoder_start_token_id": decoder_ids[0, 0]}
 
     def last_hidden_states(self, output: Any) -> Tensor:
         return output.decoder_hidden_states[-1]
@@ -257,7 +263,7 @@ def _has_text_config(config: Any) -> bool:
 
 
 def _is_stock(module: nn.Module) -> bool:
-    """Tell whether the class is transformers' or ours. A subclass or remote code may do anything."""
+    """Tell whether the class is transformers' own or ours. A subclass or remote code may behave differently."""
     return type(module).__module__.startswith("transformers.models.") or vars(type(module)).get("is_stock", False)
 
 

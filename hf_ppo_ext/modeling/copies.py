@@ -32,7 +32,7 @@ def shares_weights(first: nn.Module, second: nn.Module) -> bool:
 
 
 def duplicate(model: Model, shared: Mapping[int, Any] | None = None) -> Model:
-    """Copy the model, with what `shared` gives for an id in the place of that parameter or module."""
+    """Deep-copy the model. `shared` maps the `id` of a parameter or module to the object that the copy gets instead."""
     memo = dict(shared or {})
     for parameter in model.parameters():
         if is_partitioned(parameter) and id(parameter) not in memo:
@@ -55,24 +55,24 @@ def frozen_snapshot(model: Model, *, adapter: str | None = None, share_base: boo
 
 
 def critic_beside(policy: Model) -> Model:
-    """Build a critic with layers of its own around the very weights of the policy's backbone, and a zeroed head."""
+    """Build a critic that shares the weights of the policy's backbone, but has its own modules and a zeroed head."""
     backbone, head = adapter_for(policy).standalone_backbone(), adapter_for(policy).lm_head
-    twin = duplicate(backbone, {id(weight): weight for weight in backbone.parameters()})
+    clone = duplicate(backbone, {id(weight): weight for weight in backbone.parameters()})
     weight = torch.zeros(1, head.in_features, dtype=backbone.dtype, device=backbone.device)
     if (critic := empty_classifier(backbone)) is None:
-        critic = BackboneCritic(twin, weight)
+        critic = BackboneCritic(clone, weight)
     else:
-        twin.config.num_labels = 1
-        critic.config, critic.score.weight = twin.config, nn.Parameter(weight)
-        setattr(critic, critic.base_model_prefix, twin)
-    for flag in ("is_quantized", "is_loaded_in_4bit", "quantization_method"):  # by which PEFT chooses its layers
+        clone.config.num_labels = 1
+        critic.config, critic.score.weight = clone.config, nn.Parameter(weight)
+        setattr(critic, critic.base_model_prefix, clone)
+    for flag in ("is_quantized", "is_loaded_in_4bit", "quantization_method"):  # PEFT picks its layers by these
         if hasattr(policy, flag):
             setattr(critic, flag, getattr(policy, flag))
     return critic.eval()
 
 
 def merged_copy(model: Model, *, keep: bool = True, in_fp32: bool = False) -> Model:
-    """Return a `whole_copy` that is merged with any adapter.
+    """Return an unsharded copy of the model on the CPU, with any adapter merged in. See `whole_copy` for `keep`.
 
     `in_fp32` is for exports, since an adapter's small changes round away in a 16-bit base.
     """
@@ -86,12 +86,12 @@ def merged_copy(model: Model, *, keep: bool = True, in_fp32: bool = False) -> Mo
 def whole_copy(model: Model, *, keep: bool = True) -> Model:
     """Build the model anew on the CPU, with its weights gathered and dequantized.
 
-    Every process must call this. Those that pass `keep=False` only help to gather, and get None.
+    Every process must call this. Those that pass `keep=False` take part in the gathering, but get None.
     """
     state = whole_state(model.state_dict(keep_vars=True), keep=keep, clone=True)
     if not keep:
         return None
-    # Merging writes in place, which must not reach a layer that is tied to the adapted one.
+    # Merging an adapter writes in place, so untie the adapted layers from any others first.
     uses = Counter(map(id, state.values()))
     state |= {name: tensor.clone() for name, tensor in state.items() if ".base_layer." in name and uses[id(tensor)] > 1}
     base = base_of(model)
@@ -102,11 +102,11 @@ def whole_copy(model: Model, *, keep: bool = True) -> Model:
         for name, module in model.named_modules():
             if type(module).__module__.startswith("bitsandbytes.") and f"{name}.weight" in state:
                 state[f"{name}.weight"] = dequantize_module_weight(module).to("cpu", dtype)
-    twin = empty_like(base, config)
+    clone = empty_like(base, config)
     with without_zero3(), init_empty_weights(include_buffers=False):
         if isinstance(model, PeftModel):
             adapter = copy.deepcopy(model.active_peft_config)
             adapter.init_lora_weights = True  # other initialisers read weights, which are not there yet
-            twin = get_peft_model(twin, adapter, model.active_adapter, low_cpu_mem_usage=True)
-    assign(twin, state)
-    return twin
+            clone = get_peft_model(clone, adapter, model.active_adapter, low_cpu_mem_usage=True)
+    assign(clone, state)
+    return clone

@@ -1,4 +1,4 @@
-"""Critics on any backbone: the family's own classifier where transformers has one, and else `BackboneCritic`."""
+"""Building critics: as the family's sequence classifier if transformers has one, and otherwise as `BackboneCritic`."""
 
 import copy
 import inspect
@@ -21,13 +21,13 @@ from .parts import Model, base_of
 HEAD_FILE = "value_head.safetensors"
 CRITIC_FOLDER = "_value_model"  # inside its policy's folder
 PAIR_FILE = "value_model.json"  # in the policy's repo: the repo and commit of the critic that was pushed with it
-CRITIC_LABELS = {"value": 0}  # the `label2id` by which an exported critic is known
+CRITIC_LABELS = {"value": 0}  # the `label2id` that identifies an exported critic
 
 Meaning = Literal["score", "returns", "returns_with_kl"]
 
 
 class BackboneCritic(nn.Module):
-    """A stock backbone under a `score` head. On disk it is the backbone's own files, and the head in `HEAD_FILE`."""
+    """A transformers backbone with a `score` head. It is saved as the backbone's files plus `HEAD_FILE`."""
 
     base_model_prefix = "model"
     is_stock = True  # it runs its backbone as transformers' own classes do
@@ -53,12 +53,12 @@ class BackboneCritic(nn.Module):
 
 
 def without_pooler(kind: type) -> dict[str, bool]:
-    """Return the keyword that leaves out the pooler of BERT's kin, which a language model does not have."""
+    """Return the keyword that builds a BERT-style model without its pooler, which language models do not have."""
     return {"add_pooling_layer": False} if "add_pooling_layer" in inspect.signature(kind).parameters else {}
 
 
 def empty_classifier(backbone: Model) -> Model | None:
-    """Build, without weights, the one-label classifier that is just such a backbone and a `score`, if there is one."""
+    """Build the family's one-label classifier without weights. Returns None unless it is `backbone` plus a `score`."""
     if type(backbone.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         return None
     config = copy.deepcopy(backbone.config)
@@ -71,7 +71,7 @@ def empty_classifier(backbone: Model) -> Model | None:
 
 
 def critic_from(backbone: Model, state: Mapping[str, Tensor], weight: Tensor) -> Model:
-    """Build a critic whose backbone is like `backbone` but holds the tensors in `state`, and whose head is `weight`."""
+    """Build a critic with the architecture of `backbone`, the backbone weights in `state`, and `weight` as its head."""
     critic = empty_classifier(backbone)
     if critic is None:
         critic = BackboneCritic(empty_like(backbone), weight)
@@ -81,7 +81,7 @@ def critic_from(backbone: Model, state: Mapping[str, Tensor], weight: Tensor) ->
 
 
 def critic_on(owner: Model, weight: Tensor | None = None) -> Model:
-    """Build a critic that takes over the backbone of `owner`. Its head has `weight`, or zeros."""
+    """Build a critic from the backbone of `owner`, without copying it. Its head has `weight`, or zeros."""
     backbone = adapter_for(owner).standalone_backbone()
     if weight is None:
         weight = torch.zeros(1, adapter_for(owner).lm_head.in_features, dtype=backbone.dtype)
@@ -91,7 +91,10 @@ def critic_on(owner: Model, weight: Tensor | None = None) -> Model:
 
 
 def _in_one_dtype(critic: Model) -> Model:
-    """Widen a 16-bit backbone under an fp32 head. A loader would round the head to the backbone's dtype."""
+    """Give the backbone and the head one dtype: fp32 if the head has it, and otherwise the backbone's.
+
+    With two dtypes, `from_pretrained` would round the head to the backbone's.
+    """
     if critic.score.weight.dtype == torch.float32:
         return critic.float().eval()
     critic.score.to(adapter_for(critic).backbone.dtype)
@@ -108,7 +111,7 @@ def empty_like(model: Model, config: Any = None) -> Model:
 
 
 def assign(model: nn.Module, state: Mapping[str, Tensor]) -> None:
-    """Make the tensors in `state` the model's own. A tensor under several names becomes one parameter."""
+    """Use the tensors in `state` as the model's weights, without copying. Tied tensors become one parameter."""
     weights = [state[name] for name, _ in model.named_parameters(remove_duplicate=False)]
     parameters = {id(weight): nn.Parameter(weight.detach(), weight.is_floating_point()) for weight in weights}
     tensors = {name: parameters.get(id(state[name]), state[name]) for name in model.state_dict()}
@@ -116,12 +119,12 @@ def assign(model: nn.Module, state: Mapping[str, Tensor]) -> None:
 
 
 def critic_metadata(critic: Model) -> dict[str, Any]:
-    """Return the entries that an export adds to the critic's config. They stay with the critic, and may be changed."""
+    """Return the mutable dict, stored on the critic, of the entries that an export adds to its config."""
     return vars(base_of(critic)).setdefault("export_metadata", {})
 
 
 def value_meaning(critic: Model) -> Meaning | None:
-    """Return what the critic has last learnt to estimate, if that is known."""
+    """Return the target that the critic was last trained on, if that is known."""
     stored = getattr(getattr(base_of(critic), "config", None), "value_meaning", None)
     return critic_metadata(critic).get("value_meaning", stored)
 

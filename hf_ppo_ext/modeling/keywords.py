@@ -13,7 +13,7 @@ FILE_KEYWORDS = (*HUB_KEYWORDS, "force_download", "low_cpu_mem_usage", "trust_re
 
 
 def current_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Translate the keywords of transformers 4. Left as they are, they would fail, or lose to our default dtype."""
+    """Translate the keywords of transformers 4, which would otherwise fail or be overridden by our default dtype."""
     current = dict(keywords)
     if (dtype := current.pop("torch_dtype", None)) is not None and current.setdefault("dtype", dtype) != dtype:
         raise ValueError("Got both `dtype` and `torch_dtype`, and they differ. Keep `dtype`.")
@@ -26,18 +26,18 @@ def current_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_against_loaded(model: Model, keywords: Mapping[str, Any]) -> None:
-    """Warn of each loading keyword that is not true of `model` already, and refuse any other kind of keyword."""
+    """Warn of each loading keyword that the already loaded `model` does not satisfy, and raise for unknown ones."""
     base = base_of(model)
     given = {name: value for name, value in keywords.items() if name not in FILE_KEYWORDS}  # no file is read
-    holds = {
+    checks = {
         "dtype": lambda dtype: dtype in ("auto", base.dtype, str(base.dtype).removeprefix("torch.")),
         "device_map": lambda places: _is_placed(base, places),
         "attn_implementation": lambda kind: kind == base.config._attn_implementation,
         "quantization_config": lambda _: is_quantized(model),
     }
-    if unknown := given.keys() - holds.keys():
+    if unknown := given.keys() - checks.keys():
         raise TypeError(f"{sorted(unknown)} only apply when loading by id or folder.")
-    if unmet := [name for name, value in given.items() if value is not None and not holds[name](value)]:
+    if unmet := [name for name, value in given.items() if value is not None and not checks[name](value)]:
         warnings.warn(
             f"The model is loaded already, as {base.dtype} on {base.device}, and stays as it is. "
             f"Pass {' and '.join(f'`{name}`' for name in unmet)} where you load it.",

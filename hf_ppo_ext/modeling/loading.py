@@ -1,4 +1,4 @@
-"""Models and tokenizers by id or folder."""
+"""Loading models and tokenizers from a Hub id or a folder."""
 
 import importlib.util
 import json
@@ -29,7 +29,7 @@ def hub_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def shared_keywords(keywords: Any) -> dict[str, Any]:
-    """Pick those of the policy's `from_pretrained` keywords that also hold for a run's other models."""
+    """Pick those of the policy's `from_pretrained` keywords that also apply to the run's other models."""
     names = ("cache_dir", "local_files_only", "token", "trust_remote_code")
     return {name: keywords[name] for name in names if name in (keywords or {})}
 
@@ -57,7 +57,10 @@ def as_policy(model: Any, **keywords: Any) -> Any:
 
 
 def as_critic(model: Any, *, new_head: bool = False, **keywords: Any) -> Any:
-    """Do the same for a critic. The id or folder of a policy stands for the critic that was saved with it."""
+    """Load a critic that is given by id or folder. Anything else is returned as it is.
+
+    Given a policy's id or folder, this loads the critic that was saved with that policy.
+    """
     if not isinstance(model, Name):
         return model
     name, revision = paired_critic(os.fspath(model), hub_keywords(keywords)) or (model, keywords.get("revision"))
@@ -72,7 +75,7 @@ def load_policy(
     Args:
         name: Its id or folder.
         adapted: Whether it is about to get an adapter.
-        base_dtype: The default dtype of a base under an adapter. All else is fp32, in which small steps count.
+        base_dtype: The default dtype of an adapter's base. Other models default to fp32, which keeps small updates.
         keywords: For `from_pretrained`.
     """
     keywords = current_keywords(keywords)
@@ -99,7 +102,7 @@ def load_classifier(name: str, role: str, *, new_head: bool = False, **keywords:
 
     Args:
         name: Its id or folder.
-        role: What errors call it.
+        role: The model's name in error messages.
         new_head: Whether a checkpoint without a head, such as a language model's, gets a new one.
         keywords: For `from_pretrained`.
     """
@@ -124,7 +127,7 @@ def load_classifier(name: str, role: str, *, new_head: bool = False, **keywords:
         keywords["num_labels"] = 1
     if not has_classifier and not keywords.get("trust_remote_code"):
         raise ValueError(f"{name} is no trained {role}: it has no `score` head.")
-    if config.label2id != CRITIC_LABELS:  # our exports are of stock classes, whatever they took over from a policy
+    if config.label2id != CRITIC_LABELS:  # an exported critic has a stock class, even if its policy did not
         _refuse_untrusted_class(name, config, "AutoModelForSequenceClassification", keywords, exact=not new_head)
     model, report = _load(AutoModelForSequenceClassification, name, keywords)
     labels = _count_labels({key: saved for key, saved, _ in report["mismatched_keys"]})
@@ -158,10 +161,10 @@ def _stock_class(config: Any, name: str) -> Any:
 
 
 def _refuse_untrusted_class(name: str, config: Any, auto_class: str, keywords: dict, *, exact: bool = False) -> None:
-    """Raise if a checkpoint was saved from a class of its own, and transformers would put a stock one in its place.
+    """Raise if a checkpoint was saved from a custom class, which transformers would silently replace with its own.
 
-    Many repos still hold the code of a class that transformers has since taken over under the same name. That passes.
-    Where the outputs have to be `exact`, as a reward model's do, it takes `trust_remote_code=False` to pass.
+    Many repos still hold the code of a class that transformers has since added under the same name, and those are
+    accepted. If the outputs must be `exact`, as for a reward model, they need an explicit `trust_remote_code`.
     """
     own = (getattr(config, "auto_map", None) or {}).get(auto_class, "").rpartition(".")[2]
     trust, saved = keywords.get("trust_remote_code"), (config.architectures or [""])[0]
@@ -177,7 +180,7 @@ def _refuse_untrusted_class(name: str, config: Any, auto_class: str, keywords: d
 
 
 def _policy_class(config: Any) -> Any:
-    """Choose the class that keeps all of a checkpoint. `AutoModelForCausalLM` would drop a vision tower."""
+    """Choose the class that loads all of a checkpoint's weights. `AutoModelForCausalLM` would drop a vision tower."""
     kind = adapter_class(config)
     if kind is MultimodalAdapter and (saved := _stock_class(config, (config.architectures or [""])[0])):
         return saved
@@ -187,12 +190,12 @@ def _policy_class(config: Any) -> Any:
 def _load(kind: Any, name: str, keywords: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
     options = keywords | {"output_loading_info": True, "ignore_mismatched_sizes": True}
     model, report = kind.from_pretrained(name, **options)
-    model.source_revision = keywords.get("revision")  # transformers forgets it, and an adapter has to name it
+    model.source_revision = keywords.get("revision")  # transformers does not keep it, and adapters record it
     return model, report
 
 
 def _if_complete(name: str, model: Model, report: dict[str, Any], role: str) -> Model:
-    """Return `model`, unless transformers had to make up some of its weights."""
+    """Return `model`, or raise if the loading `report` shows that some weights were newly initialised."""
     if initialised := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
         raise ValueError(
             f"{name} is no trained {role}: as a {type(model).__name__} it lacks the weights {initialised[:4]}, or has "
@@ -202,7 +205,7 @@ def _if_complete(name: str, model: Model, report: dict[str, Any], role: str) -> 
 
 
 def _count_labels(shapes: Mapping[str, Sequence[int]]) -> int | None:
-    """Count the outputs of the classification head among saved tensors, if it is there."""
+    """Return the number of outputs of the classification head in `shapes`, or None if it has no such head."""
     pattern = r"(^|\.)(score|classifier|classifier\.out_proj|classification_head\.out_proj)\.weight$"
     return next((shape[0] for key, shape in shapes.items() if re.search(pattern, key)), None)
 
@@ -234,7 +237,7 @@ def _with_adapter(
         if {id(layer.weight) for layer in layers} != {id(layer.weight) for layer in saved_rows}:
             raise ValueError(f"{name} resized the vocabulary, but holds only one of the two embeddings. Save both.")
         base.resize_token_embeddings(max(resized), mean_resizing=False)
-    base.adapter_name_or_path = name  # which PEFT forgets
+    base.adapter_name_or_path = name  # PEFT does not keep it
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
         try:

@@ -1,8 +1,8 @@
-"""LongRoPE, with no sequence depending on its batch.
+"""LongRoPE, computed so that a sequence's outputs do not depend on the rest of its batch.
 
-Beyond a certain length a whole sequence takes other frequencies, and transformers switches the whole batch with it.
-Here each token gets what the model gives it when it writes that sequence alone: short frequencies up to the switch,
-and after it a new pass with the long ones.
+Above a certain length, the switch, LongRoPE uses other frequencies for the entire sequence, and transformers then
+switches the entire batch. Here each token gets the output that it had when its sequence was generated alone: tokens
+before the switch use the short frequencies, and later ones come from a second pass with the long frequencies.
 """
 
 import bisect
@@ -18,13 +18,13 @@ from ..types import TokenSequence
 
 
 def longrope_switch(config: Any) -> int | None:
-    """Return the most tokens that take the short frequencies, or None without LongRoPE."""
+    """Return the longest sequence length that uses the short frequencies, or None without LongRoPE."""
     rope = getattr(config, "rope_parameters", None) or {}
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
 def split_at_switch(sequence: TokenSequence, switch: int | None) -> list[TokenSequence]:
-    """Split a sequence with outputs on both sides of `switch` in two, whose outputs follow each other."""
+    """Split a sequence in two if it needs outputs both before and after `switch`. The outputs keep their order."""
     if switch is None or sequence.length <= switch:
         return [sequence]
     cuts = [bisect.bisect_left(positions, switch) for positions in (sequence.logprobs_at, sequence.values_at)]
@@ -34,7 +34,7 @@ def split_at_switch(sequence: TokenSequence, switch: int | None) -> list[TokenSe
 
 
 def rotate_by_sequence(forward: Callable, switch: int, states: Tensor, position_ids: Tensor, **kwargs: Any) -> Any:
-    """Call a rotary embedding's `forward` with each set of frequencies, and choose by each token's own sequence."""
+    """Compute the rotary embedding with both sets of frequencies, and pick for each token by its sequence's length."""
     sequence = (position_ids.diff(dim=1, prepend=position_ids[:, :1]) < 1).cumsum(dim=1) - 1
     last = torch.zeros_like(position_ids).scatter_reduce(1, sequence, position_ids, "amax")
     is_long = (last.gather(1, sequence) >= switch)[..., None]

@@ -13,7 +13,7 @@ Name: TypeAlias = str | os.PathLike  # a Hub id or a folder
 
 
 class ScoreModule(Protocol):
-    """A home-made reward model or critic: a `score` head on the backbone that `base_model_prefix` names."""
+    """A custom reward model or critic: a `score` head on the backbone that `base_model_prefix` names."""
 
     base_model_prefix: str
     score: nn.Module
@@ -43,13 +43,13 @@ def has_trainable_weights(model: nn.Module) -> bool:
 
 
 def set_trainable(model: Model, trainable: bool) -> None:
-    """Freeze the model, or thaw one that is wholly frozen. Under PEFT that thaws the active adapter alone."""
+    """Freeze the model, or unfreeze one that is fully frozen. Under PEFT only the active adapter is unfrozen."""
     if isinstance(model, PeftModel):
         model.active_peft_config.inference_mode = not trainable
     if not trainable:
         model.requires_grad_(False)
     elif has_trainable_weights(model):
-        return  # what the user froze stays so
+        return  # keep the user's choice of frozen weights
     elif isinstance(model, PeftModel):
         model.set_adapter(model.active_adapter)
     else:
@@ -64,6 +64,6 @@ def block_names(*models: nn.Module) -> list[str]:
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
-    """Return the dtype that a product with `tensor` runs in here: autocast's, or else its own."""
+    """Return the dtype in which a matmul with `tensor` would run: autocast's if that is on, or else the tensor's."""
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype

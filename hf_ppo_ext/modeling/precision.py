@@ -26,9 +26,9 @@ def trains_in_half_precision(model: nn.Module) -> bool:
 
 
 def upcast_trainable_weights(model: nn.Module) -> int:
-    """Make the trainable weights fp32, in place, and return how many numbers that changed.
+    """Cast the trainable weights to fp32 in place, and return the number of parameters that were cast.
 
-    A model that also has frozen half-precision weights goes on computing as before, with these as master weights.
+    A model that also has frozen half-precision weights still computes in half precision, with fp32 master weights.
     """
     weights = {id(weight): weight for weight in half_trainable_weights(model) if not is_partitioned(weight)}
     for weight in weights.values():
@@ -42,24 +42,24 @@ def upcast_trainable_weights(model: nn.Module) -> int:
         for module in model.modules():
             names = [name for name, weight in module.named_parameters(recurse=False) if id(weight) in weights]
             if names and getattr(module.forward, "func", None) is not _linear_in_fp32:
-                module.register_forward_pre_hook(partial(_lend_cast_weights, names, frozen))
-                module.register_forward_hook(partial(_take_back_weights, names), always_call=True)
+                module.register_forward_pre_hook(partial(_shadow_with_casts, names, frozen))
+                module.register_forward_hook(partial(_remove_casts, names), always_call=True)
     return sum(weight.numel() for weight in weights.values())
 
 
-def _lend_cast_weights(names: Collection[str], frozen: Tensor, module: nn.Module, inputs: tuple) -> None:
-    """Hide the module's fp32 weights, for one call, behind casts to the dtype of its input, or else of `frozen`."""
+def _shadow_with_casts(names: Collection[str], frozen: Tensor, module: nn.Module, inputs: tuple) -> None:
+    """For one call, shadow the module's fp32 weights with casts to its input's dtype, or else to that of `frozen`."""
     dtype = next((x.dtype for x in inputs if isinstance(x, Tensor) and x.is_floating_point()), frozen.dtype)
     vars(module).update({name: getattr(module, name).to(dtype) for name in names})
 
 
-def _take_back_weights(names: Collection[str], module: nn.Module, *_: Any) -> None:
+def _remove_casts(names: Collection[str], module: nn.Module, *_: Any) -> None:
     for name in names:
         vars(module).pop(name, None)
 
 
 def compute_in_fp32(head: nn.Module) -> None:
-    """Make the linear layers of a value head compute in fp32, whatever their input, weights or autocast say."""
+    """Make the linear layers of a value head compute in fp32, regardless of input dtype, weight dtype and autocast."""
     for layer in head.modules():
         if type(layer) is nn.Linear and "forward" not in vars(layer):
             vars(layer)["forward"] = partial(_linear_in_fp32, layer)
@@ -81,9 +81,9 @@ def widen(model: nn.Module) -> list[tuple[Tensor, torch.dtype]]:
 
 
 def should_widen(reference: Model, policy: Model) -> bool:
-    """Tell whether the policy is trained wholly in fp32, so that a half-precision twin's rounding would count as KL."""
-    is_wide = all(weight.dtype == torch.float32 for weight in policy.parameters())
-    return is_wide and not hasattr(policy, "peft_config") and not is_quantized(reference)
+    """Tell whether to run the reference in fp32. Beside an fp32 policy, its rounding errors would show up as KL."""
+    is_fp32 = all(weight.dtype == torch.float32 for weight in policy.parameters())
+    return is_fp32 and not hasattr(policy, "peft_config") and not is_quantized(reference)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Where a model's weights came from, so that a copy of them is published no more openly."""
+"""Tracing which Hub repos a model's weights came from, so that private weights are not published by accident."""
 
 import json
 import re
@@ -16,7 +16,7 @@ SETTINGS_FILE = "training_args.json"
 
 
 def own_name(model: Model) -> str:
-    """Return the id or folder of the model itself, and not of an adapter's base. Unknown is ''."""
+    """Return the model's id or folder, or '' if unknown. For a PEFT model that is the adapter's, not the base's."""
     return getattr(base_of(model), "adapter_name_or_path", "") if isinstance(model, PeftModel) else source_name(model)
 
 
@@ -32,7 +32,7 @@ def source_repos(model: Model) -> list[str]:
 
 
 def policy_source_repos(policy: Model) -> list[str]:
-    """List the sources of a policy that is published itself, so that its own repo answers for its adapter."""
+    """List a policy's source repos without `UNKNOWN_ADAPTER`, since the policy's own repo publishes that adapter."""
     return [repo for repo in source_repos(policy) if repo != UNKNOWN_ADAPTER]
 
 

@@ -1,4 +1,4 @@
-"""What Trainer's tracker callbacks do not carry: tables of completions, and the git commit."""
+"""Logging what Trainer's tracker callbacks leave out: tables of completions, and the git commit."""
 
 import os
 import warnings
@@ -62,7 +62,7 @@ class Trackers(TrainerCallback):
     def log_completions(self, records: list[Record], step: int) -> None:
         names = dict.fromkeys(name for record in records for name in record)
         columns = {name: of_one_type([record.get(name) for record in records]) for name in names}
-        frame = pandas.DataFrame(columns, dtype=object)  # or a None among texts would become a number, NaN
+        frame = pandas.DataFrame(columns, dtype=object)  # or None in a text column would become NaN
         trackio = self._trackio()
         if trackio and self.handler.is_private():  # any later run of the project may sync all of it to a public Space
             warnings.warn(f"The run is private, so Trackio gets no samples. See {COMPLETIONS_FOLDER}/.", stacklevel=1)
@@ -72,7 +72,7 @@ class Trackers(TrainerCallback):
         if experiment := self._comet():
             experiment.log_table(f"completions-{step}.csv", tabular_data=frame)
         if self.tensorboard_folder is not None:
-            # A run of its own, so that the event files with the metrics can go to the Hub without the samples.
+            # A separate TensorBoard run, so that the metrics can be pushed to the Hub without the samples.
             folder = os.path.join(self.tensorboard_folder, COMPLETIONS_FOLDER)
             rows = [[for_markdown(cell) for cell in row] for row in frame.itertuples(index=False)]
             with self._find(TensorBoardCallback)._SummaryWriter(log_dir=folder) as writer:

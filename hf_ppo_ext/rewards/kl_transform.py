@@ -36,8 +36,8 @@ class KLRewardTransform:
             snapshot shares the base weights.
         coef: The weight of the penalty.
         estimator: `k1`, `k2` or `k3`.
-        target: The KL per response that `update` steers towards. None keeps `coef` fixed.
-        horizon: The episodes over which `coef` changes by about a fifth at most.
+        target: The KL per response that `update` adapts `coef` to reach. None keeps `coef` fixed.
+        horizon: How slowly `coef` adapts: over this many episodes it changes by at most about 20%.
         temperature: The temperature at which the responses were sampled.
         ref_model: A reference to use in place of the snapshot.
         batch_size: Sequences in one forward pass.
@@ -120,7 +120,7 @@ class KLRewardTransform:
         return {"coef": self.coef}
 
     def load_state_dict(self, state: dict[str, float]) -> None:
-        """Take up `state`, which `state_dict` returned."""
+        """Restore the coefficient from `state`, which `state_dict` returned."""
         self.coef = state["coef"]
 
 

@@ -1,4 +1,4 @@
-"""Trying a model of an unlisted family on a few tokens, before a run relies on it."""
+"""Checking on a few tokens that a model of an unlisted family samples correctly, before a run relies on it."""
 
 import logging
 import sys
@@ -19,16 +19,16 @@ logger = logging.getLogger(__name__)
 
 PROMPT_LENGTHS, RESPONSE_LENGTH = (2, 7), 3
 FIRST_ID = 6  # lower ones are often special
-# The mean gap between two ways to compute a log-probability that rounding explains, in fp32 and in 16 bits
+# The largest mean difference between log-probabilities that counts as rounding, in fp32 and in 16 bits
 FULL_TOLERANCE, HALF_TOLERANCE = 2e-4, 0.25
-CACHE_TOLERANCES = (2e-3, 0.1)  # the same between a cached and a whole pass, as a share of the output
+CACHE_TOLERANCES = (2e-3, 0.1)  # likewise between a cached and an uncached pass, relative to the output
 MODEL_ERRORS = (AttributeError, IndexError, KeyError, TypeError, ValueError)
 
 Decode = Callable[[list[TokenSequence], SamplingParams, list[Seed]], list[Completion]]
 
 
 class Trial:
-    """Compares a policy's passes with each other, and with its sampling. Every process takes part."""
+    """Checks that a policy's forward passes agree with each other and with its sampling. Every process takes part."""
 
     def __init__(self, policy: Model, runner: Runner) -> None:
         self.policy, self.runner, self.name = policy, runner, type(base_of(policy)).__name__
@@ -39,14 +39,17 @@ class Trial:
         self.is_exact = in_fp32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
 
     def approves(self, decode: Decode) -> bool:
-        """Tell whether `decode` gives the log-probabilities of a training pass. Raises if no sampler could."""
+        """Tell whether `decode` gives the same log-probabilities as a training pass.
+
+        Raises if the model is not causal or cannot read text, since then no sampler would work.
+        """
         try:
             is_repeatable, is_causal = self._compare_passes()
         except MODEL_ERRORS as error:
             raise ValueError(
                 f"{self.name} fails on a short text with {error!r}. Use a model that reads text."
             ) from error
-        if not is_repeatable:  # it has noise, of which the trainer warns
+        if not is_repeatable:  # nothing can be compared, and the trainer warns of such noise elsewhere
             return True
         if not is_causal:
             raise ValueError(
@@ -67,11 +70,12 @@ class Trial:
         return False
 
     def _compare_passes(self) -> tuple[bool, bool]:
+        """Return whether the policy's passes are repeatable, and whether they are causal."""
         prompts, (first, *rest) = self.prompts, self.prompts[-1]
         together, again = (self._score(prompts, [[first, *rest[:RESPONSE_LENGTH]]] * len(prompts)) for _ in range(2))
         if self.is_exact:
             others = [self._score([ids], [[first]])[0] for ids in prompts]
-        else:  # in 16 bits another shape alone can change much, so change only the later tokens
+        else:  # in 16 bits a different batch shape alone changes the result, so vary only the later tokens
             others = self._score(prompts, [[first, *rest[-RESPONSE_LENGTH:]]] * len(prompts))
         return self._agree(together, again), self._agree([row[:1] for row in together], [row[:1] for row in others])
 
@@ -85,9 +89,9 @@ class Trial:
 
 
 def choose_state(model: Model, longest: int) -> type[DecodingState]:
-    """Return `ModelCacheState` if it agrees with whole passes on a few tokens, and holds for rows of `longest`."""
+    """Choose `ModelCacheState` if the model's cache is valid up to `longest` tokens and matches uncached passes."""
     adapter = adapter_for(model)
-    if longest > (adapter.rope_switch or longest):  # at LongRoPE's switch, a row's cached keys no longer hold
+    if longest > (adapter.rope_switch or longest):  # cached keys become invalid at LongRoPE's switch
         return DecodingState
     ids = [(FIRST_ID + place) % (adapter.vocabulary_size or FIRST_ID) for place in range(5)]
 

@@ -19,7 +19,7 @@ from ..utils.overrides import overriding
 from ..utils.seeds import Seed, global_random_state_kept, global_random_state_seeded
 from .engine import Completion, SamplingParams, cut_at_stops
 
-MAX_SEQUENCES = 256  # that one copy decodes at a time
+MAX_SEQUENCES = 256  # how many sequences one vLLM instance decodes at a time
 
 
 class VLLMEngine:
@@ -44,13 +44,16 @@ class VLLMEngine:
         settings["trust_remote_code"] = not type(base_of(policy)).__module__.startswith("transformers.")
         with global_random_state_kept(args.device), overriding() as override:
             if args.vllm_mode == "colocate":
-                # trl passes vLLM neither a dtype, which would then be 16 bits, nor a revision or a tokenizer.
+                # trl passes vLLM no revision, tokenizer or dtype, and vLLM's default dtype has 16 bits.
                 llm, source = vllm_generation.LLM, self._source(policy, tokenizer)
                 override(vllm_generation, "LLM", lambda **keywords: llm(**keywords | source))
             self.generation = vllm_generation.VLLMGeneration(policy, backend.accelerator, tokenizer, **settings)
 
     def _source(self, policy: Model, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
-        """Say what vLLM should load. A policy that no folder or repo matches in shape is written to a temporary one."""
+        """Return the keywords that tell vLLM what to load.
+
+        If the policy has no source folder or repo with its model type and vocabulary size, a temporary copy is saved.
+        """
         name, config, folder = source_name(policy), base_of(policy).config, self._folder.name
         revision = getattr(config, "_commit_hash", None)
         tokenizer.save_pretrained(folder)

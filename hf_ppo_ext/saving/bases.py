@@ -1,4 +1,4 @@
-"""The base model under an adapter: knowing it by its weights, and naming it so that it loads again."""
+"""An adapter's base model: recognising it by a sample of its weights, and finding its revision on the Hub."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from ..modeling.parts import Model, base_of
 
 SAMPLE_SIZE = 64  # values per tensor
 FP32_TOLERANCE = 1e-4  # of a tensor's scale. PiSSA's base comes from an SVD, which rounds differently elsewhere.
-# These rewrite the base from data or random numbers, which a loader cannot repeat.
+# These initialisations change the base weights using data or random numbers, which loading cannot repeat.
 UNREPEATABLE_INITS = ("pissa_niter", "corda", "astra", "lora_ga")
 # Adapter settings that do not change what saved tensors compute, or that their names and shapes already show
 INERT_SETTINGS = (
@@ -35,7 +35,10 @@ def _sample(tensor: Tensor) -> Tensor:
 
 
 def sample_base(model: Model) -> dict[str, Tensor]:
-    """Take a few values of each weight that a checkpoint leaves out, but quantized ones. All processes must call."""
+    """Sample a few values from each frozen weight that checkpoints leave out, unless it is quantized.
+
+    Every process must call this.
+    """
     changing, samples = {id(tensor) for tensor in changing_tensors(model).values()}, {}
     for name, weight in base_of(model).named_parameters():
         if id(weight) in changing or weight.is_meta or hasattr(weight, "quant_state") or not weight.is_floating_point():
@@ -46,27 +49,27 @@ def sample_base(model: Model) -> dict[str, Tensor]:
     return samples
 
 
-def _rounding(values: Tensor) -> float:
-    """Return the precision of the 16-bit type that the values have been through, or 0."""
+def _half_precision_epsilon(values: Tensor) -> float:
+    """Return the epsilon of the 16-bit dtype that represents the values exactly, or 0 if none does."""
     halves = (dtype for dtype in (torch.bfloat16, torch.float16) if values.to(dtype).float().equal(values))
     return next((torch.finfo(dtype).eps for dtype in halves), 0.0)
 
 
-def _alike(first: Tensor, second: Tensor) -> bool:
-    roundings = {_rounding(first), _rounding(second)}
+def _are_close(first: Tensor, second: Tensor) -> bool:
+    roundings = {_half_precision_epsilon(first), _half_precision_epsilon(second)}
     slack = max(roundings) if len(roundings) > 1 else 0.0
     return torch.allclose(first, second, rtol=slack, atol=FP32_TOLERANCE * first.abs().max().item() + 1e-7)
 
 
 def differing_weights(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> list[str]:
     """Name the weights whose samples differ by more than a change of dtype explains."""
-    return sorted(name for name in first.keys() & second.keys() if not _alike(first[name], second[name]))
+    return sorted(name for name in first.keys() & second.keys() if not _are_close(first[name], second[name]))
 
 
 def find_revision(model: PeftModel, samples: Mapping[str, Tensor]) -> str | None:
     """Return the revision of the adapter's base on the Hub, or None for the default branch.
 
-    A loaded model does not know its revision, so one that the user loaded is looked up by its weights in the cache.
+    transformers does not record it. For a model that the user loaded, the weights are compared with the Hub cache.
     """
     name = source_name(model)
     if (known := source_revision(model) or model.active_peft_config.revision) or not is_hub_id(name):
@@ -81,24 +84,24 @@ def find_revision(model: PeftModel, samples: Mapping[str, Tensor]) -> str | None
         files = [*snapshot.glob("model*.safetensors")] or [*snapshot.glob("pytorch_model*.bin")]
         prefix = base_of(model).base_model_prefix  # which some repos leave out
         return sum(
-            _alike(samples[key], _sample(tensor))
+            _are_close(samples[key], _sample(tensor))
             for file in files
             for stored, tensor in load_state_dict(str(file)).items()
             for key in samples.keys() & {stored, f"{prefix}.{stored}"}
         )
 
-    best = max([cache / f"snapshots/{main}", *others], key=matches)  # the first of equals
+    best = max([cache / f"snapshots/{main}", *others], key=matches)  # a tie goes to main
     return best.name if best in others else None
 
 
 def needs_merging(model: Model) -> bool:
-    """Tell whether the model's adapter sits on a base that no loader can make again."""
+    """Tell whether the adapter's initialisation changed its base in a way that loading cannot repeat."""
     start = getattr(model.active_peft_config, "init_lora_weights", "") if isinstance(model, PeftModel) else ""
     return str(start).lower().startswith(UNREPEATABLE_INITS)
 
 
 def adapter_settings(model: Model) -> dict[str, Any]:
-    """Return the adapter's settings that give its tensors their meaning, as JSON values. Empty without an adapter."""
+    """Return the adapter settings that affect what its weights compute, as JSON values. Empty without an adapter."""
     settings = model.active_peft_config.to_dict() if isinstance(model, PeftModel) else {}
     kept = {name: value for name, value in settings.items() if name not in INERT_SETTINGS and "dropout" not in name}
     return json.loads(json.dumps(kept, default=lambda value: sorted(value) if isinstance(value, set) else str(value)))

@@ -1,4 +1,4 @@
-"""What the cards say about a run."""
+"""The facts about a run that go on its model cards."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -25,10 +25,10 @@ NOT_FOR_CARDS = (
 
 @dataclass
 class CardFacts:
-    """What the cards say beyond what the models show.
+    """The information for the model cards that cannot be read from the models themselves.
 
     Attributes:
-        defaults: The names of the `hyperparameters` that nobody set.
+        defaults: The names of the `hyperparameters` that have their default values.
         logged_step: The update that the training `metrics` are from.
         curves: For some logged metrics, the update and the value of each entry.
         critic_revision: The critic's branch, if it is not the policy's `revision`.
@@ -57,7 +57,7 @@ class CardFacts:
     critic_report: CriticReport | None = None
 
     def take_settings(self, args: PPOConfig) -> None:
-        """Take the settings that belong on a card, and note which are at their defaults."""
+        """Copy the settings that belong on a card from `args`, and note which have their default values."""
         settings, stock = args.to_dict(), {field.name for field in fields(TrainingArguments)}
         own = [name for name in settings if name not in stock and not any(part in name for part in NOT_FOR_CARDS)]
         self.hyperparameters = {name: settings[name] for name in (*CARD_SETTINGS, *own) if settings[name] is not None}
@@ -68,7 +68,7 @@ class CardFacts:
         }
 
     def update(self, keywords: Mapping[str, Any]) -> None:
-        """Take the keywords of Trainer's `create_model_card`, and TRL's `dataset_name`."""
+        """Apply the keywords of Trainer's `create_model_card`, and TRL's `dataset_name`."""
         for name, value in keywords.items():
             if value is None:
                 continue

@@ -65,8 +65,8 @@ def policy_card(facts: CardFacts, base: str, adapter: AdapterBase | None, tags: 
 def critic_card(facts: CardFacts, base: str, tags: list[str], backbone: type | None, **head: Any) -> Card:
     """Write the card of a critic.
 
-    `backbone` is the class that its repo holds, where that is no classifier. `head` is its `meaning`, its `offset`,
-    and whether it `pads_with_eos`.
+    `backbone` is the class of the saved backbone, or None if the critic is saved as a classifier. `head` has the
+    template's variables `meaning`, `offset` and `pads_with_eos`.
     """
     fit, report, settings = facts.critic_fit, facts.critic_report, facts.hyperparameters
     source = source_arguments(facts.critic_repo, facts.critic_revision or facts.revision)
@@ -95,7 +95,7 @@ def _metadata(facts: CardFacts, base: str, tags: list[str], **more: Any) -> Mode
 
 
 def _render(template: str, facts: CardFacts, data: ModelCardData, pictures: dict[str, str], **values: Any) -> Card:
-    """Fill in `template`, inside the parts that both cards have."""
+    """Render a card: `template` is its body, and card.md has the parts that both cards share."""
     frame, body = ((TEMPLATES / name).read_text(encoding="utf-8") for name in ("card.md", template))
     chosen = {name: value for name, value in facts.hyperparameters.items() if name not in facts.defaults}
     defaults = {name: value for name, value in facts.hyperparameters.items() if name in facts.defaults}

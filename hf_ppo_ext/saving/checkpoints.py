@@ -1,4 +1,4 @@
-"""Checkpoint folders: written whole or not at all, and checked before they are used."""
+"""Writing checkpoint folders atomically, and checking them before they are loaded."""
 
 import json
 import shutil
@@ -43,20 +43,20 @@ class Checkpoints:
 
     def __init__(self, exporter: Exporter, own_reference: Model, ranks: Ranks) -> None:
         self.exporter, self.ranks = exporter, ranks
-        self.own_reference = own_reference  # our snapshot. A reference that the user passes is theirs to keep.
+        self.own_reference = own_reference  # a reference that the user passed is not saved
         self.adapters = {"policy": adapter_settings(exporter.policy), "critic": adapter_settings(exporter.value_model)}
         samples = {"policy": exporter.base_samples, "value_model": sample_base(exporter.value_model)}
         self.base_samples = {f"{part}.{name}": x for part, values in samples.items() for name, x in values.items()}
 
     @contextmanager
     def writing(self, folder: Path, facts: CardFacts, settings: str, state: dict[str, Any]) -> Iterator[Path]:
-        """Write the models, let the caller add Trainer's files, and only then give the folder its name."""
+        """Write the models to a staging folder, yield it for Trainer's files, and then rename it to `folder`."""
         with write_errors_explained(folder), staged(folder.with_name("_unfinished-checkpoint"), self.ranks) as staging:
             self.exporter.write(staging, facts, {SETTINGS_FILE: settings})
             exported = sorted(list_files(staging)) if self.ranks.writes else []
             self._write_what_exports_lack(staging, with_reference=state["has_optimizer"])
             yield staging
-            self.ranks.gather(None)  # every process has written its part
+            self.ranks.gather(None)  # wait until every process has written its part
             with self.ranks.together():
                 if self.ranks.writes:
                     if self.base_samples:
@@ -82,7 +82,7 @@ class Checkpoints:
             write_tensors(self.own_reference, folder / REFERENCE_FOLDER, ranks)
 
     def check_adapters(self, folder: Path, state: dict[str, Any]) -> None:
-        """Refuse a checkpoint whose adapters had other settings or another base. One process may call this."""
+        """Raise if the checkpoint's adapters had other settings or another base model. This is not a collective."""
         saved = state.get("adapters", {})
         if state["format_version"] == 1 and (folder / "adapter_config.json").exists():
             saved = {"policy": json.loads((folder / "adapter_config.json").read_bytes())}
@@ -109,7 +109,7 @@ class Checkpoints:
             )
 
     def load_weights(self, folder: Path, *, with_reference: bool) -> None:
-        """Load the networks from `folder`. All are read and checked before any changes."""
+        """Load the networks from `folder`. All weights are read and checked before any model is changed."""
         policy, critic = self.exporter.policy, self.exporter.value_model
         parts = [(policy, folder, "policy"), (critic, folder / CRITIC_FOLDER, "critic")]
         if with_reference and self.own_reference is not None:

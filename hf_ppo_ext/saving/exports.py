@@ -43,7 +43,7 @@ from .weights import is_finite, write_tensors
 
 
 def _gather_weights(model: Model, *, keep: bool) -> dict[str, Tensor]:
-    """Gather what `save_pretrained` needs. For an adapter that includes embeddings, which PEFT saves if resized."""
+    """Gather the weights for `save_pretrained`. For an adapter, add the embeddings, which PEFT saves if resized."""
     tensors = model.state_dict(keep_vars=True)
     if isinstance(model, PeftModel):
         layers = (model.get_input_embeddings(), model.get_output_embeddings())
@@ -98,7 +98,7 @@ def _check_shard_size(size: Any) -> None:
 
 
 def round_trips(model: Model) -> bool:
-    """Tell whether `save_pretrained` and `from_pretrained` give back this very model."""
+    """Tell whether `save_pretrained` followed by `from_pretrained` reproduces the model exactly."""
     return isinstance(model, PreTrainedModel) and not is_quantized(model) and not vars(model).get("lacks_towers")
 
 
@@ -133,8 +133,8 @@ class Exporter:
     """Writes the policy and the critic. Every process calls these methods, since weights may be sharded.
 
     Attributes:
-        with_critic: Whether an export has the critic as a model of its own. One that was just fitted always does.
-        with_head: Whether it has a shared backbone's value head beside the policy.
+        with_critic: Whether to export the critic as a standalone model. A newly fitted critic is exported anyway.
+        with_head: Whether to save the value head of a shared backbone next to the policy's weights.
     """
 
     policy: Model
@@ -163,15 +163,15 @@ class Exporter:
             with self.ranks.together():
                 if self.ranks.writes:
                     base_of(self.policy).source_revision = find_revision(self.policy, self.base_samples)
-        self._critic_fault = _why_not_exportable(adapter_for(owner).backbone, self.value_model)
-        if self.with_critic and self._critic_fault:
+        self._export_obstacle = _why_not_exportable(adapter_for(owner).backbone, self.value_model)
+        if self.with_critic and self._export_obstacle:
             raise ValueError(
-                f"The critic cannot be exported for transformers: {self._critic_fault}. "
+                f"The critic cannot be exported for transformers: {self._export_obstacle}. "
                 "Use another critic, or turn save_value_model off. Checkpoints keep it either way."
             )
-        if not self._critic_fault:
+        if not self._export_obstacle:
             backbone = adapter_for(owner).standalone_backbone()
-            # The class that the critic's repo holds beside its head, where there is no classifier
+            # The class of the exported backbone, if the critic cannot be exported as a classifier
             self._bare_backbone = type(backbone) if empty_classifier(backbone) is None else None
 
     def refuse_own_base(self, place: str | Path) -> None:
@@ -180,12 +180,15 @@ class Exporter:
             raise ValueError(f"The adapter would replace its own base model in {place}. Save it somewhere else.")
 
     def export(self, folder: Path, facts: CardFacts, texts: Mapping[str, str] | None = None) -> list[str]:
-        """Replace the model in `folder` and nothing else, and return the files' names. `texts` are further files."""
+        """Replace the model in `folder`, keep its other files, and return the names of the new files.
+
+        `texts` maps the names of additional files to their contents.
+        """
         self.refuse_own_base(folder)
         return replace_model(folder, lambda staging: self.write(staging, facts, texts), self.ranks)
 
     def export_critic(self, folder: Path, facts: CardFacts) -> list[str]:
-        """Do the same for the critic alone."""
+        """Like `export`, but for the critic alone."""
 
         def write(staging: Path) -> None:
             self.write_critic(staging)
@@ -219,7 +222,7 @@ class Exporter:
             self.write_cards(folder, facts)
 
     def _exports_critic(self, facts: CardFacts) -> bool:
-        return self.with_critic or (facts.critic_fit is not None and self._critic_fault is None)
+        return self.with_critic or (facts.critic_fit is not None and self._export_obstacle is None)
 
     def write_critic(self, folder: Path) -> None:
         if self.shares_backbone:  # for AutoModelForCausalLMWithValueHead to load
@@ -283,7 +286,7 @@ class Exporter:
         return critic_from(backbone, state, state[""]) if keep else None
 
     def _critic_pad_token(self) -> str | None:
-        """Choose padding that can be embedded and is not EOS, since a classifier reads the last other token."""
+        """Choose a pad token that has an embedding and is not EOS, since a classifier reads the last non-pad token."""
         tokenizer, size = self.tokenizer, adapter_for(self.policy).vocabulary_size
         candidates = (tokenizer.pad_token, tokenizer.unk_token, tokenizer.bos_token)
         usable = (token for token in candidates if token and tokenizer.convert_tokens_to_ids(token) < size)

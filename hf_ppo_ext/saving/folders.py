@@ -22,7 +22,7 @@ from .weights import TENSORS_FILE
 
 CARD = "README.md"
 COMPLETIONS_FOLDER = "_completions"
-EARLIER_FOLDER = "_earlier"  # for what a save would otherwise overwrite or leave in the way
+EARLIER_FOLDER = "_earlier"  # where a save moves the folders that it must not overwrite or delete
 WHOLE_WEIGHTS = re.compile(r"(model|pytorch_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?")
 # The files that a tokenizer reads if they are there
 TOKENIZER_FILES = re.compile(
@@ -37,25 +37,25 @@ def list_files(folder: Path) -> dict[str, int]:
 
 
 def stale_files(old: Collection[str], new: Collection[str]) -> set[str]:
-    """Pick the paths in `old` that a loader would take for part of the model or the tokenizer in `new`."""
+    """Return the paths in `old` to delete, because a loader would mistake them for part of the export in `new`."""
     own = {"adapter_model.safetensors", "adapter_model.bin", "adapter_config.json", HEAD_FILE, TENSORS_FILE}
     own |= {PAIR_FILE, SETTINGS_FILE, TRAINING_CURVE, CALIBRATION_PLOT}
-    if weights := set(filter(WHOLE_WEIGHTS.fullmatch, old)):  # beside no weights, a config is not a model's
+    if weights := set(filter(WHOLE_WEIGHTS.fullmatch, old)):  # without weights, a config.json is the user's file
         own |= {*weights, "config.json", "generation_config.json"}
-    if "tokenizer_config.json" in new:  # a model that is saved alone leaves the tokenizer as it is
+    if "tokenizer_config.json" in new:  # an export without a tokenizer keeps the old one
         own.update(filter(TOKENIZER_FILES.fullmatch, old))
     return own.intersection(old).difference(new)
 
 
 def holds_other_than_critic(names: Collection[str], find: Callable[[str], Path]) -> bool:
-    """Tell whether the files called `names`, which `find` locates, include a model that is not one of our critics."""
+    """Tell whether the files in `names` include a model other than one of our critics. `find` gives a file's path."""
     if "config.json" in names and json.loads(find("config.json").read_bytes()).get("label2id") != CRITIC_LABELS:
         return True
     return "adapter_config.json" in names
 
 
 def move_aside(path: Path, owner: str) -> None:
-    """Move a folder that belongs to `owner` into `_earlier/` beside it, and say so."""
+    """Move a folder into `_earlier/` next to it, with a warning that says that it belonged to `owner`."""
     places = (path.parent / EARLIER_FOLDER / str(number) / path.name for number in itertools.count(1))
     place = next(place for place in places if not place.exists())
     place.parent.mkdir(parents=True, exist_ok=True)
@@ -86,7 +86,7 @@ def write_errors_explained(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def staged(folder: Path, ranks: Ranks) -> Iterator[Path]:
-    """Yield an empty folder to write in first, so that a failure spoils nothing. It is removed afterwards."""
+    """Yield an empty staging folder, so that a failed write damages nothing. It is removed afterwards."""
     try:
         with ranks.together():
             if ranks.writes:
@@ -99,7 +99,7 @@ def staged(folder: Path, ranks: Ranks) -> Iterator[Path]:
 
 
 def replace_model(folder: Path, write: Callable[[Path], None], ranks: Ranks) -> list[str]:
-    """Have `write` fill an empty folder with an export, which then replaces the model in `folder` and nothing else.
+    """Call `write` on a staging folder, then replace the model in `folder` with the result. Other files are kept.
 
     Returns:
         The files that were put in place, on the processes that write.
@@ -117,18 +117,21 @@ def replace_model(folder: Path, write: Callable[[Path], None], ranks: Ranks) -> 
 
 
 def move_in(source: Path, target: Path) -> None:
-    """Move an export over another. The entry files go first and come last, so that a mix of the two never loads."""
+    """Move the export in `source` over the one in `target`.
+
+    The old `ENTRY_FILES` are deleted first and the new ones are moved last, so a mix of two exports never loads.
+    """
     names = sorted(list_files(source), key=lambda name: Path(name).name in ENTRY_FILES)
     for name in names:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-    doomed = []
+    to_delete = []
     for inner in filter(lambda inner: (source / inner).is_dir(), ("", CRITIC_FOLDER)):
         templates = [f"{path.parent.name}/{path.name}" for path in (target / inner).glob("additional_chat_templates/*")]
         old = [*os.listdir(target / inner), *templates]
         gone = stale_files(old, list_files(source / inner)) | {*ENTRY_FILES}.intersection(old)
-        doomed += [target / inner / name for name in gone]
-    doomed.sort(key=lambda path: path.name not in ENTRY_FILES)
-    steps: deque[tuple[Path | None, Path]] = deque((None, path) for path in doomed)
+        to_delete += [target / inner / name for name in gone]
+    to_delete.sort(key=lambda path: path.name not in ENTRY_FILES)
+    steps: deque[tuple[Path | None, Path]] = deque((None, path) for path in to_delete)
     steps += ((source / name, target / name) for name in names if not is_users_card(target / name))
 
     def take_steps() -> None:
@@ -142,6 +145,6 @@ def move_in(source: Path, target: Path) -> None:
 
     try:
         take_steps()
-    except KeyboardInterrupt:  # the old model is gone, and the rest takes a moment
+    except KeyboardInterrupt:  # the old model may be gone, so finish the few steps that are left
         take_steps()
         raise

@@ -1,4 +1,4 @@
-"""The repos of a policy and its critic, and the rules of who may see a critic."""
+"""The Hub repos of a policy and its critic, and the checks that keep a critic from being published by accident."""
 
 import json
 import logging
@@ -31,8 +31,8 @@ class HubAccess:
 
     Attributes:
         private: Whether new repos are private. False also allows a public critic whose sources are not public.
-        private_setting: What the caller knows `private` as, for messages.
-        critic_setting: The same for the name of the critic's repo.
+        private_setting: The name of the user's setting for `private`, for error messages.
+        critic_setting: The name of the user's setting for the critic's repo, likewise.
     """
 
     token: str | None
@@ -58,7 +58,7 @@ def check_critic_name(name: str, setting: str) -> None:
 
 
 def _open_repo(name: str, access: HubAccess, critic_sources: Sequence[str] = (), private: bool = False) -> Repo:
-    """Open a repo. If it is to hold a critic whose weights came from a closed repo, it has to be private."""
+    """Create or open a repo. It must be private if it gets a critic with weights from a private or gated repo."""
     api = HfApi(token=access.token)
     closed = (source for source in critic_sources if source == UNKNOWN_ADAPTER or is_closed_source(api, source))
     source = next(closed, None) if access.private is None else None
@@ -77,7 +77,7 @@ def _open_repo(name: str, access: HubAccess, critic_sources: Sequence[str] = (),
 
 
 def open_critic_repo(name: str, sources: Sequence[str], access: HubAccess, policy: Repo | None = None) -> Repo:
-    """Open the repo of a critic whose weights came from `sources`. It is no more open than they or `policy` are."""
+    """Create or open a critic's repo, which must not be more public than the `sources` of its weights or `policy`."""
     check_critic_name(name, access.critic_setting)
     repo = _open_repo(name, access, sources, private=policy is not None and policy.is_closed)
     if policy is not None:
@@ -105,11 +105,11 @@ class HubRepos:
     def open(
         cls, name: str, critic: str | bool, sources: Sequence[str], access: HubAccess, with_checkpoints: bool = False
     ) -> "HubRepos":
-        """Create what is missing, and make sure of write access.
+        """Create the repos and branches that are missing, and check write access.
 
         Args:
             name: The policy's repo.
-            critic: The critic's. True is the default name, and False none.
+            critic: The critic's repo. True means the default name, and False that the critic is not published.
             sources: The repos that the critic's weights came from.
             access: The settings.
             with_checkpoints: Whether the policy's repo gets checkpoints, which hold the critic.
@@ -132,7 +132,7 @@ class HubRepos:
         names = {name for name in list_files(folder) if not name.startswith(f"{CRITIC_FOLDER}/")} - {PAIR_FILE}
         if self.critic is not None:  # first, so that the policy's commit can name the critic's
             commit = self.critic.upload_model(folder / CRITIC_FOLDER, list_files(folder / CRITIC_FOLDER), message)
-            (folder / PAIR_FILE).unlink(missing_ok=True)  # it may be a link to the user's file
+            (folder / PAIR_FILE).unlink(missing_ok=True)  # it may be a hard link to the user's file
             (folder / PAIR_FILE).write_text(json.dumps({"repo": self.critic.id, "commit": commit.oid}) + "\n")
             names.add(PAIR_FILE)
         return self.policy.upload_model(folder, names, message)

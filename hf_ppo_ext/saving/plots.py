@@ -13,7 +13,9 @@ Points = Sequence[tuple[float, float]]
 
 def line_plot(lines: Mapping[str, Points], x_label: str, y_label: str, *, diagonal: bool = False) -> str:
     """Draw up to three named lines. With `diagonal`, both axes have one range, and y = x is marked."""
-    lines = {name: _thinned([point for point in points if math.isfinite(point[1])]) for name, points in lines.items()}
+    lines = {
+        name: _downsampled([point for point in points if math.isfinite(point[1])]) for name, points in lines.items()
+    }
     xs, ys = ([point[axis] for points in lines.values() for point in points] for axis in (0, 1))
     x_ticks, y_ticks = (_ticks(xs + ys), _ticks(xs + ys)) if diagonal else (_ticks(xs), _ticks(ys))
 
@@ -43,8 +45,8 @@ def line_plot(lines: Mapping[str, Points], x_label: str, y_label: str, *, diagon
     return "\n".join([opening, *parts, "</svg>\n"])
 
 
-def _thinned(points: Points) -> Points:
-    """Average runs of neighbours, so that a long run makes a small file."""
+def _downsampled(points: Points) -> Points:
+    """Average neighbouring points down to `MAX_POINTS`, so that the file stays small for a long run."""
     size = max(1, math.ceil(len(points) / MAX_POINTS))
     runs = (points[start : start + size] for start in range(0, len(points), size))
     return [(sum(x for x, _ in run) / len(run), sum(y for _, y in run) / len(run)) for run in runs]

@@ -1,4 +1,4 @@
-"""A trainer's pushes: which files of `output_dir` they send, and the background thread that sends them."""
+"""Pushing a trainer's `output_dir` to the Hub: choosing the files, and uploading them on a background thread."""
 
 import os
 import shutil
@@ -20,7 +20,7 @@ MAX_SEARCHED_BYTES = 2**24  # a larger file is data, and not searched for secret
 
 
 def _users_files(output_dir: Path, left_out: Collection[Path]) -> list[str]:
-    """List the files that a push sends beside the export. One that holds a secret is left out, with a warning."""
+    """List the user's files that are pushed with the export. A file that holds a secret is skipped, with a warning."""
     names = []
     for place, folders, files in os.walk(output_dir):
         kept = [name for name in folders if not name.startswith(UNPUBLISHED_PREFIXES) and name not in TRACKER_FOLDERS]
@@ -66,7 +66,7 @@ class Publisher:
         self.inputs: list[Path] = []
         self._worker = ThreadPoolExecutor(max_workers=1)
         self._latest: Future | None = None
-        self._owed: dict[str, Path] = {}  # checkpoints that should be on the Hub, by their path there
+        self._pending_checkpoints: dict[str, Path] = {}  # not yet uploaded, by their path in the repo
         for leftover in output_dir.glob("_uploading-*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
@@ -75,9 +75,9 @@ class Publisher:
             self._latest.exception()
 
     def push_checkpoint(self, repos: HubRepos, checkpoint: Path, strategy: str, always: bool, message: str) -> None:
-        """Push a checkpoint in the background. A failure warns, and a later push makes up for it."""
+        """Push a checkpoint in the background. A failure only warns, and the next push tries again."""
         if strategy != "every_save":
-            self._owed["last-checkpoint" if strategy == "checkpoint" else checkpoint.name] = checkpoint
+            self._pending_checkpoints["last-checkpoint" if strategy == "checkpoint" else checkpoint.name] = checkpoint
         if self._latest is None or self._latest.done() or always or strategy == "all_checkpoints":
             try:
                 self._submit(repos, checkpoint, read_state(checkpoint)["exported"], message, warns=True)
@@ -85,7 +85,7 @@ class Publisher:
                 warn_of_failed_push(error)
 
     def push_output(self, repos: HubRepos, exported: Collection[str], message: str, *, warns: bool) -> Future:
-        """Push the `exported` files of `output_dir` and the user's own, with any checkpoints that are still owed."""
+        """Push the `exported` files of `output_dir`, the user's own files, and any checkpoints not yet uploaded."""
         self.wait()
         left_out = {path.resolve() for path in (*self.inputs, *(self.output_dir / name for name in exported))}
         names = [*exported, *_users_files(self.output_dir, left_out)]
@@ -95,7 +95,7 @@ class Publisher:
         export = _snapshot(source, names, self.output_dir)
         checkpoints = {
             place: (folder, _snapshot(folder, [*read_state(folder)["files"], STATE_FILE], self.output_dir))
-            for place, folder in list(self._owed.items())
+            for place, folder in list(self._pending_checkpoints.items())
             if folder.is_dir()
         }
 
@@ -103,10 +103,10 @@ class Publisher:
             try:
                 commit = repos.upload_export(export, message)
                 for place, (folder, snapshot) in checkpoints.items():
-                    if self._owed.get(place) is not None:
+                    if self._pending_checkpoints.get(place) is not None:
                         repos.policy.upload_checkpoint(snapshot, place, f"{message}, {folder.name}")
-                    if self._owed.get(place) == folder:
-                        del self._owed[place]
+                    if self._pending_checkpoints.get(place) == folder:
+                        del self._pending_checkpoints[place]
                 return commit
             except Exception as error:
                 if warns:

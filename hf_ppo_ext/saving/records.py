@@ -1,4 +1,4 @@
-"""A checkpoint's own record: whether its files are whole, and which checkpoint of a folder to resume from."""
+"""`ppo_state.json`, a checkpoint's record: verifying the files that it lists, and choosing where to resume from."""
 
 import hashlib
 import json
@@ -35,7 +35,7 @@ def _sync(path: Path) -> None:
 
 
 def seal(folder: Path, state: dict[str, Any]) -> None:
-    """Write the record of `state` and of the folder's files, and make sure that all of it is on the disk."""
+    """Write the record, with `state` and each file's size and checksum, and flush all files to disk."""
     sizes = list_files(folder)
     with ThreadPoolExecutor(max_workers=1) as pool:  # the checksums are taken while the disk is busy
         synced = pool.map(_sync, [folder / name for name in sizes])
@@ -62,7 +62,7 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 
 def verified_state(folder: Path) -> dict[str, Any]:
-    """Return a checkpoint's record, once every file that it lists is found whole."""
+    """Return a checkpoint's record, after checking the size and checksum of every file that it lists."""
     state = read_state(folder)
     if state["format_version"] > FORMAT_VERSION:
         raise ValueError(
@@ -98,8 +98,8 @@ def has_checkpoint(output_dir: Path) -> bool:
 
 
 def newest_whole(output_dir: Path) -> tuple[Path, dict[str, Any]]:
-    """Return the last saved whole checkpoint of the run that saved last, and its record."""
-    for aside in output_dir.glob("_replaced-checkpoint-*"):  # left by a kill between two renames
+    """Return the newest undamaged checkpoint of the run that saved most recently, and its record."""
+    for aside in output_dir.glob("_replaced-checkpoint-*"):  # left if the process was killed between two renames
         if not (original := output_dir / aside.name.removeprefix("_replaced-")).exists():
             aside.rename(original)
     states, faults = {}, []

@@ -1,4 +1,4 @@
-"""One repo on the Hub: opening it, and commits to it that survive a passing fault."""
+"""One repo on the Hub: creating it and committing to it, with retries after transient errors."""
 
 import glob
 import json
@@ -19,17 +19,17 @@ logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-PASSING_STATUSES = (408, 409, 412, 429)  # and the server's own errors
-RETRY_WAITS = (1, 2, 4, 8)  # in seconds, unless the server asks for another
+TRANSIENT_STATUSES = (408, 409, 412, 429)  # these and all 5xx statuses are retried
+RETRY_WAITS = (1, 2, 4, 8)  # in seconds, unless the server sends Retry-After
 MAX_WAIT = 60
 
 
 class PassingFault(OSError):
-    """A failure on the way to the Hub that may not happen again."""
+    """A transient failure of the network or the Hub, so that a later attempt may succeed."""
 
 
 def _request(repo: str, action: str, send: Callable[[], Result]) -> Result:
-    """Call `send`, again after a passing fault. A failure is an `OSError` with the repo's name and advice."""
+    """Call `send`, and retry after transient errors. A failure raises an `OSError` with the repo's name and advice."""
     waits = list(RETRY_WAITS)
     while True:
         try:
@@ -42,7 +42,7 @@ def _request(repo: str, action: str, send: Callable[[], Result]) -> Result:
                 raise OSError(f"{cause} Use a token with write access to it.") from error
             # The client reports a rejected card or id as a ValueError.
             is_rejected = isinstance(error, ValueError) and not isinstance(error, json.JSONDecodeError)
-            if is_rejected or (status is not None and status < 500 and status not in PASSING_STATUSES):
+            if is_rejected or (status is not None and status < 500 and status not in TRANSIENT_STATUSES):
                 raise OSError(f"{cause} No push can succeed until that is corrected.") from error
             if not waits:
                 raise PassingFault(f"{cause} Local files are whole. Try again.") from error
@@ -75,7 +75,7 @@ class Repo:
 
     @classmethod
     def open(cls, api: HfApi, name: str, private: bool | None, revision: str | None) -> "Repo":
-        """Create the repo if it is missing, and make sure of write access."""
+        """Create the repo if it is missing, and check write access."""
 
         def create() -> "Repo":
             repo = api.create_repo(name, private=private, exist_ok=True).repo_id
@@ -91,7 +91,7 @@ class Repo:
 
     @property
     def openness(self) -> str:
-        """How to call this repo in a message, if it is not private."""
+        """The repo's visibility as error messages describe it, if it is not private."""
         return "public (its gate may approve anyone)" if self.is_gated else "public"
 
     def create_branch(self) -> None:
@@ -118,7 +118,7 @@ class Repo:
         return _request(self.id, "push to", upload)
 
     def upload_checkpoint(self, folder: Path, path_in_repo: str, message: str) -> None:
-        """Publish a checkpoint, in place of the files that an earlier one at that path lists as its own."""
+        """Upload a checkpoint, and delete the files of any earlier checkpoint at that path."""
 
         def upload() -> None:
             prefix, new = f"{path_in_repo}/", list_files(folder)

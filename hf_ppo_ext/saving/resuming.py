@@ -1,4 +1,4 @@
-"""Settings that differ from a checkpoint's: which are refused, and how the others take effect."""
+"""Resuming with settings that differ from the checkpoint's: which changes are refused, and how the others apply."""
 
 import json
 import warnings
@@ -18,7 +18,7 @@ OPTIMIZER_SETTINGS = (
     *("adam_beta1", "adam_beta2", "adam_epsilon", "optim_args"),
 )
 SCHEDULE_SETTINGS = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "num_total_batches")
-# Settings that shaped something in the checkpoint. The others are read anew in every update.
+# Settings that affect the state in a checkpoint. All others are read again in every update.
 STORED_SETTINGS = (*OPTIMIZER_SETTINGS, *SCHEDULE_SETTINGS, "kl_coef", "kl_target")
 # The settings in a parameter group. Some optimizers also keep their state there.
 GROUP_SETTINGS = (
@@ -45,13 +45,16 @@ class SettingChanges:
         return [f"{name}={old[name]!r} (now {new[name]!r})" for name in names if old[name] != new[name]]
 
     def refuse_unfit(self, old_class: str | None, new_class: str | None) -> None:
-        """Raise if the saved optimizer or schedule has no meaning now. The classes are those of users' optimizers."""
+        """Raise if the saved optimizer or scheduler state does not fit the new settings.
+
+        `old_class` and `new_class` name the optimizer that the user passed to each run, or are None.
+        """
         old, new, faults = self.old, self.new, []
         if old_class != new_class:
             faults.append(f"the optimizer {old_class or old['optim']} (now {new_class or new['optim']})")
         elif new_class is None and old["optim"].removesuffix("_fused") != new["optim"].removesuffix("_fused"):
             faults += self.changed("optim")
-        if (old["value_learning_rate"] is None) != (new["value_learning_rate"] is None):  # other parameter groups
+        if (old["value_learning_rate"] is None) != (new["value_learning_rate"] is None):  # the parameter groups differ
             faults += self.changed("value_learning_rate")
         if STATEFUL_SCHEDULES & {old["lr_scheduler_type"], new["lr_scheduler_type"]}:
             faults += self.changed("lr_scheduler_type", "lr_scheduler_kwargs")
@@ -62,13 +65,13 @@ class SettingChanges:
             )
 
     def run_state(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """Return the saved run state, less a KL coefficient that the settings now overrule."""
+        """Return the saved run state, without its KL coefficient if changed settings override that."""
         is_overruled = self.changed("kl_coef") or (self.changed("kl_target") and self.new["kl_target"] is None)
         return {**saved, "kl_transform": None} if is_overruled else saved
 
     @contextmanager
     def keeping_settings(self, optimizer: Any, scheduler: Any) -> Iterator[None]:
-        """Let the block load the optimizer and the scheduler, then put this run's settings back, and say so."""
+        """Let the block load the optimizer and the scheduler, then restore this run's settings and warn of changes."""
         extras = f"{self.old['optim_args'] or ''},{self.new['optim_args'] or ''}".split(",")
         keys = {*GROUP_SETTINGS, *(extra.partition("=")[0].strip() for extra in extras)}
         wanted_groups = [dict(group) for group in optimizer.param_groups]
@@ -76,32 +79,32 @@ class SettingChanges:
         in_groups = {}
         for group, wanted in zip(optimizer.param_groups, wanted_groups, strict=True):
             cycled = {"betas", "momentum"} if "max_momentum" in group else set()  # by torch's cyclic schedules
-            group.setdefault("initial_lr", self._first_rate(wanted["initial_lr"]))  # format 1 may lack it
+            group.setdefault("initial_lr", self._saved_initial_rate(wanted["initial_lr"]))  # format 1 may lack it
             if group["initial_lr"] != wanted["initial_lr"]:
                 group["lr"] = wanted["initial_lr"] * (group["lr"] / group["initial_lr"] if group["initial_lr"] else 1)
             for key in (keys - cycled) & wanted.keys():
                 if group.get(key) != wanted[key]:
                     in_groups[key] = f"{key}={group.get(key)!r} (now {wanted[key]!r})"
                     group[key] = wanted[key]
-        _follow_groups(scheduler, optimizer.param_groups)
+        _sync_scheduler(scheduler, optimizer.param_groups)
         changes = self.changed(*STORED_SETTINGS)
         if not self.changed(*OPTIMIZER_SETTINGS):  # an optimizer of the user's own
             changes += in_groups.values()
         if changes:
             warnings.warn(f"{self.folder} was saved with {', '.join(changes)}. The new values hold.", stacklevel=1)
 
-    def _first_rate(self, rate_now: float) -> float:
+    def _saved_initial_rate(self, rate_now: float) -> float:
         old, new = self.old["learning_rate"], self.new["learning_rate"]
         return rate_now * (old / new) if new else old
 
 
-def _follow_groups(scheduler: Any, groups: list[dict[str, Any]]) -> None:
-    """Make a loaded scheduler go on from the groups' rates."""
+def _sync_scheduler(scheduler: Any, groups: list[dict[str, Any]]) -> None:
+    """Update a loaded scheduler to continue from the learning rates of the parameter `groups`."""
     if hasattr(scheduler, "base_lrs"):
         scheduler.base_lrs = [group["initial_lr"] for group in groups]
     for part in getattr(scheduler, "_schedulers", ()):  # of a sequential or chained one
         part.base_lrs = [group["initial_lr"] for group in groups]
-    if isinstance(scheduler, LambdaLR):  # the saved rate is that of the old schedule's shape and length
+    if isinstance(scheduler, LambdaLR):  # the saved rate came from the old schedule, so compute it again
         for group, shape in zip(groups, scheduler.lr_lambdas, strict=True):
             group["lr"] = group["initial_lr"] * shape(scheduler.last_epoch)
     scheduler._last_lr = [group["lr"] for group in groups]

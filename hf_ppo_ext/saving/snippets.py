@@ -23,7 +23,10 @@ class AdapterBase:
 
 
 def _adapter_usage(source: str, base: AdapterBase, auto_class: str) -> str:
-    """Load through PEFT. transformers' own loader looks for the base on the adapter's branch, and knows fewer kinds."""
+    """Write the code that loads an adapter with PEFT.
+
+    transformers' own loader would look for the base model on the adapter's branch, and supports fewer adapter types.
+    """
     names, keywords = f"{auto_class}, AutoTokenizer", f"revision=config.revision, dtype={base.dtype!r}"
     if base.bitsandbytes:
         settings = ", ".join(f"{name}={value!r}" for name, value in base.bitsandbytes.items())
@@ -42,7 +45,7 @@ def _adapter_usage(source: str, base: AdapterBase, auto_class: str) -> str:
 def policy_usage(source: str, adapter_base: AdapterBase | None, auto_class: str) -> str:
     tokenizer = f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
     loading = adapter_base and _adapter_usage(source, adapter_base, auto_class)
-    if auto_class != "AutoModelForCausalLM":  # which has no pipeline from text to text
+    if auto_class != "AutoModelForCausalLM":  # other classes have no text-to-text pipeline
         imports = f"from transformers import {auto_class}, AutoTokenizer\n\n"
         whole = f"{imports}model = {auto_class}.from_pretrained({source})\n"
         return (

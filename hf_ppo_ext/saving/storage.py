@@ -1,4 +1,4 @@
-"""Where a run's exports, cards, checkpoints and pushes go."""
+"""Saving a run: its exports, model cards, checkpoints and pushes to the Hub."""
 
 import logging
 import os
@@ -30,10 +30,10 @@ CURVES = ("objective/scores", "val/explained_variance")
 
 
 class Storage:
-    """Writes and publishes the two networks as `args` says. Every process calls its methods, unless one says not.
+    """Saves and publishes the two networks as `args` says. Every process must call each method, unless noted.
 
     Args:
-        own_reference: The reference if the trainer made it, so that checkpoints have to hold it.
+        own_reference: The reference model if the trainer created it, in which case checkpoints include it.
         backend: The back end's name, which a resumed run has to match.
     """
 
@@ -49,11 +49,12 @@ class Storage:
         self.optimizer_class: str | None = None  # of an optimizer that the user passed
         self._repo_is_closed = False
         self._exported: list[str] = []  # the files of the latest export
-        self._rewound: tuple[int, int] | None = None  # the best step, and the length of the log when it was loaded
+        # Once the best checkpoint is loaded: its step, and the length of the log at that time.
+        self._best_loaded_at: tuple[int, int] | None = None
         self._refuse_public_space()
 
     def is_private(self) -> bool:
-        """Tell whether the run was asked to be private, or has a private or gated repo. One process may call it."""
+        """Tell whether the run is set to be private, or has a private or gated repo. This is not a collective."""
         return bool(self.args.hub_private_repo) or self._repo_is_closed
 
     def _refuse_public_space(self) -> None:
@@ -64,7 +65,7 @@ class Storage:
             )
 
     def begin_run(self, checkpoint: str | None) -> None:
-        """Take up the identity of the run that saved `checkpoint`, or with None make a new one."""
+        """Take over the run id that is stored in `checkpoint`, or create a new id if that is None."""
         if checkpoint is not None:
             self.run_id = read_state(Path(checkpoint))["run_id"]
             return
@@ -77,11 +78,11 @@ class Storage:
             )
 
     def export(self, folder: Path, state: TrainerState) -> None:
-        """Write the models, their cards and the settings, which Trainer would pickle, to `folder`."""
+        """Write the models, their cards and the settings to `folder`. The settings are JSON, not Trainer's pickle."""
         self._exported = self.exporter.export(folder, self.card_facts(state), {SETTINGS_FILE: settings_text(self.args)})
 
     def card_facts(self, state: TrainerState) -> CardFacts:
-        """Return what the cards say, with the current settings and the latest metrics. One process may call it."""
+        """Return the facts for the cards, with the current settings and metrics. This is not a collective."""
         self.facts.take_settings(self.args)
         step, history = self._history_of_weights(state)
         self.facts.curves = {name: [(line["step"], line[name]) for line in history if name in line] for name in CURVES}
@@ -99,29 +100,29 @@ class Storage:
             and not any(part in name for part in left_out)
             and isinstance(value, int | float)
         }
-        if self._rewound is None and step:
+        if self._best_loaded_at is None and step:
             self.facts.metrics["episode"] = state.episode
         return self.facts
 
     def _history_of_weights(self, state: TrainerState) -> tuple[int, list[dict[str, Any]]]:
-        """Return the step that the weights are from, and the log without the updates that loading them undid."""
-        if self._rewound is None:
+        """Return the step that the current weights are from, and the log without any updates after that step."""
+        if self._best_loaded_at is None:
             return state.global_step, state.log_history
-        step, length = self._rewound
+        step, length = self._best_loaded_at
         before, after = state.log_history[:length], state.log_history[length:]
         return step, [line for line in before if line["step"] <= step] + [line | {"step": step} for line in after]
 
     def networks_changed(self) -> None:
-        """Take the critic's fit and report off its card, and record what it estimates from now on."""
-        self.facts.critic_fit = self.facts.critic_report = self._rewound = None
+        """Drop the critic's outdated fit and report from its card, and record that it now estimates returns."""
+        self.facts.critic_fit = self.facts.critic_report = self._best_loaded_at = None
         critic_metadata(self.exporter.value_model)["value_meaning"] = returns_meaning(self.args.kl_coef)
 
     def best_model_loaded(self, state: TrainerState) -> None:
         """Have the cards describe the best checkpoint, and not the last update."""
-        self._rewound = state.best_global_step, len(state.log_history)
+        self._best_loaded_at = state.best_global_step, len(state.log_history)
 
     def open_repos(self, token: str | None, private: bool | None, revision: str | None) -> str:
-        """Create the repos, check write access, and return the policy's id. None stands for the value in `args`."""
+        """Create the repos, check write access, and return the policy's id. Arguments of None default to `args`."""
         args = self.args
         with self.ranks.together():
             if self.ranks.index == 0:
@@ -155,7 +156,7 @@ class Storage:
 
     @contextmanager
     def keeping_repos(self) -> Iterator[None]:
-        """Let the token and revision that are given within the block hold for that block alone."""
+        """Restore the repos afterwards, so that a token or revision given within the block applies only there."""
         repos, revision = self.repos, self.facts.revision
         try:
             yield
@@ -190,9 +191,9 @@ class Storage:
         self.checkpoints.rotate(folder, state.best_model_checkpoint, args.save_total_limit, self.run_id)
 
     def find_checkpoint(self, checkpoint: str | os.PathLike | bool) -> str | None:
-        """Return the folder to resume from, checked before anything changes.
+        """Return the checkpoint folder to resume from, after checking that this run can resume from it.
 
-        True is the newest whole one. So is `"auto"`, for which None is returned if nothing was saved yet.
+        True picks the newest undamaged checkpoint. So does `"auto"`, which returns None if nothing was saved yet.
         """
         folder = None
         with self.ranks.together():

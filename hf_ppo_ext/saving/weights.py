@@ -1,4 +1,4 @@
-"""Putting saved weights back into live models, exactly or not at all."""
+"""Saving a model's exact weights, and loading them back into a live model."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +12,7 @@ from ..distributed.tensors import full_shape, local_part, overwrite, whole_state
 from ..modeling.copies import changing_tensors
 from ..modeling.parts import Model
 
-# For a model whose export is not an exact image of it: an adapter, a merged critic, a custom module.
+# The exact trained weights of a model that its export does not reproduce: an adapter, a merged critic, a custom module
 TENSORS_FILE = "trained_tensors.safetensors"
 
 
@@ -37,7 +37,7 @@ def write_tensors(model: Model, folder: Path, ranks: Ranks) -> None:
 
 
 class SavedWeights:
-    """A model's saved weights, read and checked on the first process. `restore` then changes the model."""
+    """A model's saved weights, read and checked on the first process. The model changes only in `restore`."""
 
     def __init__(self, model: Model, folder: Path, role: str, ranks: Ranks) -> None:
         self.tensors = _untied(changing_tensors(model))

@@ -1,4 +1,4 @@
-"""The two sets of weights of a schedule-free optimizer: those it trains at, and their average."""
+"""Switching between a schedule-free optimizer's training weights and its averaged weights."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 class WeightAveraging(TrainerCallback):
     """Puts the averaged weights into the models after every update. With other optimizers it does nothing.
 
-    A switch rounds the weights. Making it after every update keeps a run the same whenever it evaluates or saves.
+    Each switch adds rounding error. Switching after every update makes a run independent of when it evaluates or saves.
     """
 
     def __init__(self, optimizer: Callable[[], Any]) -> None:
@@ -23,7 +23,7 @@ class WeightAveraging(TrainerCallback):
             switch()
 
     def restart(self, weights: Iterable[Tensor]) -> None:
-        """Go on from the present values of `weights`, which were changed from outside while averaged."""
+        """Make the optimizer continue from `weights`, which other code changed while the averages were in place."""
         states = getattr(self.optimizer(), "state", {})
         for weight in weights:
             if "z" in states.get(weight, {}):

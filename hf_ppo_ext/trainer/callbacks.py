@@ -1,4 +1,4 @@
-"""What callbacks get to see of the settings, and the stock callback that needs adapting."""
+"""The restricted view of the settings that callbacks get, and our versions of Trainer's stock callbacks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,7 @@ def protect_secrets(args: PPOConfig) -> None:
 
 
 def choose_best_metric(args: PPOConfig, callbacks: list[Any], eval_dataset: Any) -> None:
-    """Have early stopping follow the score by default, and for a dict of eval sets the first set's."""
+    """Default early stopping to `eval_score`. With a dict of eval sets, that means the first set's score."""
     if args.metric_for_best_model is None and any(isinstance(each, EarlyStoppingCallback) for each in callbacks):
         args.metric_for_best_model, args.greater_is_better = "eval_score", args.greater_is_better is not False
     if isinstance(eval_dataset, dict) and args.metric_for_best_model in ("score", "eval_score"):
@@ -27,10 +27,10 @@ def choose_best_metric(args: PPOConfig, callbacks: list[Any], eval_dataset: Any)
 
 
 def _view_for_callbacks(args: PPOConfig, is_private: Callable[[], bool], use_cache: bool) -> PPOConfig:
-    """Return a live view of `args` on which nothing can be published in the trainer's name.
+    """Return a live view of `args` that hides secrets and turns off pushing to the Hub.
 
-    W&B's and DVCLive's callbacks save through a stock Trainer, which would push. ClearML's logs every field.
-    Trackio's syncs its whole project to a Space.
+    Stock callbacks need this. W&B's and DVCLive's save through a stock Trainer, which would push. ClearML's logs every
+    field. Trackio's syncs its whole project to a Space.
     """
     settings = args.__dict__
     masks: dict[str, Callable[[Any], Any]] = {
@@ -55,7 +55,7 @@ def _view_for_callbacks(args: PPOConfig, is_private: Callable[[], bool], use_cac
 
 
 class GuardedCallbacks(CallbackHandler):
-    """Takes over from Trainer's `stock` handler, and shows callbacks the settings without the means to publish."""
+    """Replaces Trainer's `stock` callback handler, and passes callbacks the restricted view of the settings."""
 
     def __init__(self, stock: CallbackHandler, is_private: Callable[[], bool], use_cache: bool) -> None:
         self.__dict__.update(vars(stock))
@@ -70,7 +70,7 @@ class GuardedCallbacks(CallbackHandler):
 
 
 class CheckpointOnSignal(TrainerCallback):
-    """`enable_jit_checkpoint`, but between updates, and on all processes at once."""
+    """Implements `enable_jit_checkpoint`: after a signal, all processes save and stop at the end of the update."""
 
     def __init__(self, stock: JITCheckpointCallback, ranks: Ranks) -> None:
         self.stock, self.ranks = stock, ranks

@@ -1,4 +1,4 @@
-"""Learning rates: the critic's own, and schedules for a run of unknown length or one that goes on past its end."""
+"""Learning rates: a separate one for the critic, and schedules for runs of unknown length or past their end."""
 
 import sys
 import warnings

@@ -12,10 +12,13 @@ from ..saving.hub import HubAccess, push_export
 
 
 class Publishable:
-    """Saves and pushes a value-head model. The first process writes, and waits for no other, as scripts expect."""
+    """Saves and pushes a value-head model.
+
+    Scripts often save on the first process alone, so it does not wait for the others unless the weights are sharded.
+    """
 
     def _export_parts(self) -> tuple[Any, Any, CardFacts]:
-        """Return the value-head model, a tokenizer or None, and what the cards say."""
+        """Return the value-head model, a tokenizer or None, and the facts for the model cards."""
         return self, None, CardFacts()
 
     def save_pretrained(

@@ -24,7 +24,7 @@ from .publishing import Publishable
 HEAD_KEYS = ("v_head.summary.weight", "v_head.summary.bias")
 HEAD_SETTINGS = ("summary_dropout_prob", "v_head_init_strategy", "v_head_initializer_range")
 # The language model's members that scripts call on the wrapper
-PASSED_ON = (
+DELEGATED = (
     *("gradient_checkpointing_enable", "gradient_checkpointing_disable", "enable_input_require_grads"),
     "prepare_inputs_for_generation",
 )
@@ -48,10 +48,10 @@ class PreTrainedModelWrapper(Publishable, nn.Module):
         pretrained_model: A language model.
         summary_dropout_prob: Dropout before the head, in train mode. PPO runs in eval mode.
         v_head_init_strategy: None starts the head at zero, and `"normal"` at random.
-        v_head_initializer_range: The deviation of a random head.
+        v_head_initializer_range: The standard deviation of a random head's weights.
     """
 
-    is_encoder_decoder: bool | None = None  # None takes both kinds
+    is_encoder_decoder: bool | None = None  # None accepts both kinds of model
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class PreTrainedModelWrapper(Publishable, nn.Module):
         self.train(pretrained_model.training)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.pretrained_model, name) if name in PASSED_ON else super().__getattr__(name)
+        return getattr(self.pretrained_model, name) if name in DELEGATED else super().__getattr__(name)
 
     @property
     def config(self) -> Any:
@@ -199,7 +199,10 @@ def _find_trained_tensors(name: str, source: dict[str, Any]) -> str | None:
 
 
 def _read_head(name: str, source: dict[str, Any]) -> dict[str, Tensor] | None:
-    """Find the head in a trainer's save, in our own file, or among the weights, where TRL's class put it."""
+    """Load the saved value head, or return None if there is none.
+
+    It may be among the tensors that a trainer saved, in `HEAD_FILE`, or among the model's weights, where TRL put it.
+    """
 
     find = partial(find_file, name, source=source)
 

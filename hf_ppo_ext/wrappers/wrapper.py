@@ -44,8 +44,8 @@ class PolicyAndValueWrapper(nn.Module):
         self.policy = policy = loading.as_policy(policy)
         self.value_model = value_model = loading.as_critic(value_model)
         self.processing_class = processing_class
-        self.config = copy.deepcopy(policy.config)  # Trainer writes to this one, and the policy's stays as it came
-        if processing_class is not None:  # so that Trainer finds nothing to align and warn about
+        self.config = copy.deepcopy(policy.config)  # a copy, since Trainer modifies it
+        if processing_class is not None:  # or Trainer would align the special tokens itself, with a warning
             names = ("bos_token_id", "eos_token_id", "pad_token_id")
             tokens = {name: getattr(processing_class, name) for name in names}
             for config in (self.config, self.config.get_text_config()):
@@ -107,7 +107,7 @@ class PolicyAndValueWrapper(nn.Module):
         return TokenOutputs(values=self.value_model(hidden)[:, 0].float())
 
     def view_for_callbacks(self) -> Model:
-        """Return the policy, as stock callbacks expect, with the `policy` and `value_model` that TRL's could read."""
+        """Return a shallow copy of the policy, which stock callbacks expect, with TRL's `policy` and `value_model`."""
         view = object.__new__(type(self.policy))
         vars(view).update(vars(self.policy), policy=self.policy, value_model=self.value_model)
         return view
@@ -230,10 +230,10 @@ def _find_critic(name: str, named: str | None, source: dict[str, Any]) -> tuple[
     paired = loading.paired_critic(name, source) if named is None or not os.path.isdir(name) else None
     if paired is not None and named in (None, paired[0]):
         return paired
-    is_commit = re.fullmatch(r"[0-9a-f]{40}", revision or "")  # which means nothing in another repo
+    is_commit = re.fullmatch(r"[0-9a-f]{40}", revision or "")  # a commit hash is not valid in another repo
     if named is not None:
         return named, None if is_commit else revision
-    if not (os.path.isdir(name) or is_commit):  # the first release wrote no record of the pair
+    if not (os.path.isdir(name) or is_commit):  # older pushes have no PAIR_FILE
         card, settings = (loading.find_file(name, file, source) for file in (CARD, SETTINGS_FILE))
         if card and (linked := ModelCard.load(card).data.get(CRITIC_KEY)):
             return linked, revision

@@ -34,7 +34,7 @@ def trl_attributes(run: Run) -> dict[str, Any]:
 
 
 class TRLAttributes:
-    """The loaders of TRL's trainer, which are built on first use or assigned, and the patches for its `train()`.
+    """The dataloaders of TRL's trainer, which a script may read or assign, and the patches for a custom `train()`.
 
     Attributes:
         patches: Closing it undoes what was changed for a subclass's own `train()`.
@@ -47,7 +47,7 @@ class TRLAttributes:
         self.assigned_eval_loader: Iterable[Any] | None = None
         self._built: tuple[Any, DataLoader | None] = (None, None)  # a dataset, and its loader
         self.begin_run(0)
-        if self.args.data_seed is None:  # or `accelerator.prepare` would share out a different shuffle on each process
+        if self.args.data_seed is None:  # or `accelerator.prepare` would shard a different shuffle on each process
             rollouts.backend.accelerator.dataloader_config.data_seed = self.args.seed
 
     def begin_run(self, step: int) -> None:
@@ -75,19 +75,19 @@ class TRLAttributes:
         return self.rollouts.backend.accelerator.prepare(loader)
 
     def draw(self, loader: Iterable[Any], step: int) -> list[Row]:
-        """Return the rows of the update after `step`, from an assigned loader."""
+        """Return the rows for the update after `step`, from a loader that the user assigned."""
         if self._feed is None or self._feed.loader is not loader:
             is_resumed = step == self._first_step and not self.args.ignore_data_skip
             self._feed = LoaderFeed(loader, self.args, self.ranks, step if is_resumed else 0)
         return self._feed.draw()
 
     def eval_rows(self, dataset: Any) -> Any:
-        """Return this process's rows of an assigned eval loader, or else `dataset`."""
+        """Return this process's rows of the assigned eval loader, or `dataset` if none is assigned."""
         loader = self.assigned_eval_loader
         return dataset if loader is None else EvalLoaderRows(loader, self.args.device)
 
     def pooled_training_rows(self, dataset: Any, count: int) -> Any:
-        """Return `count` rows that the assigned loaders of all processes yield, or else `dataset`."""
+        """Return `count` rows from the assigned loaders of all processes, or `dataset` if none is assigned."""
         loader = self.assigned_loader
         return dataset if loader is None else pooled_rows(loader, "trainer.dataloader", count, self.args, self.ranks)
 

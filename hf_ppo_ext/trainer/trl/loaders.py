@@ -1,4 +1,4 @@
-"""Loaders of padded batches, as TRL's trainer has them: those that we hand out, and those that a user hands in."""
+"""Dataloaders of padded batches, as in TRL's trainer: those that we build for scripts, and those that users assign."""
 
 import itertools
 import math
@@ -70,7 +70,7 @@ def split_batch(batch: Any, source: str) -> list[Mapping[str, Any]]:
 
 
 def pooled_rows(loader: Iterable[Any], source: str, count: int | None, args: OnPolicyConfig, ranks: Ranks) -> list[Any]:
-    """Return the first `count` rows, or all, that the processes' own loaders yield between them."""
+    """Gather about `count` rows from the loaders of all processes, in equal shares. A `count` of None gathers all."""
     with ranks.together(), global_random_state_seeded(args.device, (args.seed, Purpose.LOADER, ranks.index)):
         rows = (row for batch in loader for row in split_batch(batch, source))
         own = list(itertools.islice(rows, count and math.ceil(count / ranks.size)))
@@ -78,13 +78,13 @@ def pooled_rows(loader: Iterable[Any], source: str, count: int | None, args: OnP
 
 
 class LoaderFeed:
-    """Cuts rollouts from a user's `loader`, which is this process's own, and starts it again when it ends."""
+    """Draws each rollout's rows from a user's per-process `loader`, and restarts the loader when it ends."""
 
     def __init__(self, loader: Iterable[Any], args: OnPolicyConfig, ranks: Ranks, skipped_updates: int) -> None:
-        self.loader, self.args, self.ranks, self.is_new = loader, args, ranks, True
+        self.loader, self.args, self.ranks, self.is_first_draw = loader, args, ranks, True
         episodes = args.per_device_train_batch_size * args.gradient_accumulation_steps
-        self.prompts_per_update, split = divmod(episodes, args.num_generations)
-        if split:
+        self.prompts_per_update, remainder = divmod(episodes, args.num_generations)
+        if remainder:
             raise ValueError(
                 f"With a dataloader of your own, num_generations={args.num_generations} must divide the {episodes} "
                 "episodes of each process (per_device_train_batch_size × gradient_accumulation_steps)."
@@ -97,7 +97,7 @@ class LoaderFeed:
     def draw(self) -> list[Row]:
         """Return this process's rows of the next rollout, each repeated for its group."""
         rows = list(itertools.islice(self.rows, self.prompts_per_update))
-        if self.is_new and self.ranks.size > 1:
+        if self.is_first_draw and self.ranks.size > 1:
             prompts = repr([row.get("input_ids", row.get("prompt")) for _, row in rows])
             if len(set(self.ranks.gather(prompts))) == 1:
                 warnings.warn(
@@ -105,14 +105,15 @@ class LoaderFeed:
                     "To share them out, assign trainer.accelerator.prepare(loader).",
                     stacklevel=1,
                 )
-        self.is_new = False
+        self.is_first_draw = False
         return [row for row in rows for _ in range(self.args.num_generations)]
 
     def _endless_rows(self) -> Iterator[Row]:
         args = self.args
         seed = args.seed if args.data_seed is None else args.data_seed
         for epoch in itertools.count():
-            # A sampler draws its order from the global generators as it starts, and a resumed run needs the same.
+            # A sampler shuffles with the global generators at its first batch. Seed them, so that resuming repeats the
+            # order.
             with global_random_state_seeded(args.device, (seed, Purpose.LOADER, epoch, self.ranks.index)):
                 batches = iter(self.loader)
                 batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
@@ -129,13 +130,13 @@ class LoaderFeed:
 
 @dataclass(frozen=True)
 class EvalLoaderRows(DealtRows):
-    """The rows of a user's `eval_dataloader`, which is this process's own."""
+    """The rows of a user's `eval_dataloader`, which each process has its own share of."""
 
     loader: Iterable[Any]
     device: torch.device
 
     def batches(self) -> Iterator[list[Row]]:
-        with global_random_state_kept(self.device):  # starting a loader draws a number, and training must not notice
+        with global_random_state_kept(self.device):  # starting a loader advances the global generator
             batches = [split_batch(batch, "trainer.eval_dataloader") for batch in self.loader]
         numbers = itertools.count()
         return ([(next(numbers), row) for row in rows] for rows in batches)

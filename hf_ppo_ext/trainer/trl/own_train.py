@@ -1,7 +1,7 @@
-"""What a `train()` that is written like TRL 1.12's expects of the accelerator and the models.
+"""Patches that make the models behave as a custom `train()` copied from TRL 1.12 expects.
 
-Each change holds until its `undo` stack is closed. A suspended generator would also undo it when it is collected,
-which may be in the middle of another trainer's run.
+Each patch lasts until its `undo` stack is closed. They are not generator-based context managers, since garbage
+collection would close those too, possibly in the middle of another trainer's run.
 """
 
 from collections.abc import Callable
@@ -17,8 +17,8 @@ from ...utils.overrides import override_until
 
 
 def patch_for_trls_train(undo: ExitStack, wrapped: nn.Module, networks: Any, frozen: list, stop_token_id: Any) -> None:
-    """Make the models behave as they did in TRL's loop. `wrapped` is `networks` inside any DDP module."""
-    if wrapped is not networks:  # outside DDP's module, each process would keep its gradient to itself
+    """Make the models behave as they did in TRL's loop. `wrapped` is the DDP wrapper of `networks`, or `networks`."""
+    if wrapped is not networks:  # calls must go through DDP's wrapper, or gradients are not synchronised
         override_until(undo, networks, "forward", partial(_through_wrapper, wrapped, networks.forward))
     for module in (module for model in (networks, *frozen) if model is not None for module in model.modules()):
         if isinstance(module, nn.Dropout):  # TRL's loop runs in train mode
@@ -32,6 +32,6 @@ def _through_wrapper(wrapped: nn.Module, forward: Callable, work: Callable | Non
 
 
 def _generate_until(stop_token_id: Any, model: Model, generate: Callable, *args: Any, **kwargs: Any) -> Any:
-    """Given a generation config, stop only at `stop_token_id`, and take no sampling from the checkpoint."""
+    """Call `generate`. With a generation config, stop only at `stop_token_id` and ignore the checkpoint's defaults."""
     with plain_sampling(model, kwargs, eos_token_id=stop_token_id) if "generation_config" in kwargs else nullcontext():
         return generate(*args, **kwargs)
