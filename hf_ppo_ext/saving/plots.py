@@ -13,9 +13,8 @@ Points = Sequence[tuple[float, float]]
 
 def line_plot(lines: Mapping[str, Points], x_label: str, y_label: str, *, diagonal: bool = False) -> str:
     """Draw up to three named lines. With `diagonal`, both axes have one range, and y = x is marked."""
-    lines = {
-        name: _downsampled([point for point in points if math.isfinite(point[1])]) for name, points in lines.items()
-    }
+    finite = {name: [point for point in points if math.isfinite(point[1])] for name, points in lines.items()}
+    lines = {name: _downsampled(points) for name, points in finite.items()}
     xs, ys = ([point[axis] for points in lines.values() for point in points] for axis in (0, 1))
     x_ticks, y_ticks = (_ticks(xs + ys), _ticks(xs + ys)) if diagonal else (_ticks(xs), _ticks(ys))
 
