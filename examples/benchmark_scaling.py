@@ -7,6 +7,7 @@ Each measurement runs in a process of its own.
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import statistics
@@ -131,6 +132,34 @@ def groups(folder, size):
     return {"seconds": statistics.median(times), "fastest": min(times), "slowest": max(times)}
 
 
+def turns(folder, count):
+    """Sampling alone: 16 episodes of so many turns, each of 8 tokens and an observation of about as many."""
+    workload, finished = Workload(benchmark.WORKLOADS["lora"].model, [], 16, 8, 1), []
+
+    class Endless:
+        def reset(self, seed, options):
+            return "Go on.", {}
+
+        def step(self, action):
+            return "Go on.", 0.0, False, False, {}
+
+    def stopwatch(completions):
+        finished.append(now())
+        raise KeyboardInterrupt
+
+    tokenizer = benchmark.load_tokenizer(workload)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}\n\n{% endfor %}Your turn:"
+    limits = {"max_turns": count, "max_turn_length": 8, "response_length": 20 * count, "per_device_eval_batch_size": 16}
+    args = PPOConfig(folder, max_steps=1, kl_coef=0.0, use_cpu=True, **limits)
+    trainer, times = PPOTrainer(args, tokenizer, workload.model, gym_factory=Endless, reward_funcs=stopwatch), []
+    for _ in range(3):
+        start = now()
+        with contextlib.suppress(KeyboardInterrupt):
+            trainer.evaluate([{}] * 16)
+        times.append(finished[-1] - start)
+    return {"seconds": statistics.median(times), "fastest": min(times), "slowest": max(times)}
+
+
 MEASUREMENTS = {
     uneven: [False, True],
     rollout: [16, 160],
@@ -139,6 +168,7 @@ MEASUREMENTS = {
     shared: [False, True],
     engines: ["builtin", "batching"],
     groups: [1, 8],
+    turns: [3, 30],
 }
 
 

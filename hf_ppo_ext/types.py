@@ -5,7 +5,7 @@ column more than the longest response has tokens. A mask is True where a positio
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -41,18 +41,24 @@ class Prompt:
 
 
 class Transcript(NamedTuple):
-    """The turns of a response that could call tools.
+    """The turns of an episode with tools or a gym.
 
     Attributes:
-        messages: The assistant's and the tools' chat messages.
-        calls: How many calls were answered.
-        failures: How many of those were answered with an error.
-        overflowed: Whether the episode ended because an answer did not fit.
+        messages: The assistant's chat messages, and the replies to them.
+        turns: How many turns the policy took.
+        calls: How many tool calls were answered.
+        errors: What each of those that failed was told.
+        rewards: For each token of the response, what a gym paid there.
+        is_finished: Whether the episode came to its natural end, and not to a limit.
+        overflowed: Whether that limit was `response_length`.
     """
 
     messages: list[dict[str, Any]]
+    turns: int
     calls: int
-    failures: int
+    errors: list[str]
+    rewards: list[float]
+    is_finished: bool
     overflowed: bool
 
 
@@ -69,8 +75,9 @@ class Episode:
         sampler_logprobs: The same from an outside sampler, whose distribution may differ from the policy's.
         misses_eos: Whether `missing_eos_penalty` applies.
         group: The number that it shares with the other responses to its prompt, on any process.
-        is_trained: False if `mask_truncated_completions` leaves it out of the losses.
-        transcript: Its turns, in a run with tools.
+        is_trained: False if `mask_truncated_completions` leaves it out of the policy's loss.
+        transcript: Its turns, in a run with tools or a gym.
+        is_scored: False if every reward source abstained. It then counts for nothing.
     """
 
     prompt: Prompt
@@ -83,6 +90,20 @@ class Episode:
     group: int | None = None
     is_trained: bool = True
     transcript: Transcript | None = None
+    is_scored: bool = True
+
+
+@dataclass(frozen=True)
+class CachedPrefix:
+    """The keys and values that an engine computed for the start of a sequence.
+
+    Attributes:
+        layers: For each layer, `[positions, heads, head size]` keys and values.
+        length: How many of those positions hold.
+    """
+
+    layers: Sequence[tuple[Tensor, Tensor]]
+    length: int
 
 
 class TokenSequence(NamedTuple):
@@ -93,12 +114,14 @@ class TokenSequence(NamedTuple):
         logprobs_at: Ascending positions at which to take the log-probability of the next token.
         values_at: Ascending positions at which to take the value.
         prompt_length: How many of the tokens an encoder-decoder gives to its encoder. None is all.
+        cached: What the engine kept when it sampled the last turn of these tokens.
     """
 
     tokens: list[int]
     logprobs_at: Sequence[int] = ()
     values_at: Sequence[int] = ()
     prompt_length: int | None = None
+    cached: CachedPrefix | None = None
 
     @classmethod
     def after(cls, prompt: Sequence[int], response: Sequence[int] = ()) -> "TokenSequence":
@@ -173,9 +196,19 @@ class Rollout:
         return len(self.episodes)
 
     @property
+    def scored(self) -> Tensor:
+        """`[episodes, 1]`, False for the episodes that have no score, and so are left out of both losses."""
+        return torch.tensor([episode.is_scored for episode in self.episodes], dtype=torch.bool)[:, None]
+
+    @property
     def trained(self) -> Tensor:
-        """`[episodes, 1]`, False for the episodes that are left out of the losses."""
-        return torch.tensor([episode.is_trained for episode in self.episodes], dtype=torch.bool)[:, None]
+        """`[episodes, 1]`, False for the episodes that are left out of the policy's loss."""
+        return torch.tensor([episode.is_trained for episode in self.episodes], dtype=torch.bool)[:, None] & self.scored
+
+    def with_scores(self, scores: "Scores") -> Self:
+        """Return the rollout with its unscored episodes marked."""
+        marked = zip(self.episodes, scores.given.tolist(), strict=True)
+        return replace(self, episodes=tuple(replace(episode, is_scored=given) for episode, given in marked))
 
     def zeros(self) -> Tensor:
         """Return `[episodes, tokens]` zeros."""

@@ -46,3 +46,10 @@ def test_the_tool_example_learns(tmp_path):
 def test_the_recipes_for_one_gpu_are_estimated_to_fit():
     peaks = re.findall(r"peak: ([\d.]+) GB", processes.python(EXAMPLES / "estimate_memory.py").stdout)
     assert len(peaks) == 2 and 55 < float(peaks[0]) < 70 and 15 < float(peaks[1]) < 70
+
+
+@pytest.mark.slow
+def test_the_game_example_learns(tmp_path):
+    output = processes.python(EXAMPLES / "game.py", "--output_dir", tmp_path, "--updates", 25).stdout
+    before, after = map(int, re.findall(r"(\d+)%", output.splitlines()[-1]))
+    assert after > before + 10 and (tmp_path / "game.png").exists() and (tmp_path / "_value_model/config.json").exists()

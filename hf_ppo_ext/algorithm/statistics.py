@@ -36,15 +36,24 @@ class Moments(NamedTuple):
 
     def merge(self, other: "Moments") -> "Moments":
         size, gap = self.size + other.size, other.mean - self.mean
+        if not size:
+            return self
         between = gap**2 * self.size * other.size / size
         return Moments(
             size, self.mean + gap * other.size / size, self.squared_deviations + other.squared_deviations + between
         )
 
 
-def whiten(values: Tensor, mask: Tensor, *, keep_mean: bool = False, total: Total = local) -> Tensor:
-    """Return `(x − mean) / sqrt(variance + 1e-8)` over the entries that `mask` keeps, and 0 elsewhere."""
-    moments = Moments.of(values[mask], total)
+def whiten(
+    values: Tensor, mask: Tensor, *, keep_mean: bool = False, total: Total = local, counted: Tensor | None = None
+) -> Tensor:
+    """Return `(x − mean) / sqrt(variance + 1e-8)` at the entries that `mask` keeps, and 0 elsewhere.
+
+    The mean and the variance are those of the same entries, or of the `counted` ones. Without any, nothing changes.
+    """
+    moments = Moments.of(values[mask if counted is None else counted], total)
+    if not moments.size:
+        return torch.where(mask, values, 0)
     whitened = (values - moments.mean) * (moments.variance + WHITENING_EPSILON) ** -0.5
     return torch.where(mask, whitened + moments.mean if keep_mean else whitened, 0)
 

@@ -36,7 +36,7 @@ def run(arguments: list[str]) -> None:
     job, flags, model = parse_job(arguments, "fit-critic", _flags())
     settings = {each.name: value for each in fields(flags) if (value := getattr(flags, each.name)) != each.default}
     folder, reward_model = settings.pop("output_dir", None), settings.pop("reward_model_path", None)
-    if not (model.model_name_or_path and job.dataset_name and folder):
+    if not (model.model_name_or_path and (job.dataset_name or job.has_environment) and folder):
         raise ValueError("Give --model_name_or_path, --dataset_name and --output_dir. See hf-ppo fit-critic --help.")
     if model.use_peft:
         raise ValueError("The policy is not trained here. For an adapter on the critic, use --value_use_peft.")
@@ -45,7 +45,7 @@ def run(arguments: list[str]) -> None:
     if flags.stop_token:
         settings["stop_token"] = flags.stop_token.lower()
     fitting, parts = CriticJob(folder, settings), find_functions(job) | {"reward_model": reward_model}
-    has_reward = bool(job.reward_funcs or reward_model or job.environment_factory)
+    has_reward = bool(job.reward_funcs or reward_model or job.has_environment)
     with fitting.args.main_process_first():
         dataset = _load(job.dataset_name, job.dataset_train_split, job, None, has_reward)
         name = job.eval_dataset_name
@@ -56,6 +56,6 @@ def run(arguments: list[str]) -> None:
         print(*filter(None, [facts.critic_fit, facts.critic_report, f"The critic is in {folder}."]), sep="\n\n")
 
 
-def _load(name: str, split: str, job: JobArguments, limit: int | None, has_reward: bool) -> Any:
+def _load(name: str | None, split: str, job: JobArguments, limit: int | None, has_reward: bool) -> Any:
     rows = load_prompts(name, split, job, None, limit)
-    return scored_rows(rows, name) if is_file(name) and not has_reward else rows
+    return scored_rows(rows, name) if name and is_file(name) and not has_reward else rows

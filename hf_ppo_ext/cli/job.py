@@ -24,6 +24,7 @@ from .prompt_files import SUFFIXES, RowStream, read_prompt_file
 from .yaml_files import Unquoted, load_yaml, typed
 
 SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods")
+DATASET_FLAGS = ("dataset_config", "dataset_streaming", "rename_columns", "as_chat", "system_prompt")
 
 
 @dataclass
@@ -38,10 +39,17 @@ class JobArguments(ScriptArguments):
     )
     tools: list[str] | None = setting(None, "Dotted paths of functions that the policy may call.")
     environment_factory: str | None = setting(None, "The dotted path of an environment's class or factory.")
+    gym_factory: str | None = setting(
+        None, "The dotted path of a class or factory of environments that answer each turn."
+    )
     value_model_path: str | None = setting(None, "Where to load the critic from. Default: a copy, as in PPOTrainer.")
     value_use_peft: bool = setting(False, "Train the critic through an adapter with the --lora_* settings.")
     trust_remote_code: bool = setting(False, "Run the code in the models' repos.")
     config_path: str | None = field(default=None, init=False)
+
+    @property
+    def has_environment(self) -> bool:
+        return bool(self.environment_factory or self.gym_factory)
 
     @property
     def input_files(self) -> list[Path]:
@@ -115,7 +123,13 @@ def is_file(name: str) -> bool:
     return os.path.isfile(name) or name.lower().endswith(SUFFIXES + SPREADSHEET_SUFFIXES)
 
 
-def load_prompts(name: str, split: str, job: JobArguments, processes: int | None, limit: int | None = None) -> Any:
+def load_prompts(
+    name: str | None, split: str, job: JobArguments, processes: int | None, limit: int | None = None
+) -> Any:
+    if name is None:  # an environment gives the prompts
+        if idle := [flag for flag in DATASET_FLAGS if getattr(job, flag)]:
+            raise ValueError(f"--{idle[0]} acts on a dataset. Give --dataset_name, or remove it.")
+        return None
     if processes and (job.dataset_streaming or is_file(name)):
         warnings.warn("One process reads a file or a stream. Remove --dataset_num_proc.", stacklevel=1)
         processes = None
@@ -130,7 +144,7 @@ def load_prompts(name: str, split: str, job: JobArguments, processes: int | None
         if renames:
             renamed(dataset.column_names or next(iter(dataset)), renames)
             dataset = dataset.rename_columns(renames)
-        if dataset.column_names and not {"prompt", "input_ids"} & {*dataset.column_names}:
+        if dataset.column_names and not job.has_environment and not {"prompt", "input_ids"} & {*dataset.column_names}:
             raise ValueError(
                 f"{name} has no `prompt` column, only {quote(dataset.column_names)}. Use --rename_columns."
             )
@@ -148,11 +162,11 @@ def load_prompts(name: str, split: str, job: JobArguments, processes: int | None
 
 def find_functions(job: JobArguments) -> dict[str, Any]:
     """Import the job's rewards, tools and environment, as arguments of `PPOTrainer`."""
-    factory = job.environment_factory
+    factories = {"environment_factory": job.environment_factory, "gym_factory": job.gym_factory}
     return {
         "reward_funcs": [find_reward(path) for path in job.reward_funcs or []] or None,
         "tools": [find_function(path, "tools") for path in job.tools or []],
-        "environment_factory": find_function(factory, "environment_factory") if factory else None,
+        **{name: find_function(path, name) for name, path in factories.items() if path},
     }
 
 

@@ -9,9 +9,12 @@ from trl import ModelConfig
 from ..config import PPOConfig
 from ..config.bounds import setting
 from ..modeling.precision import trains_in_half_precision
+from ..rollout.worlds import EMPTY_PROMPT
 from ..saving.records import is_of_run, numbered
 from ..trainer.ppo import PPOTrainer
 from .job import JobArguments, find_functions, is_file, load_models, load_prompts, parse_job
+
+ENVIRONMENT_EVAL_TASKS = 64
 
 
 @dataclass
@@ -35,6 +38,8 @@ def load_held_out(job: JobArguments, args: JobConfig) -> Any:
         if job.max_eval_samples is not None:
             raise ValueError("--max_eval_samples needs held-out prompts. Give --eval_dataset_name, or remove it.")
         return None
+    if job.eval_dataset_name is None and job.dataset_name is None:  # an environment gives each task
+        return [{"prompt": EMPTY_PROMPT}] * (job.max_eval_samples or ENVIRONMENT_EVAL_TASKS)
     if job.eval_dataset_name is None and is_file(job.dataset_name):
         raise ValueError(f"{job.dataset_name} has no test split. Name the held-out file with --eval_dataset_name.")
     name = job.eval_dataset_name or job.dataset_name
@@ -44,11 +49,11 @@ def load_held_out(job: JobArguments, args: JobConfig) -> Any:
 def run(arguments: list[str]) -> None:
     job, args, model = parse(arguments)
     policy_name = model.model_name_or_path or args.sft_model_path
-    if not policy_name or not job.dataset_name:
+    if not policy_name or not (job.dataset_name or job.has_environment):
         raise ValueError("Give --model_name_or_path and --dataset_name. See hf-ppo train --help.")
     if args.sft_model_path not in (None, policy_name):
         raise ValueError("--model_name_or_path and --sft_model_path both name the policy. Keep one.")
-    if not (job.reward_funcs or args.reward_model_path or job.environment_factory):
+    if not (job.reward_funcs or args.reward_model_path or job.has_environment):
         raise ValueError("Give a reward: --reward_funcs module.function, or --reward_model_path.")
     functions = find_functions(job)
     with args.main_process_first():

@@ -82,7 +82,7 @@ class OnPolicyConfig(TrainingArguments):
     response_length: int = setting(53, "The most tokens in a response.", COUNT)
     stop_token: Literal["eos", "none"] | None = setting(
         None,
-        "`eos` ends every response at an EOS token, and `none` none. Default: chats stop at the end of the turn.",
+        "`eos` ends every response at an EOS token, and `none` none. Default: `eos`, but not in TRL's scripts.",
         Bounds("'eos', 'none' or None (for another token set stop_token_id)", lambda x: x in ("eos", "none")),
     )
     stop_token_id: TokenIds | None = setting(None, "End a response at this token id, or at any of these.", IDS)
@@ -95,7 +95,7 @@ class OnPolicyConfig(TrainingArguments):
     min_p: float | None = setting(
         None, "Sample from the tokens that are at least this share as likely as the first.", UNIT
     )
-    mask_truncated_completions: bool = setting(False, "Leave responses that did not stop out of the losses.")
+    mask_truncated_completions: bool = setting(False, "Leave responses that did not stop out of the policy's loss.")
     missing_eos_penalty: float | None = setting(
         None, "Subtracted from the score of a response that did not stop.", FINITE
     )
@@ -106,7 +106,9 @@ class OnPolicyConfig(TrainingArguments):
     tool_timeout: float = setting(
         60.0, "Seconds after which a tool call is answered with an error. 0 is no limit.", NOT_NEGATIVE
     )
-    tools_in_threads: bool = setting(True, "Run sync tools at the same time. If off, they run in turn and untimed.")
+    tools_in_threads: bool = setting(
+        False, "Run sync tools at the same time, each in a thread. They must be thread-safe."
+    )
 
     # Evaluation
     num_generations_eval: int | None = setting(
@@ -376,6 +378,10 @@ class PPOConfig(OnPolicyConfig):
     final_value_episodes: int = setting(
         0, "When training ends, fit the critic to this many episodes of the policy.", WHOLE
     )
+
+    # Gyms
+    max_turns: int | None = setting(None, "With `gym_factory`, the most turns of an episode.", COUNT)
+    max_turn_length: int | None = setting(None, "With `gym_factory`, the most tokens in one turn of the policy.", COUNT)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -29,6 +29,8 @@ class RolloutSettings(StageSettings):
     max_tool_calling_iterations: int | None
     tool_timeout: float
     tools_in_threads: bool
+    max_turns: int | None
+    max_turn_length: int | None
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,17 @@
 """A published critic, put to use."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ..data.chats import ChatFormat
+from ..data.chats import ChatFormat, row_keywords
+from ..data.messages import has_prefill
 from ..data.prompts import token_ids
+from ..data.tokenization import check_text, truncate
 from ..forward.passes import forward_scores
 from ..forward.runner import Runner
 from ..modeling.adapter import adapter_for
@@ -25,7 +27,7 @@ from ..utils.seeds import global_random_state_kept
 from .guidance import Guidance
 from .standalone import PARTS, CriticJob
 
-Text = str | list[dict[str, Any]]  # plain text, or chat messages
+Text = str | list[dict[str, Any]] | dict[str, Any]  # plain text, chat messages, or a dataset's row with a `prompt`
 
 
 class TokenValues(NamedTuple):
@@ -40,8 +42,18 @@ class Ranked(NamedTuple):
 
 
 def _each(texts: Any) -> Sequence[Text]:
-    """Return one text or chat, or several, as a sequence."""
-    return [texts] if isinstance(texts, str) or (len(texts) > 0 and isinstance(texts[0], dict)) else texts
+    """Return one text, chat or row, or several, as a sequence."""
+    if isinstance(texts, str | Mapping):
+        return [texts]  # type: ignore[list-item]
+    return [texts] if len(texts) > 0 and isinstance(texts[0], dict) and "prompt" not in texts[0] else texts
+
+
+def _row(text: Text) -> Mapping[str, Any]:
+    return text if isinstance(text, Mapping) else {"prompt": text}
+
+
+def _is_chat(text: Text) -> bool:
+    return isinstance(_row(text).get("prompt"), list)
 
 
 class Critic:
@@ -120,7 +132,8 @@ class Critic:
         """Estimate the return after each text.
 
         Args:
-            texts: One text or chat, or several. A chat that ends with the assistant is a partial response.
+            texts: One text or chat, or several. A chat that ends with the assistant is a partial response. Each may
+                also be a dataset's row, whose `tools` and `chat_template_kwargs` then shape its `prompt`.
             responses: For each, a whole or partial response. An encoder-decoder takes responses only in this way.
 
         Returns:
@@ -168,7 +181,7 @@ class Critic:
         for position, response in enumerate(responses):
             ids: Any = response
             if isinstance(response, str):
-                ids = end.finished(self._tokenize(response), response, isinstance(prompt, list))
+                ids = end.finished(self._tokenize(response), response, _is_chat(prompt))
             ends.append(token_ids(ids, size, f"Response {position}") if len(ids) else [])
             given.append(response if isinstance(response, str) else ends[-1])
         [start] = self._encode([prompt], [max(map(len, ends), default=0)])
@@ -212,28 +225,35 @@ class Critic:
         seed = int(torch.randint(2**31, ())) if seed is None else seed
         end = self._response_end(policy)
         strings = StopStrings(tuple(end.strings), self.tokenizer) if end.strings else None
-        stop_ids = [frozenset(end.text_ids if isinstance(prompt, str) else end.chat_ids) for prompt in prompts]
+        stop_ids = [frozenset(end.chat_ids if _is_chat(prompt) else end.text_ids) for prompt in prompts]
         guidance = Guidance(max_new_tokens, num_candidates, chunk_tokens, temperature, seed, stop_ids, strings)
         responses = guidance.generate(policy, self.model, starts, self._runner.limits.sequences)
         return [self.tokenizer.decode(response, skip_special_tokens=True) for response in responses]
 
+    def _stored(self, name: str) -> dict[str, Any]:
+        """Return an entry that the trainer recorded with the critic, or an empty one."""
+        return critic_metadata(self.model).get(name) or getattr(self.model.config, name, None) or {}
+
     def _response_end(self, policy: Model | None = None) -> ResponseEnd:
         """Return how responses ended in training, or if the critic does not record that, how they usually do."""
-        if stored := critic_metadata(self.model).get("response_end") or getattr(
-            self.model.config, "response_end", None
-        ):
+        if stored := self._stored("response_end"):
             return ResponseEnd(**stored)
         if policy is None:
             return ResponseEnd.usual(self.tokenizer)
         ids = sorted(end_of_turn_ids(self.tokenizer, policy))
         return ResponseEnd(ids, ids)
 
-    def _encode(self, texts: Sequence[Text], response_lengths: Sequence[int]) -> list[list[int]]:
-        """Tokenize each text, and check that it fits the context window with a response of its length."""
-        adapter, sequences = adapter_for(self.model), []
+    def _encode(
+        self, texts: Sequence[Text], response_lengths: Sequence[int], are_prompts: bool = True
+    ) -> list[list[int]]:
+        """Tokenize each text as training did, and check that it fits with a response of its length."""
+        adapter, stored, sequences = adapter_for(self.model), self._stored("prompt_format"), []
+        chat_format = ChatFormat(self.tokenizer, row_keywords(stored, "The critic"), adapter.has_encoder)
         for index, (text, length) in enumerate(zip(texts, response_lengths, strict=True)):
-            what = f"Text {index}"
-            ids = token_ids(ChatFormat(self.tokenizer).encode_prompt(text, {}, what), adapter.vocabulary_size, what)
+            what, row = f"Text {index}", _row(text)
+            ids = token_ids(chat_format.encode_prompt(row.get("prompt"), row, what), adapter.vocabulary_size, what)
+            if are_prompts or (_is_chat(text) and not has_prefill(row["prompt"])):  # else it may hold a response
+                ids = truncate(self.tokenizer, ids, stored.get("max_prompt_length"))
             needed = max(len(ids), length + 1) if adapter.has_encoder else len(ids) + length
             if needed > (adapter.context_window or needed):
                 raise ValueError(
@@ -243,7 +263,7 @@ class Critic:
         return sequences
 
     def _tokenize(self, response: str) -> list[int]:
-        return self.tokenizer.encode(response, add_special_tokens=False)
+        return self.tokenizer.encode(check_text(response, "A response"), add_special_tokens=False)
 
     def _inputs(self, texts: Any, responses: str | Sequence[str] | None) -> list[TokenSequence]:
         texts = _each(texts)
@@ -251,7 +271,9 @@ class Critic:
         ends = [[] for _ in texts] if responses is None else [self._tokenize(response) for response in responses]
         if len(texts) != len(ends):
             raise ValueError(f"Got {len(ends)} responses for {len(texts)} texts. Give one each.")
-        return list(map(TokenSequence.after, self._encode(texts, [len(ids) for ids in ends]), ends))
+        return list(
+            map(TokenSequence.after, self._encode(texts, [len(ids) for ids in ends], responses is not None), ends)
+        )
 
     def _values(self, sequences: list[TokenSequence]) -> list[Tensor]:
         offset = getattr(self.model.config, "value_offset", 0.0)

@@ -18,7 +18,9 @@ from ..forward.cpu import freed_memory_kept
 from ..modeling.critics import CRITIC_FOLDER
 from ..modeling.loading import is_hub_id
 from ..modeling.sources import own_name, source_repos
+from ..rollout.worlds import EMPTY_PROMPT
 from ..run.build import build_run
+from ..run.checks import WORLD_SETTINGS
 from ..saving.card_facts import CardFacts
 from ..saving.folders import holds_other_than_critic
 from ..saving.hub import CRITIC_SUFFIX, HubAccess, open_critic_repo
@@ -32,7 +34,8 @@ from .fitting.settings import FitSettings
 SETTINGS = (
     *("response_length", "temperature", "top_p", "top_k", "min_p", "stop_token", "stop_token_id", "stop_strings"),
     *("max_prompt_length", "chat_template_kwargs", "model_init_kwargs", "seed", "disable_tqdm", "use_cpu"),
-    *("reward_weights", "reward_label", "missing_eos_penalty", "max_tool_calling_iterations", "tool_timeout"),
+    *("reward_weights", "reward_label", "missing_eos_penalty"),
+    *WORLD_SETTINGS,
     *("per_device_train_batch_size", "local_rollout_forward_batch_size", "local_rollout_sampling_batch_size"),
     *("max_tokens_per_micro_batch", "bf16", "fp16", "gradient_checkpointing", "fsdp", "fsdp_config", "max_shard_size"),
     *("push_to_hub", "hub_model_id", "hub_private_repo", "hub_token", "hub_revision"),
@@ -41,7 +44,7 @@ SETTINGS = (
 # The arguments of PPOTrainer that act on it
 PARTS = (
     *("processing_class", "reward_model", "reward_funcs", "reward_processing_classes", "value_model"),
-    *("value_peft_config", "tools", "environment_factory"),
+    *("value_peft_config", "tools", "environment_factory", "gym_factory"),
 )
 SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "missing_eos_penalty", "use_vllm")
 HELD_OUT_SHARE, MAX_HELD_OUT_PROMPTS, MIN_PROMPTS = 0.1, 200, 20
@@ -70,12 +73,15 @@ class CriticJob:
         """Do the job, and return what the card says. `name` is the dataset's, for the card."""
         args = self.args
         has_reward = any(
-            parts.get(part) is not None for part in ("reward_model", "reward_funcs", "environment_factory")
+            parts.get(part) is not None
+            for part in ("reward_model", "reward_funcs", "environment_factory", "gym_factory")
         )
         if not has_reward and (idle := [name for name in SAMPLING_SETTINGS if name in self.given]):
             raise ValueError(f"{idle[0]} acts on sampling, and without a reward nothing is sampled. Remove it.")
         if isinstance(dataset, str | os.PathLike | Mapping):
             raise TypeError("dataset must be one dataset of rows, such as load_dataset(name, split='train').")
+        if eval_dataset is None and (parts.get("gym_factory") or (dataset is None and has_reward)):
+            eval_dataset = dataset or [{"prompt": EMPTY_PROMPT}]  # the environment draws other tasks for the report
         if eval_dataset is None:
             dataset, eval_dataset = _hold_out_prompts(dataset, args.seed)
         with ExitStack() as undo:  # the user's policy is frozen only while the run is built
@@ -96,7 +102,8 @@ class CriticJob:
 
         facts = self._card_facts(own_name(policy), name, has_reward)
         facts.critic_repo, facts.critic_revision = repo.id if repo else None, args.hub_revision
-        with freed_memory_kept(args.device):
+        with freed_memory_kept(args.device), ExitStack() as undo:
+            undo.callback(run.rollouts.world.close, also_training=True)
             facts.critic_fit = fitter.fit(run.train_dataset, self.fitting)
             files = exporter.export_critic(self.folder, facts)  # before the report, which may fail
             facts.critic_report = None if eval_dataset is None else fitter.evaluate(eval_dataset)

@@ -1,67 +1,32 @@
-"""Chats: how their messages and a row's tools reach a template."""
+"""From a prompt or a chat to tokens. A chat reaches the model whole, or is refused."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from ..utils.text import quote
-from .tokenization import tokenize
+from .control_tokens import ControlTokens, Escaper
+from .messages import (
+    Chat,
+    Message,
+    from_json,
+    functions_of,
+    has_prefill,
+    plain_chat,
+    refuse_media_columns,
+    without_nulls,
+)
+from .tokenization import added_tokens, check_text, tokenize
 
-Chat = list[dict[str, Any]]
-MEDIA = ("image", "video", "audio")
-
-
-def has_prefill(chat: Chat) -> bool:
-    """Tell whether the chat ends in the start of the assistant's answer."""
-    return chat[-1]["role"] == "assistant"
-
-
-def message_text(message: Mapping[str, Any]) -> str:
-    """Return a message's content, which may be a list of parts, as one text."""
-    content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
-
-
-def refuse_media(chat: Sequence[Any], what: str) -> None:
-    contents = (message.get("content") for message in chat if isinstance(message, Mapping))
-    parts = (part for content in contents if isinstance(content, list) for part in content if isinstance(part, Mapping))
-    for part in parts:
-        names = [str(part.get("type")), *(key for key, value in part.items() if value is not None)]
-        if medium := next((medium for medium in MEDIA for name in names if medium in name), None):
-            raise ValueError(
-                f"{what} has {medium} content in a message, and the policy reads only text. Remove it, or move it to "
-                "a column of its own if it is for the reward functions."
-            )
+PLACEHOLDER = "placeholder{}x"  # stands for a text, to see whether and where a template writes it
 
 
-def _row_keywords(row: Mapping[str, Any], what: str) -> dict[str, Any]:
-    """Return what a row has for the chat template: its `chat_template_kwargs`, and the schemas in its `tools`."""
-    keywords = _parsed(row, "chat_template_kwargs", what) or {}
-    keywords = {name: value for name, value in keywords.items() if value is not None}
-    tools = _parsed(row, "tools", what)
-    if tools and isinstance(tools, list) and all(isinstance(tool, Mapping) or callable(tool) for tool in tools):
-        keywords["tools"] = tools if isinstance(row["tools"], str) else _without_nulls(tools)
-    return keywords
-
-
-def _parsed(row: Mapping[str, Any], column: str, what: str) -> Any:
-    value = row.get(column)
-    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
-        return value
-    try:
-        return json.loads(value)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{what} has `{column}` that are not valid JSON: {error}. Correct them.") from error
-
-
-def _without_nulls(schema: Any) -> Any:
-    """Drop the keys that a `Dataset` adds to each row's schemas because another row has them."""
-    if isinstance(schema, Mapping):
-        return {key: _without_nulls(value) for key, value in schema.items() if value is not None or key == "default"}
-    return [_without_nulls(item) for item in schema] if isinstance(schema, list) else schema
+class TemplateError(ValueError):
+    """A chat template raises on a chat, or leaves out a part of it."""
 
 
 @dataclass(frozen=True)
@@ -70,30 +35,119 @@ class ChatFormat:
 
     Attributes:
         keywords: For the template. A row's own are added to them.
+        has_encoder: Whether an encoder reads the prompt, so that the response does not continue it.
     """
 
     tokenizer: PreTrainedTokenizerBase
     keywords: Mapping[str, Any] = field(default_factory=dict)
+    has_encoder: bool = False
 
-    def encode(self, chat: Chat, row: Mapping[str, Any], what: str, *, finished: bool = False) -> list[int]:
-        """Tokenize a chat that is `finished`, or else so that the assistant can answer or go on with its prefill."""
-        refuse_media(chat, what)
-        if self.tokenizer.chat_template is None:
-            raise ValueError(f"{what} is a chat, but the tokenizer has no chat template. Set one, or use plain text.")
-        # A `Dataset` gives every message the keys of all others, and templates ask whether a key is there.
-        chat = [{key: value for key, value in each.items() if value is not None or key == "content"} for each in chat]
-        keywords = {**self.keywords, **_row_keywords(row, what)}
-        if not finished:
-            keywords |= {"add_generation_prompt": not has_prefill(chat), "continue_final_message": has_prefill(chat)}
-        text = self.tokenizer.apply_chat_template(chat, tokenize=False, **keywords)
-        return tokenize(self.tokenizer, text, is_rendered=True)
+    @cached_property
+    def control_tokens(self) -> ControlTokens:
+        return ControlTokens(self.tokenizer)
 
     def encode_prompt(self, content: Any, row: Mapping[str, Any], what: str) -> list[int]:
         """Tokenize a prompt, which is a text or a chat. Errors name `what`."""
+        refuse_media_columns(row, what)
         if content is None or (isinstance(content, str | list) and not content) or str(content).isspace():
             raise ValueError(f"{what} is empty. Remove it, or give it some text.")
         if isinstance(content, str):
-            return tokenize(self.tokenizer, content)
-        if not isinstance(content, list) or not all(isinstance(m, Mapping) and "role" in m for m in content):
+            return self._encode_text(check_text(content, what))
+        if not isinstance(content, list) or not all(isinstance(m, Mapping) and m.get("role") for m in content):
             raise ValueError(f"{what} must be text or a list of chat messages, but is {quote(content)}.")
-        return self.encode(content, row, what)
+        ids = self.encode(plain_chat(content, what), row, what)
+        if "tools" in row_keywords(row, what) and "tool" not in str(self.tokenizer.chat_template):
+            raise ValueError(f"{what} comes with `tools`, which the chat template leaves out. Remove or rename them.")
+        return ids
+
+    def _encode_text(self, text: str) -> list[int]:
+        ids, eos = tokenize(self.tokenizer, text), [self.tokenizer.eos_token_id]
+        if self.has_encoder or ids[-1:] != eos or added_tokens(self.tokenizer)[1][-1:] != eos:
+            return ids
+        was_added = len(ids) > len(tokenize(self.tokenizer, text, is_rendered=True))
+        return ids[:-1] if was_added else ids  # EOS would close the text that the policy is to continue
+
+    def encode(self, chat: Chat, row: Mapping[str, Any], what: str, *, finished: bool = False) -> list[int]:
+        """Tokenize a plain chat that is `finished`, or else so that the assistant can answer or go on."""
+        text, escaper = self.render(chat, row, what, finished=finished)
+        return escaper.tokenize(self.tokenizer, text)
+
+    def render(self, chat: Chat, row: Mapping[str, Any], what: str, *, finished: bool = False) -> tuple[str, Escaper]:
+        """Return the text of a plain chat, and the escaper that marked the control tokens that its messages spell."""
+        if self.tokenizer.chat_template is None:
+            raise ValueError(f"{what} is a chat, but the tokenizer has no chat template. Set one, or use plain text.")
+        keywords = {**self.keywords, **row_keywords(row, what), "tokenize": False}
+        if not finished:
+            keywords |= {"add_generation_prompt": not has_prefill(chat), "continue_final_message": has_prefill(chat)}
+
+        def apply(messages: Chat, form: Callable[[Message], Message]) -> str:
+            try:
+                return self.tokenizer.apply_chat_template([form(message) for message in messages], **keywords)
+            except Exception as error:
+                raise TemplateError(f"{what} makes the chat template raise {quote(error)}. Change either.") from error
+
+        escaper = Escaper(chat)
+        escaped = [escaper.escape(message, self._kept_as_text(message, finished)) for message in chat]
+        return check_text(apply(escaped, _complete_form(chat, apply, what)), what), escaper
+
+    def _kept_as_text(self, message: Message, finished: bool) -> frozenset[str]:
+        """Return the control tokens that a message must not be able to write."""
+        tokens = self.control_tokens
+        if message["role"] == "assistant" and not finished:  # a prompt's author writes the model's markup here
+            return frozenset()
+        return tokens.of_turns | tokens.markup if message["role"] == "tool" else tokens.of_turns
+
+
+def row_keywords(row: Mapping[str, Any], what: str) -> dict[str, Any]:
+    """Return what a row has for the chat template: its `chat_template_kwargs`, and the schemas in its `tools`."""
+    keywords = from_json(row.get("chat_template_kwargs"), f"{what} has `chat_template_kwargs`") or {}
+    keywords = {name: value for name, value in keywords.items() if value is not None}
+    tools = from_json(row.get("tools"), f"{what} has `tools`")
+    if tools and isinstance(tools, list) and all(isinstance(tool, Mapping) or callable(tool) for tool in tools):
+        keywords["tools"] = tools if isinstance(row["tools"], str) else without_nulls(tools, kept="default")
+    return keywords
+
+
+def _with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
+    calls = [
+        {**call, "function": {**function, "arguments": change(function["arguments"])}}
+        for call, function in zip(message.get("tool_calls") or [], functions_of(message), strict=True)
+    ]
+    return {**message, "tool_calls": calls} if calls else message
+
+
+def _as_parts(message: Message) -> Message:
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
+def _with_json_arguments(message: Message) -> Message:
+    return _with_arguments(message, lambda arguments: json.dumps(arguments, ensure_ascii=False))
+
+
+def _complete_form(chat: Chat, apply: Callable, what: str) -> Callable[[Message], Message]:
+    """Find the form of messages in which the template writes every text and every call of the chat.
+
+    It tries placeholders, since a template may rightly trim or quote the real texts.
+    """
+    parts: dict[str, str] = {}
+
+    def placeholder(part: str) -> str:
+        parts[text := PLACEHOLDER.format(len(parts))] = part
+        return text
+
+    def stand_in(number: int, message: Message) -> Message:
+        name = f"message {number}, whose role is {quote(message['role'])}"
+        message = {**message, "content": message["content"] and placeholder(name)}
+        return _with_arguments(message, lambda _: {"key": placeholder(f"a tool call of {name}")})
+
+    stand_ins, faults = [stand_in(number, message) for number, message in enumerate(chat)], []
+    for form in (dict, _with_json_arguments, _as_parts):
+        try:
+            text = apply(stand_ins, form)
+        except TemplateError as error:
+            faults.append(error)
+            continue
+        if (missing := next((part for mark, part in parts.items() if mark not in text), None)) is None:
+            return form
+        faults.append(TemplateError(f"{what} would lose {missing}: the chat template leaves it out. Change either."))
+    raise faults[0]

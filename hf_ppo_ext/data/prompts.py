@@ -12,14 +12,17 @@ from ..types import Prompt
 from ..utils.rows import place_of
 from ..utils.text import quote
 from ..utils.user_code import private_copy
-from .chats import ChatFormat, refuse_media
-from .tokenization import added_tokens, truncate
+from .chats import ChatFormat
+from .messages import refuse_media, refuse_media_columns
+from .tokenization import MAX_CHARACTERS, added_tokens, truncate
 
 MEDIA_INPUTS = ("pixel_values", "input_features", "input_values")
 
 
 def token_ids(tokens: Any, vocabulary_size: int | None, what: str) -> list[int]:
     """Return `tokens` as a list, checked to be non-empty and within the vocabulary. Errors name `what`."""
+    if isinstance(tokens, list) and len(tokens) > MAX_CHARACTERS:
+        raise ValueError(f"{what} has {len(tokens):,} tokens, and the limit is {MAX_CHARACTERS:,}. Shorten it.")
     ids = tokens.tolist() if hasattr(tokens, "tolist") else tokens
     if not isinstance(ids, list | tuple) or not all(type(i) is int or hasattr(i, "__index__") for i in ids):
         raise ValueError(f"{what} must be a flat sequence of token ids, but is {quote(ids)}.")
@@ -52,10 +55,7 @@ def read_mask(mask: Any, length: int, what: str) -> list[bool] | None:
 
 def _refuse_media_inputs(batch: Mapping[str, Any]) -> None:
     if name := next((name for name in batch if name.startswith(MEDIA_INPUTS)), None):
-        raise ValueError(
-            f"data_collator gives `{name}`, and the policy reads only text. Leave it out of the batch. "
-            "Reward functions get the dataset's columns without it."
-        )
+        raise ValueError(f"data_collator gives `{name}`, and the policy reads only text. Leave it out of the batch.")
 
 
 class CollatedRow(dict):
@@ -67,14 +67,13 @@ class PromptEncoder:
     """Tokenizes prompts, and checks that they fit the models.
 
     Attributes:
-        has_encoder: Whether the prompt and the response each have the context window to themselves.
         reported: The values of `max_length` whose cuts were warned of. Copies of the encoder share it.
     """
 
     chat_format: ChatFormat
     vocabulary_size: int | None
     context_window: int | None
-    has_encoder: bool = False
+    has_encoder: bool = False  # in every model, so that the prompt and the response each have a whole window
     collator: Callable | None = None
     response_length: int = 0
     max_length: int | None = None
@@ -144,6 +143,7 @@ class PromptEncoder:
         is_chat = isinstance(row.get("prompt"), list)
         if "input_ids" in inputs:
             refuse_media(row["prompt"] if is_chat else [], what)
+            refuse_media_columns(row, what)
             prompt = self.from_ids(inputs["input_ids"], what, inputs.get("attention_mask"))
             prompt = replace(prompt, content=row.get("prompt") or prompt.content, is_decoded=not row.get("prompt"))
         elif "prompt" in row:

@@ -4,6 +4,24 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
+from ..utils.text import quote
+
+MAX_CHARACTERS = 5_000_000  # of one text. That is over a million tokens, and a tokenizer takes 100 bytes for each.
+
+
+def check_text(text: str, what: str) -> str:
+    """Return `text`, if a tokenizer can read it. Errors name `what`."""
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"{what} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it.")
+    if (whole := valid_unicode(text)) != text:
+        raise ValueError(f"{what} has half of a surrogate pair, shown as ? in {quote(whole)}. Remove or complete it.")
+    return text
+
+
+def valid_unicode(text: str) -> str:
+    """Replace each lone surrogate, which no tokenizer or file takes, by a question mark."""
+    return text.encode(errors="replace").decode()
+
 
 def any_token(tokenizer: PreTrainedTokenizerBase) -> str:
     """Return a text that the tokenizer can read, even if it knows only a few words."""
@@ -21,6 +39,12 @@ def tokenize(tokenizer: PreTrainedTokenizerBase, text: str, *, is_rendered: bool
     """Tokenize a text. One that a chat template rendered, or that starts with BOS, has its special tokens already."""
     is_rendered = is_rendered or bool(tokenizer.bos_token and text.startswith(tokenizer.bos_token))
     return tokenizer(text, add_special_tokens=not is_rendered, verbose=False)["input_ids"]
+
+
+def tokenize_inner(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """Tokenize a text that goes on from other tokens, without the space that some tokenizers put before a text."""
+    lead, ids = (tokenize(tokenizer, each, is_rendered=True) for each in ("\n", f"\n{text}"))
+    return ids[len(lead) :] if ids[: len(lead)] == lead else tokenize(tokenizer, text, is_rendered=True)
 
 
 def truncate(tokenizer: PreTrainedTokenizerBase, ids: list[int], limit: int | None) -> list[int]:

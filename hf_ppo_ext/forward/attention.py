@@ -47,10 +47,18 @@ def packed_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mas
     if is_ours and mask.dtype == torch.bool:
         if "flash" in kind:  # removing the padding would synchronise with the device in every layer
             kind = "eager" if options.get("softcap") else "sdpa"
-        seen = slice(-(window or 0), None)
+        seen = slice(-(window + query.shape[2] - 1) if window else 0, None)
         key, value, mask = key[:, :, seen], value[:, :, seen], mask[..., seen]
+        mask = mask if query.shape[2] == 1 else _causal(mask, query.shape[2], window)
         mask = _additive_mask(mask, query.dtype) if kind == "eager" else mask
     return _attend(kind, module, (query, key, value), mask, options), None
+
+
+def _causal(visible: Tensor, queries: int, window: int | None) -> Tensor:
+    """Widen a `[rows, 1, 1, keys]` mask for the last `queries` positions. Padding sees itself, or it would be NaN."""
+    keys = torch.arange(visible.shape[-1], device=visible.device)
+    distance = keys[-queries:, None] - keys
+    return (visible & (distance >= 0) & (distance < (window or len(keys)))) | (distance == 0)
 
 
 def _attend_packed(

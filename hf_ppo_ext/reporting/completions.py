@@ -12,6 +12,7 @@ from rich.text import Text
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from ..config import OnPolicyConfig
+from ..data.messages import transcript_text
 from ..saving.folders import COMPLETIONS_FOLDER
 from ..types import Episode, Rollout, Scores
 from ..utils.metric_names import users_name
@@ -44,23 +45,22 @@ class CompletionsSchedule(TrainerCallback):
 
 
 def _response_text(episode: Episode, tokenizer: PreTrainedTokenizerBase) -> str:
-    """Decode a response. One with tools gets a line for each turn, call and result."""
-    if episode.transcript is None:
-        return tokenizer.decode(episode.response)
-    lines = []
-    for message in episode.transcript.messages:
-        parts = {"thinking": message.get("reasoning_content") or message.get("thinking")}
-        parts[message["role"]] = message["content"]
-        calls = [call.get("function", call) for call in message.get("tool_calls") or []]
-        lines += [f"{label}: {text.strip()}" for label, text in parts.items() if text and text.strip()]
-        lines += [f"call: {call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls]
-    return "\n".join(lines)
+    """Decode a response. One of several turns gets a line for each turn, call and reply."""
+    return (
+        tokenizer.decode(episode.response)
+        if episode.transcript is None
+        else transcript_text(episode.transcript.messages)
+    )
 
 
 def to_records(rollout: Rollout, scores: Scores | None, tokenizer: PreTrainedTokenizerBase, step: int) -> list[Record]:
     """Make one row of the table for each episode, with TRL's column names."""
     extras = {} if scores is None else scores.extra_columns
-    totals = [None] * len(rollout) if scores is None else scores.totals.tolist()
+    totals = (
+        [None] * len(rollout)
+        if scores is None
+        else [score if given else None for score, given in zip(scores.totals.tolist(), scores.given, strict=True)]
+    )
     records = []
     for row, (episode, score) in enumerate(zip(rollout.episodes, totals, strict=True)):
         query = tokenizer.decode(episode.prompt.ids, skip_special_tokens=True)

@@ -12,6 +12,7 @@ FORMATS = {
     "objective/kl": "KL {:.3g}",
     "objective/response_length": "length {:.1f}",
     "objective/stop_rate": "stopped {:.0%}",
+    "turns": "turns {:.1f}",
     "tools/call_frequency": "tool calls {:.2f}",
     "tools/failure_frequency": "failed {:.0%}",
     "policy/clipfrac_avg": "clipped {:.1%}",
@@ -22,7 +23,7 @@ FORMATS = {
 
 def update_line(logs: Mapping[str, Any], update: int) -> str | None:
     """Return the line for a log entry, or None if the entry is not an update's."""
-    if "objective/scores" not in logs:
+    if "objective/response_length" not in logs:
         return None
     return " | ".join([f"update {update}", *(form.format(logs[key]) for key, form in FORMATS.items() if key in logs)])
 

@@ -1,14 +1,18 @@
 """Warnings about a run that is going wrong. Each is given once."""
 
 import warnings
+from collections import Counter
 
 import torch
 
 from ..distributed.ranks import Ranks
 from ..types import Rollout
+from ..utils.secrets import redact
+from ..utils.text import quote
 
 MAX_SHARE_OUTSIDE = 0.01
 MAX_SHARE_CUT_OFF = 0.9
+MAX_SHARE_FAILED, MIN_CALLS = 0.9, 4
 
 
 class HealthChecks:
@@ -34,7 +38,8 @@ class HealthChecks:
     def check_lengths(self, rollout: Rollout, limit: int, ranks: Ranks) -> None:
         """Warn if nearly all responses of an update are cut off."""
         own = sum(
-            each.misses_eos and (len(each.response) >= limit or bool(each.transcript)) for each in rollout.episodes
+            each.transcript.overflowed if each.transcript else each.misses_eos and len(each.response) >= limit
+            for each in rollout.episodes
         )
         cut_off, episodes = ranks.sum(torch.tensor([own, len(rollout)])).tolist()
         if cut_off >= MAX_SHARE_CUT_OFF * episodes and ranks.index == 0:
@@ -42,4 +47,19 @@ class HealthChecks:
                 "lengths",
                 f"{cut_off} of {episodes} responses were cut off at response_length={limit}, so their rewards judge "
                 "unfinished text. Raise response_length, or set stop_token='none' if a fixed length is meant.",
+            )
+
+    def check_tools(self, rollout: Rollout, ranks: Ranks) -> None:
+        """Warn if nearly all tool calls of an update fail. Only the model would hear of it."""
+        own = [(each.transcript.calls, each.transcript.errors) for each in rollout.episodes if each.transcript]
+        if not ranks.max(len(own)):
+            return
+        episodes = [episode for process in ranks.gather(own) for episode in process]
+        calls, errors = sum(count for count, _ in episodes), Counter(text for _, texts in episodes for text in texts)
+        if calls >= MIN_CALLS and errors.total() >= MAX_SHARE_FAILED * calls and ranks.index == 0:
+            [(commonest, count)] = errors.most_common(1)
+            self._warn(
+                "tools",
+                f"{errors.total()} of {calls} tool calls failed, {count} of them with {quote(redact(commonest))}. "
+                "Check the tools, and that the model can write their calls.",
             )

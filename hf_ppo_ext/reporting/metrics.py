@@ -48,18 +48,26 @@ def _per_episode(rollout: Rollout, scores: Scores, old: RolloutEvaluation) -> di
     }
     if old.ref_logprobs is not None:
         samples["kl"] = kl
+    samples |= {name: samples[name][scores.given] for name in ("score", "rlhf_reward")}
     return {name: values.tolist() for name, values in samples.items()}
 
 
-def _tool_use(rollout: Rollout) -> dict[str, list[float]]:
-    """Return the calls of each episode, and for each call whether it failed."""
-    transcripts = [episode.transcript for episode in rollout.episodes if episode.transcript is not None]
-    failed = [float(call < each.failures) for each in transcripts for call in range(each.calls)]
-    return {"tools/call_frequency": [each.calls for each in transcripts], "tools/failure_frequency": failed}
+def _turns_and_calls(rollout: Rollout) -> dict[str, list[float]]:
+    """Return the turns of each episode. With tools, also its calls, and for each call whether it failed."""
+    episodes = [(each.transcript, each.prompt.columns) for each in rollout.episodes if each.transcript is not None]
+    with_tools = [transcript for transcript, columns in episodes if transcript.calls or columns.get("tools")]
+    return {
+        "turns": [transcript.turns for transcript, _ in episodes],
+        "tools/call_frequency": [each.calls for each in with_tools],
+        "tools/failure_frequency": [
+            float(call < len(each.errors)) for each in with_tools for call in range(each.calls)
+        ],
+    }
 
 
 def _grouped(rollout: Rollout, scores: Scores) -> list[tuple[int | None, float]]:
-    return [(episode.group, score) for episode, score in zip(rollout.episodes, scores.totals.tolist(), strict=True)]
+    rows = zip(rollout.episodes, scores.totals.tolist(), scores.given.tolist(), strict=True)
+    return [(episode.group, score) for episode, score, given in rows if given]
 
 
 def _whole_groups(scored: list[tuple[int | None, float]], ranks: Ranks) -> list[list[float]]:
@@ -76,14 +84,14 @@ def rollout_metrics(experience: Experience, scores: Scores, eos_id: int | None, 
     rollout, old, episodes = experience.rollout, experience.old, experience.rollout.episodes
     samples = {f"objective/{name}": values for name, values in _per_episode(rollout, scores, old).items()}
     samples["objective/scores"] = samples.pop("objective/score")
-    metrics = pooled_means({**scores.logged, **samples, **_tool_use(rollout)}, ranks)
+    metrics = pooled_means({**scores.logged, **samples, **_turns_and_calls(rollout)}, ranks)
     counts = [
         sum(token == eos_id for episode in episodes for token in episode.response),
         sum(episode.prompt.truncated for episode in episodes),
         sum(episode.sampler_logprobs is not None for episode in episodes),
     ]
     metrics["val/num_eos_tokens"], metrics["prompts/truncated"], from_outside = ranks.sum(torch.tensor(counts)).tolist()
-    mask = rollout.value_mask
+    mask = rollout.value_mask & rollout.scored
     metrics["val/explained_variance"] = explained_variance(old.values[mask], experience.returns[mask], ranks.sum)
     metrics["objective/kl_coef"] = old.kl_coef
     if groups := [group for group in _whole_groups(_grouped(rollout, scores), ranks) if len(group) > 1]:
@@ -104,19 +112,21 @@ class EvalMetrics:
         self.rewards: list[Tensor] = []
         self.values: list[Tensor] = []
         self.scored: list[tuple[int | None, float]] = []
+        self.episodes = 0
 
     def add(self, rollout: Rollout, scores: Scores, old: RolloutEvaluation, rewards: Tensor) -> None:
         samples = _per_episode(rollout, scores, old)
         del samples["non_score_reward"], samples["entropy"]
-        for name, values in {**scores.logged, **samples, **_tool_use(rollout)}.items():
+        for name, values in {**scores.logged, **samples, **_turns_and_calls(rollout)}.items():
             self.samples[name] += values
         self.scored += _grouped(rollout, scores)
-        for row, mask in enumerate(rollout.value_mask):
-            self.rewards.append(rewards[row, mask])
-            self.values.append(old.values[row, mask])
+        self.episodes += len(rollout)
+        for row in scores.given.nonzero()[:, 0]:
+            self.rewards.append(rewards[row, rollout.value_mask[row]])
+            self.values.append(old.values[row, rollout.value_mask[row]])
 
     def count(self) -> int:
-        return int(self.ranks.sum(torch.tensor(len(self.values))))
+        return int(self.ranks.sum(torch.tensor(self.episodes)))
 
     def metrics(self) -> dict[str, float]:
         return pooled_means(self.samples, self.ranks) | self._pass_rates() | self._critic_metrics()
@@ -126,9 +136,12 @@ class EvalMetrics:
         if not self.args.reports_pass_rates:
             return {}
         size, least = self.args.eval_group_size, self.args.pass_threshold - PASS_TOLERANCE
-        passed = [sum(score >= least for score in group) for group in _whole_groups(self.scored, self.ranks)]
+        groups = [
+            (len(group), sum(score >= least for score in group)) for group in _whole_groups(self.scored, self.ranks)
+        ]
         ks = sorted({size, *(2**power for power in range(size.bit_length()))})
-        return {f"pass@{k}": fmean(pass_at_k(size, count, k) for count in passed) for k in ks}
+        rates = {k: [pass_at_k(scored, passed, k) for scored, passed in groups if scored >= k] for k in ks}
+        return {f"pass@{k}": fmean(each) for k, each in rates.items() if each}
 
     def _critic_metrics(self) -> dict[str, float]:
         """Compare the critic with the returns that really followed, which owe nothing to its own estimates."""

@@ -4,8 +4,10 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..utils.deadlines import watched
 from ..utils.text import quote
 from ..utils.user_code import FAILURES, EventLoop, private_copy
+from .trl_rewards import for_trl_reward
 
 
 class FunctionCaller:
@@ -24,11 +26,13 @@ class FunctionCaller:
         outputs, running = {}, {}
         try:
             for name, function in functions.items():
-                outputs[name] = _call(function, per_episode, extras)
+                with watched(f"the reward function {name}"):
+                    outputs[name] = _call(function, per_episode, extras)
                 if inspect.isawaitable(outputs[name]):
                     running[name] = self.loop.start(outputs[name])
             for name, future in running.items():
-                outputs[name] = future.result()
+                with watched(f"the reward function {name}"):
+                    outputs[name] = future.result()
         except FAILURES as error:
             culprit = self._find_culprit(functions[name], per_episode, extras, error)
             where = "the prompt" if culprit is not None else "a batch whose first prompt is"
@@ -52,7 +56,7 @@ class FunctionCaller:
 
 def _call(function: Callable, per_episode: dict[str, list], extras: dict[str, Any]) -> Any:
     """Call with private copies, and with only the keywords that a function without `**kwargs` names."""
-    keywords = private_copy(per_episode) | extras
+    keywords = private_copy(for_trl_reward(function, per_episode)) | extras
     parameters = inspect.signature(function).parameters
     # A spreadsheet's `Answer` is the function's `answer`.
     keywords = {key.lower(): value for key, value in keywords.items() if key.lower() in parameters} | keywords

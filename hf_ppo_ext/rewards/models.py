@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..data.chats import ChatFormat, has_prefill, message_text
+from ..data.chats import ChatFormat, TemplateError
+from ..data.control_tokens import Escaper
+from ..data.messages import Chat, has_prefill, message_text, plain_chat, transcript_text
 from ..data.tokenization import added_tokens, extend_text, tokenize, truncate
 from ..forward.packing import embeddable
 from ..forward.passes import forward_scores
@@ -18,7 +20,8 @@ from ..modeling.copies import duplicate, shares_weights
 from ..modeling.critics import BackboneCritic
 from ..modeling.parts import Model, base_of, has_score_head
 from ..modeling.vocabulary import vocabulary_mismatch
-from ..types import Episode, TokenSequence
+from ..types import Episode, Prompt, TokenSequence
+from ..utils.text import quote
 from .layout import AlignedLayout
 
 
@@ -60,7 +63,7 @@ class RewardModel:
                 f"The reward model {name} cannot read the policy's token ids: {mismatch or 'it is an encoder'}. "
                 "Pass its tokenizer in reward_processing_classes."
             )
-        self.tokenizer, self.policy_tokenizer = own_tokenizer, tokenizer
+        self.tokenizer, self.policy_tokenizer, self.chat_format = own_tokenizer, tokenizer, ChatFormat(own_tokenizer)
         self.follows_encoder = adapter_for(policy).has_encoder  # whose response does not continue its prompt
         self.follows_trl = prefers_ids and self.reads_ids
         self.is_custom = has_custom_forward(model) and not self.follows_trl
@@ -104,12 +107,12 @@ class RewardModel:
     def _uses_head(self) -> bool:
         return has_score_head(self.model) and not self.is_custom
 
-    def encode(self, episode: Episode, eos_ids: Collection[int]) -> list[int]:
-        """Return the ids that the model reads for an episode. `eos_ids` are those of the policy."""
+    def encode(self, episode: Episode, completion: str | Chat, eos_ids: Collection[int]) -> list[int]:
+        """Return the ids to read for an episode and its `completion`. `eos_ids` are those of the policy."""
         if self.reads_ids:
             ids = episode.prompt.ids + episode.response
         else:
-            ids = self._fit(self._tokenize(episode, episode.response[-1] in eos_ids))
+            ids = self._fit(self._tokenize(episode, completion, episode.response[-1] in eos_ids))
         if self._uses_head and not self.follows_trl:  # a decoder's `forward` pools at the last token that is no padding
             pad = getattr(adapter_for(self.model).config, "pad_token_id", None)
             while len(ids) > 1 and ids[-1] == pad:
@@ -163,31 +166,54 @@ class RewardModel:
             raise ValueError(f"The `forward` of the reward model {self.name} must return a tensor or have `logits`.")
         return output.float().reshape(len(rows), -1)
 
-    def _tokenize(self, episode: Episode, ended_in_eos: bool) -> list[int]:
-        tokenizer, content = self.tokenizer, self._finished_content(episode)
-        if not isinstance(content, str):
-            if tokenizer.chat_template is not None:
-                return ChatFormat(tokenizer).encode(content, episode.prompt.columns, "A prompt", finished=True)
-            content = "\n\n".join(map(message_text, content))
-        ids, closing = tokenize(tokenizer, content), added_tokens(tokenizer)[1]
+    def check(self, prompt: Prompt) -> None:
+        """Raise if the model's chat template cannot take this prompt with an answer."""
+        if isinstance(prompt.content, list) and not self.reads_ids and self.tokenizer.chat_template is not None:
+            chat = plain_chat(prompt.content, what := self._name_prompt(prompt))
+            answer = [] if has_prefill(chat) else [{"role": "assistant", "content": "?"}]
+            self.chat_format.render(chat + answer, prompt.columns, what, finished=True)
+
+    def _name_prompt(self, prompt: Prompt) -> str:
+        return f"For the reward model {self.name}, the prompt {quote(prompt.content)}"
+
+    def _tokenize(self, episode: Episode, completion: str | Chat, ended_in_eos: bool) -> list[int]:
+        tokenizer, content = self.tokenizer, episode.prompt.content
+        if isinstance(content, str):
+            whole = (
+                f"{content} {self._extended('', episode)}" if self.follows_encoder else self._extended(content, episode)
+            )
+            prompt = whole[: len(content.rstrip())]
+            return self._tokenize_text(prompt, whole[len(prompt) :], ended_in_eos)
+        assert isinstance(completion, list)
+        chat = plain_chat(content, what := self._name_prompt(episode.prompt))
+        if has_prefill(chat):
+            prefill = chat.pop()
+            if episode.transcript is None:  # a transcript's first message has the prefill already
+                completion = [{**prefill, "content": self._extended(prefill["content"], episode)}]
+        if tokenizer.chat_template is None:
+            return self._tokenize_text("", "\n\n".join(map(message_text, chat + completion)), ended_in_eos)
+        try:
+            return self.chat_format.encode(chat + completion, episode.prompt.columns, what, finished=True)
+        except TemplateError:  # the turns are the policy's doing, and must not stop the run
+            one_turn = {"role": "assistant", "content": transcript_text(completion)}
+            return self.chat_format.encode([*chat, one_turn], episode.prompt.columns, what, finished=True)
+
+    def _extended(self, text: str, episode: Episode) -> str:
+        return extend_text(self.policy_tokenizer, text, episode.prompt.ids, episode.response)
+
+    def _tokenize_text(self, prompt: str, rest: str, ended_in_eos: bool) -> list[int]:
+        """Tokenize a plain text. Only the user's `prompt` may spell special tokens."""
+        tokenizer, escaper = self.tokenizer, Escaper([prompt, rest])
+        escaped, (opening, closing) = (
+            escaper.escape(rest, self.chat_format.control_tokens.special),
+            added_tokens(tokenizer),
+        )
+        ids = tokenize(tokenizer, prompt + rest) if escaped == rest else escaper.tokenize(tokenizer, prompt + escaped)
+        if escaped != rest and ids[: len(opening)] != opening:
+            ids = opening + ids
         if not closing and ended_in_eos and tokenizer.eos_token_id is not None:
             closing = [tokenizer.eos_token_id]
         return ids if ids[-len(closing) :] == closing else ids + closing
-
-    def _finished_content(self, episode: Episode) -> str | list[dict[str, Any]]:
-        """Join the prompt's text or chat and the response."""
-        content = episode.prompt.content
-
-        def extended(text: str) -> str:
-            return extend_text(self.policy_tokenizer, text, episode.prompt.ids, episode.response)
-
-        if isinstance(content, str):
-            return f"{content} {extended('')}" if self.follows_encoder else extended(content)
-        if episode.transcript is not None:  # whose first message has any prefill
-            return [*(content[:-1] if has_prefill(content) else content), *episode.transcript.messages]
-        if has_prefill(content):
-            return [*content[:-1], {**content[-1], "content": extended(message_text(content[-1]))}]
-        return [*content, {"role": "assistant", "content": extended("")}]
 
     def _fit(self, ids: list[int]) -> list[int]:
         limit = min(filter(None, (self.tokenizer.model_max_length, adapter_for(self.model).context_window)))

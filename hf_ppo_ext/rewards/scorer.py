@@ -15,9 +15,10 @@ from trl.trainer import utils as trl_utils
 from ..backends.replicated import Backend
 from ..config import PPOConfig
 from ..config.stages import RewardSettings
+from ..data.responses import ResponseReader
 from ..modeling.loading import find_tokenizer, load_classifier, shared_keywords, source_name
 from ..modeling.parts import Model
-from ..rollout.tools.toolbox import Toolbox
+from ..rollout.worlds import World
 from ..sampling.stopping import end_of_turn_ids
 from ..types import Episode, Rollout, Scores
 from ..utils.metric_names import users_name
@@ -49,10 +50,10 @@ class Scorer:
         tokenizers: Any,
         policy: Model,
         tokenizer: PreTrainedTokenizerBase,
-        toolbox: Toolbox,
+        world: World,
         args: PPOConfig,
     ) -> None:
-        self.tokenizer, self.toolbox = tokenizer, toolbox
+        self.reader = ResponseReader(tokenizer)
         given = as_list(reward_model) + as_list(reward_funcs)
         own_tokenizers = as_list(tokenizers) or [None] * len(given)
         self._given, access = len(given), shared_keywords(args.model_init_kwargs)
@@ -80,16 +81,17 @@ class Scorer:
             elif own_tokenizer is not None:
                 raise ValueError(f"{name} is a function. Give None for it in reward_processing_classes.")
             self.sources[name] = source
-        for name, source in toolbox.reward_sources:
+        for name, source in world.reward_sources:
             self.sources[f"{name}_{len(self.sources)}" if name in self.sources else name] = source
         self._weights(args.reward_weights)
+        self.is_trls = len(self.sources) == (reward_model is not None)  # whose scripts have no other source
 
         used_labels = {model.choose_label(args.reward_label or []) for model in self.models}
         if unused := set(args.reward_label or []) - used_labels:
             raise ValueError(f"reward_label names {sorted(unused)}, but no reward model with several labels has that.")
         if args.reward_padding_side is not None and not any(model.asked_side for model in self.models):
             raise ValueError("reward_padding_side acts only on a reward_model that reads the policy's ids. Remove it.")
-        self._caller, self._eos_ids = FunctionCaller(toolbox.loop), end_of_turn_ids(tokenizer, policy)
+        self._caller, self._eos_ids = FunctionCaller(world.loop), end_of_turn_ids(tokenizer, policy)
         self._warned_of_abstention = self._warned_of_run_on = False
 
     @property
@@ -114,7 +116,8 @@ class Scorer:
         if settings.stop_token != "none":
             self._warn_of_text_beyond_eos(episodes)
         with backend.ranks.together():
-            inputs = {model: [model.encode(episode, self._eos_ids) for episode in episodes] for model in self.models}
+            pairs = list(zip(episodes, completions, strict=True))
+            inputs = {model: [model.encode(*pair, self._eos_ids) for pair in pairs] for model in self.models}
         length = settings.response_length
         outputs = {model.name: model.score(backend, ids, episodes, length) for model, ids in inputs.items()}
         functions = {name: source for name, source in self.sources.items() if not isinstance(source, RewardModel)}
@@ -126,6 +129,9 @@ class Scorer:
             }
             keywords |= {"prompts": prompts, "completions": completions}
             keywords["completion_ids"] = [episode.response for episode in episodes]
+            keywords["completion_mask"] = [[*map(int, each.mask or [True] * len(each.response))] for each in episodes]
+            if episodes and episodes[0].transcript is not None:
+                keywords["step_rewards"] = [each.transcript and each.transcript.rewards for each in episodes]
             extras = {
                 "trainer_state": trainer_state,
                 "log_metric": lambda name, value: logged[users_name(name)].append(float(value)),
@@ -150,16 +156,17 @@ class Scorer:
     def _completion(self, episode: Episode) -> str | list[dict[str, Any]]:
         if episode.transcript is not None:
             return episode.transcript.messages
-        text = self.tokenizer.decode(episode.response, skip_special_tokens=True)
-        return text if isinstance(episode.prompt.content, str) else [{"role": "assistant", "content": text}]
+        if episode.prompt.is_chat:
+            return [self.reader.message(episode.prompt.ids, episode.response)]
+        return self.reader.text(episode.response)
 
     def finish(self, scores: Scores, rollout: Rollout, settings: RewardSettings) -> Scores:
         """Apply the penalty for not stopping."""
         if not scores.given.all() and not self._warned_of_abstention:
             self._warned_of_abstention = True
             prompt = quote(rollout.episodes[int(scores.given.int().argmin())].prompt.content)
-            warnings.warn(f"Every reward source gave None for {prompt}. Such episodes score 0.", stacklevel=1)
-        unstopped = torch.tensor([episode.misses_eos for episode in rollout.episodes])
+            warnings.warn(f"Every reward source gave None for {prompt}. Such episodes are left out.", stacklevel=1)
+        unstopped = torch.tensor([episode.misses_eos for episode in rollout.episodes], dtype=torch.bool) & scores.given
         return replace(scores, final=scores.final - (settings.missing_eos_penalty or 0.0) * unstopped)
 
     def _warn_of_text_beyond_eos(self, episodes: Sequence[Episode]) -> None:
@@ -170,7 +177,7 @@ class Scorer:
         if any(self._eos_ids.intersection(response[:-1]) for response in sampled):
             self._warned_of_run_on = True
             warnings.warn(
-                "Responses run on past an EOS token, and reward_funcs get the text from beyond it. "
+                "Responses run on past an EOS token, and a reward source gets the text from beyond it. "
                 "Set stop_token='eos' to end them there, or stop_token='none' to keep this.",
                 stacklevel=1,
             )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..data.prompts import one_mask_each, read_mask, token_ids
 from ..types import Episode, Prompt, Rollout
+from ..utils.deadlines import watched
 from ..utils.overrides import overriding
 from ..utils.text import quote
 from ..utils.user_code import private_copy
@@ -44,9 +45,9 @@ class UserSampling:
         if self.serves_chats:  # a prompt whose content is a list counts as a chat
             prompts = [replace(prompt, content=[]) for prompt in prompts]
         samples = self.sampler.sample(request, prompts, request.seeds.take(len(prompts), self.calls), max_tokens)
-        for prompt, (tokens, logprobs) in zip(prompts, samples, strict=True):
+        for prompt, (tokens, logprobs, _) in zip(prompts, samples, strict=True):
             self.logprobs[tuple(prompt.ids), tuple(tokens)] = logprobs
-        return [tokens for tokens, _ in samples]
+        return [sample.tokens for sample in samples]
 
     def episode(self, prompt: Prompt, response: list[int], mask: Any, what: str) -> Episode:
         """Make an episode of a response that the user hands in. Errors call its mask `what`."""
@@ -93,7 +94,7 @@ class FunctionSource(EpisodeSource):
         # The function may call `generate`, which needs every process. One without prompts borrows another's.
         borrowed = next(first for first in ranks.gather(contents[:1]) if first)
         sampling = UserSampling(self.sampler, request, all(ranks.gather(all(prompt.is_chat for prompt in prompts))))
-        with ranks.together(), overriding() as override:
+        with ranks.together(), watched("rollout_func"), overriding() as override:
             override(self, "sampling", sampling)
             try:
                 output = self.function(private_copy(contents or borrowed))

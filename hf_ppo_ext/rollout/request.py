@@ -8,7 +8,7 @@ from ..data.prompts import PromptEncoder
 from ..distributed.ranks import Ranks
 from ..sampling.stopping import StopRules
 from ..types import Row
-from ..utils.seeds import Seed
+from ..utils.seeds import Purpose, Seed
 
 
 @dataclass(frozen=True)
@@ -54,3 +54,20 @@ class RolloutRequest:
     stops: StopRules
     group_size: int = 1
     temperature: float | None = None
+
+    @property
+    def purpose(self) -> Purpose:
+        return Purpose(self.seeds.key[1])
+
+    @property
+    def is_training(self) -> bool:
+        return self.purpose == Purpose.ROLLOUT
+
+    def task_seeds(self) -> list[Seed]:
+        """Return the seed from which an environment draws each row's task. The episodes of a group share it."""
+        numbers = map(self.seeds.number, range(len(self.rows)))
+        return [(Purpose.TASK, *self.seeds.key, number // self.group_size) for number in numbers]
+
+    def user_code_seed(self) -> Seed:
+        """Return a seed for the global generators that no other rollout or process has."""
+        return Purpose.USER_CODE, *self.seeds.key, self.seeds.first_episode, self.seeds.ranks.index

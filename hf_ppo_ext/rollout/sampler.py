@@ -29,19 +29,34 @@ class Sampler:
         begun: Sequence[list[int]] = (),
     ) -> list[Completion]:
         """Sample up to `max_tokens` after each prompt, or after its response so far in `begun`."""
+        inputs = [TokenSequence.after(prompt.ids, begun[row] if begun else ()) for row, prompt in enumerate(prompts)]
+        return self.generate(request, inputs, [prompt.is_chat for prompt in prompts], seeds, max_tokens)
+
+    def generate(
+        self,
+        request: RolloutRequest,
+        inputs: Sequence[TokenSequence],
+        are_chats: Sequence[bool],
+        seeds: Sequence[Seed],
+        max_tokens: int,
+        keeps_cache: bool = False,
+    ) -> list[Completion]:
+        """Sample up to `max_tokens` after each input. `keeps_cache` says that they will go on in another turn."""
         settings, stops = request.settings, request.stops
         temperature = request.temperature or settings.temperature
         filters = Filters(int(settings.top_k or 0), float(settings.top_p or 1), float(settings.min_p or 0))
         if request.temperature == 0:  # greedy, in terms that every engine knows
             filters = Filters(top_k=1)
-        stop_ids = [stops.ids(prompt.is_chat) for prompt in prompts]
+        stop_ids = [stops.ids(is_chat) for is_chat in are_chats]
         samples: dict[int, Completion] = {}
         for ids in sorted(set().union(*self.ranks.gather({*stop_ids})), key=sorted):  # an engine takes one set for all
             rows = [row for row, own in enumerate(stop_ids) if own == ids]
-            params = SamplingParams(max_tokens, temperature, ids, stops.strings, filters, request.group_size > 1)
-            inputs = [TokenSequence.after(prompts[row].ids, begun[row] if begun else ()) for row in rows]
-            samples.update(zip(rows, self.engine.generate(inputs, params, [seeds[row] for row in rows]), strict=True))
-        return [samples[row] for row in range(len(prompts))]
+            params = SamplingParams(
+                max_tokens, temperature, ids, stops.strings, filters, request.group_size > 1, keeps_cache
+            )
+            completions = self.engine.generate([inputs[row] for row in rows], params, [seeds[row] for row in rows])
+            samples.update(zip(rows, completions, strict=True))
+        return [samples[row] for row in range(len(inputs))]
 
     def episode(
         self, request: RolloutRequest, prompt: Prompt, response: list[int], logprobs: Tensor | None, **fields: Any
@@ -51,8 +66,8 @@ class Sampler:
             fields["logprobs" if self.engine.is_exact else "sampler_logprobs"] = logprobs
         stopped = request.stops.has_stopped(response, prompt.is_chat)
         misses_eos = request.stops.misses_eos(response, prompt.is_chat)
-        if "transcript" in fields and fields["transcript"].overflowed:  # its last stop token only ended a turn
-            stopped, misses_eos = False, True
+        if transcript := fields.get("transcript"):  # whose last stop token may only have ended a turn
+            stopped, misses_eos = transcript.is_finished, not transcript.is_finished
         is_trained = not (misses_eos and request.settings.mask_truncated_completions)
         return Episode(prompt, response, stopped, misses_eos=misses_eos, is_trained=is_trained, **fields)
 
@@ -63,8 +78,8 @@ class Sampler:
         prompts, begun = [each.prompt for each in episodes], [each.response[:kept] for each in episodes]
         samples = self.sample(request, prompts, seeds, request.settings.response_length - kept, begun)
         branches, strings = [], request.stops.strings
-        for prompt, start, (tokens, _) in zip(prompts, begun, samples, strict=True):
-            response = start + tokens  # a stop string may lie across the cut, where the engine did not see it
+        for prompt, start, sample in zip(prompts, begun, samples, strict=True):
+            response = start + sample.tokens  # a stop string may lie across the cut, where the engine did not see it
             ends = (end for end in range(kept + 1, len(response)) if strings and strings.end(response[:end]))
             branches.append(self.episode(request, prompt, response[: next(ends, None)], None))
         return branches
@@ -76,7 +91,9 @@ class Sampler:
         starts = self.sample(
             replace(request, temperature=temperature), prompts, request.seeds.take(len(prompts)), tokens
         )
-        episodes = [self.episode(request, prompt, ids, None) for prompt, (ids, _) in zip(prompts, starts, strict=True)]
+        episodes = [
+            self.episode(request, prompt, each.tokens, None) for prompt, each in zip(prompts, starts, strict=True)
+        ]
         seeds, ends = request.seeds.take(len(prompts), call=2), request.stops.ends_sampling
         going = {n: each for n, each in enumerate(episodes) if not ends(each.response, each.prompt.is_chat)}
         branches = dict(

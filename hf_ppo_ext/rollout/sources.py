@@ -24,9 +24,6 @@ class EpisodeSource:
         episodes = [replace(each, group=number // request.group_size) for number, each in numbered]
         return Rollout.of(episodes, request.settings.response_length)
 
-    def release(self, rollout: Rollout) -> None:
-        """Free what the rollout's episodes hold, now that they are scored."""
-
     def _episodes(self, request: RolloutRequest) -> list[Episode]:
         return self._respond(request, self._prompts(request))
 
@@ -37,4 +34,7 @@ class EpisodeSource:
     def _respond(self, request: RolloutRequest, prompts: list[Prompt]) -> list[Episode]:
         sampler, seeds = self.sampler, request.seeds.take(len(prompts))
         samples = sampler.sample(request, prompts, seeds, request.settings.response_length)
-        return [sampler.episode(request, prompt, *sample) for prompt, sample in zip(prompts, samples, strict=True)]
+        return [
+            sampler.episode(request, prompt, each.tokens, each.logprobs)
+            for prompt, each in zip(prompts, samples, strict=True)
+        ]

@@ -21,18 +21,27 @@ from ..modeling.critics import critic_metadata
 from ..modeling.parts import Model
 from ..rewards.kl_transform import KLRewardTransform
 from ..rewards.scorer import Scorer
+from ..rollout.gym import Gym
 from ..rollout.own_loop import FunctionSource
 from ..rollout.sampler import Sampler
-from ..rollout.sources import EpisodeSource
 from ..rollout.tools.toolbox import Toolbox
-from ..rollout.tools.turns import ToolSource
+from ..rollout.worlds import World
 from ..sampling.stopping import StopRules
 from ..saving.exports import Exporter
 from ..update.old_outputs import RolloutEvaluator
 from ..update.terms import balancing_coef
 from ..update.update import Update
+from ..utils.user_code import as_list
 from ..wrappers.wrapper import PolicyAndValueWrapper
-from .checks import FixedSettings, check_datasets, check_tools, check_wiring, training_rows
+from .checks import (
+    FixedSettings,
+    check_datasets,
+    check_rows,
+    check_wiring,
+    check_world,
+    check_world_settings,
+    training_rows,
+)
 from .critic import choose_critic, load_critic
 from .devices import apply_checkpointing, apply_liger, choose_engine, use_one_device
 from .policy import adapt_policy, check_adapters, check_reference, choose_reference, open_policy
@@ -64,9 +73,11 @@ class Run:
     def follow_settings(self) -> None:
         """Refuse a change of a setting that cannot act, and pass the others on to the exports."""
         self.fixed_settings.check(self.args)
+        check_world_settings(self.rollouts.world, self.args)
         self.exporter.with_critic, self.exporter.max_shard_size = self.args.save_value_model, self.args.max_shard_size
         end = asdict(self.rollouts.stops.response_end(self.networks.processing_class))
-        critic_metadata(self.networks.value_model).update(response_end=end, value_offset=0.0)  # no offset is trained
+        metadata = critic_metadata(self.networks.value_model)
+        metadata.update(response_end=end, prompt_format=self.rollouts.prompt_format(), value_offset=0.0)
 
 
 def build_run(
@@ -87,6 +98,7 @@ def build_run(
     rollout_func: Callable[[list[Any]], Any] | None = None,
     tools: Any = None,
     environment_factory: Any = None,
+    gym_factory: Any = None,
     start_trainer: Callable[[PolicyAndValueWrapper], Accelerator] | None = None,
 ) -> Run:
     """Build a run from the arguments of `PPOTrainer`, whose docstring explains them.
@@ -105,15 +117,17 @@ def build_run(
     use_one_device(args, [policy, value_model])
     check_adapters(policy, peft_config, value_peft_config, args, trains)
     ref_model = check_reference(ref_model, policy, tokenizer, args)
-    toolbox = Toolbox(tools, environment_factory, tokenizer)
-    train_dataset = training_rows(train_dataset, toolbox, args)
-    scorer = Scorer(reward_model, reward_funcs, reward_processing_classes, policy, tokenizer, toolbox, args)
+    world = _choose_world(tools, environment_factory, gym_factory, tokenizer)
+    train_dataset = training_rows(train_dataset, world, args, trains)
+    scorer = Scorer(reward_model, reward_funcs, reward_processing_classes, policy, tokenizer, world, args)
     check_wiring(args, bool(scorer.sources), rollout_func, train_dataset, eval_dataset)
     StopRules(tokenizer, policy, RolloutSettings.of(args))
-    check_tools(toolbox, data_collator, policy, rollout_func, args)
+    check_world(world, data_collator, policy, rollout_func, args)
     readers = [policy, value_model, ref_model, *(source.model for source in scorer.models if source.reads_ids)]
-    encoder = _prompt_encoder(tokenizer, readers, data_collator, toolbox, args)
-    check_datasets(encoder_for(encoder, args), toolbox, train_dataset, eval_dataset, args)
+    encoder = _prompt_encoder(tokenizer, readers, data_collator, world, args)
+    check_datasets(
+        partial(check_rows, encoder_for(encoder, args), world, scorer.models), train_dataset, eval_dataset, args
+    )
     router_coef = balancing_coef(policy, args.router_aux_loss_coef)
     args.derive_sizes(None if train_dataset is None else count_rows(train_dataset))
 
@@ -136,9 +150,8 @@ def build_run(
         backend.place_frozen(frozen)
 
     sampler = Sampler(choose_engine(policy, tokenizer, backend, args), backend.ranks)
-    source = EpisodeSource(sampler) if toolbox.is_empty else ToolSource(sampler, toolbox)
-    source = source if rollout_func is None else FunctionSource(sampler, rollout_func)
-    rollouts = Rollouts(args, source, scorer, encoder, policy, backend)
+    source = world.source(sampler) if rollout_func is None else FunctionSource(sampler, rollout_func)
+    rollouts = Rollouts(args, world, source, scorer, encoder, policy, backend)
     kl_transform = None if reference is None else KLRewardTransform(policy, args.kl_coef, ref_model=reference)
     update = Update(RolloutEvaluator(networks, kl_transform, backend), backend, router_coef)
     set_seed(args.seed + args.process_index)  # for users' functions that draw random numbers
@@ -148,11 +161,22 @@ def build_run(
     return run
 
 
-def _prompt_encoder(tokenizer: Any, readers: list, collator: Any, toolbox: Toolbox, args: PPOConfig) -> PromptEncoder:
+def _choose_world(tools: Any, environment_factory: Any, gym_factory: Any, tokenizer: Any) -> World:
+    has_tools = bool(as_list(tools)) or environment_factory is not None
+    if gym_factory is None:
+        return Toolbox(tools, environment_factory, tokenizer) if has_tools else World()
+    if has_tools:
+        raise ValueError(
+            "A gym answers every turn, so no tool could. Remove gym_factory, or `tools` and environment_factory."
+        )
+    return Gym(gym_factory, tokenizer)
+
+
+def _prompt_encoder(tokenizer: Any, readers: list, collator: Any, world: World, args: PPOConfig) -> PromptEncoder:
     """Build an encoder of prompts that fit all `readers` of the policy's ids. The first is the policy."""
     adapters = [adapter_for(model) for model in readers if model is not None]
     window = min(filter(None, [*(each.context_window for each in adapters), args.vllm_max_model_length]), default=None)
-    chat_format = ChatFormat(tokenizer, {} if toolbox.template is None else toolbox.template.keywords)
+    chat_format = ChatFormat(tokenizer, world.template_keywords, adapters[0].has_encoder)
     return PromptEncoder(
         chat_format, adapters[0].vocabulary_size, window, all(a.has_encoder for a in adapters), collator
     )

@@ -1,7 +1,8 @@
 """Early refusals of a run's parts that do not fit together."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -12,7 +13,8 @@ from ..data.datasets import count_rows, is_stream, rows_to_check
 from ..data.prompts import PromptEncoder
 from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model
-from ..rollout.tools.toolbox import EMPTY_PROMPT, Toolbox
+from ..rewards.models import RewardModel
+from ..rollout.worlds import EMPTY_PROMPT, World
 from ..types import Row
 
 
@@ -33,40 +35,58 @@ def check_wiring(args: PPOConfig, has_reward: bool, rollout_func: Any, train_dat
         raise ValueError("kl_horizon counts episodes, and one rollout would take kl_coef below 0. Raise it.")
 
 
-def check_tools(toolbox: Toolbox, collator: Any, policy: Model, rollout_func: Any, args: PPOConfig) -> None:
-    if not toolbox.is_empty and rollout_func is not None:
-        raise ValueError("A rollout_func plays its own episodes. Remove it, or `tools` and environment_factory.")
-    if not toolbox.is_empty and collator is not None and type(collator) is not DataCollatorWithPadding:
-        raise ValueError("With tools or an environment, the trainer tokenizes the prompts. Remove data_collator.")
-    if toolbox.template is None:
-        for name in ("max_tool_calling_iterations", "tool_timeout", "tools_in_threads"):
-            if getattr(args, name) != getattr(PPOConfig, name):
-                raise ValueError(f"{name} acts only on tools. Pass `tools` or an environment with some, or remove it.")
-    elif args.stop_token == "none":
-        raise ValueError("A turn must end for its tool calls to run. Remove stop_token='none'.")
-    elif adapter_for(policy).has_encoder:
-        raise ValueError("An encoder-decoder cannot take turns with tools. Use a decoder-only model.")
+WORLD_SETTINGS = {
+    **dict.fromkeys(
+        ("max_tool_calling_iterations", "tool_timeout", "tools_in_threads"), "`tools`, or an environment with some"
+    ),
+    **dict.fromkeys(("max_turns", "max_turn_length"), "a gym_factory"),
+}
 
 
-def training_rows(dataset: Any, toolbox: Toolbox, args: PPOConfig) -> Any:
+def check_world(world: World, collator: Any, policy: Model, rollout_func: Any, args: PPOConfig) -> None:
+    if world.takes_turns or world.pool is not None:
+        if rollout_func is not None:
+            raise ValueError("A rollout_func plays its own episodes. Remove it, or the tools and the environment.")
+        if collator is not None and type(collator) is not DataCollatorWithPadding:
+            raise ValueError("With tools or an environment, the trainer tokenizes the prompts. Remove data_collator.")
+    check_world_settings(world, args)
+    if world.takes_turns and adapter_for(policy).has_encoder:
+        raise ValueError("An encoder-decoder cannot take turns. Use a decoder-only model.")
+
+
+def check_world_settings(world: World, args: PPOConfig) -> None:
+    for name, need in WORLD_SETTINGS.items():
+        if name not in world.settings and getattr(args, name) != getattr(PPOConfig, name):
+            raise ValueError(f"{name} acts only with {need}. Pass that, or remove it.")
+    if world.takes_turns and args.stop_token == "none":
+        raise ValueError("A turn must end for it to be answered. Remove stop_token='none'.")
+
+
+def training_rows(dataset: Any, world: World, args: PPOConfig, trains: bool) -> Any:
     """Return `dataset`, or without one a rollout's worth of empty prompts for an environment to fill."""
-    if dataset is not None or toolbox.pool is None:
+    if dataset is not None or world.pool is None:
         return dataset
-    if None not in toolbox.pool.factories:
+    if None not in world.pool.factories:
         raise ValueError("A dict of environments needs a train_dataset with an `environment` column.")
-    if args.max_steps < 0 and args.total_episodes is None:
+    if trains and args.max_steps < 0 and args.total_episodes is None:
         raise ValueError("An environment without a train_dataset has no epochs. Set max_steps or total_episodes.")
     return [{"prompt": EMPTY_PROMPT}] * (args.batch_sizes()["batch_size"] // args.num_generations)
 
 
-def check_rows(encoder: PromptEncoder, toolbox: Toolbox, rows: Sequence[Row], dataset: str) -> None:
-    """Raise if a row cannot be a prompt. Nothing is sampled."""
-    encoder.encode(rows if toolbox.is_empty else toolbox.with_schemas(rows, dataset), dataset)
+def check_rows(
+    encoder: PromptEncoder, world: World, judges: Sequence[RewardModel], rows: Sequence[Row], dataset: str
+) -> None:
+    """Raise if a row cannot be a prompt, for the policy or for a reward model. Nothing is sampled."""
+    prompts = encoder.encode(world.shown_rows(rows, dataset), dataset)
+    by_roles = {tuple(m.get("role") for m in each.content): each for each in prompts if isinstance(each.content, list)}
+    for judge, prompt in itertools.product(judges, by_roles.values()):
+        judge.check(prompt)
 
 
 def check_datasets(
-    encoder: PromptEncoder, toolbox: Toolbox, train_dataset: Any, eval_dataset: Any, args: PPOConfig
+    check: Callable[[Sequence[Row], str], None], train_dataset: Any, eval_dataset: Any, args: PPOConfig
 ) -> None:
+    """Refuse datasets of the wrong kind, and `check` some rows of each."""
     if isinstance(train_dataset, str | Mapping):
         raise TypeError("train_dataset must be one dataset of rows, such as load_dataset(name, split='train').")
     if train_dataset is not None and is_stream(train_dataset) and args.dataloader_num_workers:
@@ -78,7 +98,7 @@ def check_datasets(
             continue
         if count_rows(dataset) == 0:
             raise ValueError(f"{name} has no rows.")
-        check_rows(encoder, toolbox, rows_to_check(dataset), name)
+        check(rows_to_check(dataset), name)
 
 
 class FixedSettings:

@@ -1,16 +1,17 @@
 """A run's rollouts: for training, for evaluation, for sampled completions and for the user's own loop."""
 
 import itertools
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from transformers import TrainerState
+from transformers.utils import get_json_schema
 
 from ..backends.replicated import Backend
 from ..config import PPOConfig
 from ..config.stages import RewardSettings, RolloutSettings
-from ..data.chats import ChatFormat
 from ..data.datasets import evaluation_loader
 from ..data.prompts import PromptEncoder
 from ..modeling.parts import Model
@@ -19,9 +20,11 @@ from ..rewards.scorer import Scorer
 from ..rollout.own_loop import UserSampling
 from ..rollout.request import EpisodeSeeds, RolloutRequest
 from ..rollout.sources import EpisodeSource
+from ..rollout.worlds import World
 from ..sampling.stopping import StopRules
 from ..types import Rollout, Row, Scores
-from ..utils.seeds import Purpose, Seed, global_random_state_kept
+from ..utils.secrets import redact
+from ..utils.seeds import Purpose, Seed, global_random_state_seeded
 from .checks import check_rows
 
 
@@ -31,13 +34,14 @@ class Rollouts:
     def __init__(
         self,
         args: PPOConfig,
+        world: World,
         source: EpisodeSource,
         scorer: Scorer,
         encoder: PromptEncoder,
         policy: Model,
         backend: Backend,
     ) -> None:
-        self.args, self.source, self.scorer, self.backend = args, source, scorer, backend
+        self.args, self.world, self.source, self.scorer, self.backend = args, world, source, scorer, backend
         self._encoder, self._policy = encoder, policy
         self.begin_update(0)
 
@@ -47,7 +51,20 @@ class Rollouts:
 
     @property
     def stops(self) -> StopRules:
-        return StopRules(self._encoder.tokenizer, self._policy, RolloutSettings.of(self.args))
+        return StopRules(self._encoder.tokenizer, self._policy, RolloutSettings.of(self.args), self.scorer.is_trls)
+
+    def prompt_format(self) -> dict[str, Any]:
+        """Return, as JSON values, what shapes a prompt beside its row, so that a published critic can do the same."""
+        keywords = {
+            **self.encoder.chat_format.keywords,
+            **({"tools": self.world.schemas} if self.world.schemas else {}),
+        }
+        # As text, since a config sorts its keys, and templates write them in their order
+        stored = json.dumps(keywords, default=lambda value: get_json_schema(value) if callable(value) else str(value))
+        return {
+            "chat_template_kwargs": json.dumps(redact(json.loads(stored))),
+            "max_prompt_length": self.args.max_prompt_length,
+        }
 
     def request(
         self,
@@ -66,13 +83,13 @@ class Rollouts:
 
     def check(self, rows: Sequence[Row], dataset: str) -> None:
         """Raise if a row cannot be a prompt."""
-        check_rows(self.encoder, self.scorer.toolbox, rows, dataset)
+        check_rows(self.encoder, self.world, self.scorer.models, rows, dataset)
 
     def score(self, rollout: Rollout, state: TrainerState) -> Scores:
         try:
             return self.scorer.score(rollout, state, self.backend, RewardSettings.of(self.args))
         finally:
-            self.source.release(rollout)
+            self.world.release(rollout)
 
     # Training
 
@@ -106,14 +123,17 @@ class Rollouts:
     ) -> Iterator[tuple[Rollout, Scores]]:
         """Yield a scored rollout for each batch, with the same random numbers each time."""
         episodes = 0
-        for batch in batches:
-            rows = [row for row in batch for _ in range(group_size)]
-            request = self.request(rows, dataset, (Purpose.EVALUATION,), episodes, group_size, temperature)
-            with global_random_state_kept(self.args.device):
-                rollout = self.source.collect(request)
-                scores = self.score(rollout, state)
-            episodes += sum(self.backend.ranks.gather(len(rollout)))
-            yield rollout, scores
+        try:
+            for batch in batches:
+                rows = [row for row in batch for _ in range(group_size)]
+                request = self.request(rows, dataset, (Purpose.EVALUATION,), episodes, group_size, temperature)
+                with global_random_state_seeded(self.args.device, request.user_code_seed()):
+                    rollout = self.source.collect(request)
+                    scores = self.score(rollout, state)
+                episodes += sum(self.backend.ranks.gather(len(rollout)))
+                yield rollout.with_scores(scores), scores
+        finally:
+            self.world.close()
 
     def completions(self, train_dataset: Any, eval_dataset: Any, state: TrainerState, brief: bool) -> list[dict]:
         """Return all processes' rows for the table of completions. `brief` takes one batch of each set."""
@@ -135,7 +155,7 @@ class Rollouts:
 def encoder_for(encoder: PromptEncoder, args: PPOConfig) -> PromptEncoder:
     """Return the encoder with the config's lengths and template keywords."""
     own = args.chat_template_kwargs if isinstance(args.chat_template_kwargs, dict) else {}
-    chat_format = ChatFormat(encoder.tokenizer, {**encoder.chat_format.keywords, **own})
+    chat_format = replace(encoder.chat_format, keywords={**encoder.chat_format.keywords, **own})
     return replace(
         encoder, chat_format=chat_format, response_length=args.response_length, max_length=args.max_prompt_length
     )

@@ -26,6 +26,10 @@ class BuiltinEngine:
     def __init__(self, policy: Model, runner: Runner, batch_size: int | None = None) -> None:
         self.policy, self.runner, self.batch_size = policy, runner, batch_size
 
+    @property
+    def cached_rows(self) -> int | None:
+        return (self.batch_size or self.runner.limits.sequences) if adapter_for(self.policy).is_fast else None
+
     def generate(
         self, inputs: Sequence[TokenSequence], params: SamplingParams, seeds: Sequence[Seed]
     ) -> list[Completion]:

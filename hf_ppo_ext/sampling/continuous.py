@@ -24,6 +24,7 @@ class ContinuousBatchingEngine:
     """A `RolloutEngine` on `generate_batch`, which reads the live weights."""
 
     is_exact = False
+    cached_rows: int | None = None
 
     def __init__(self, policy: Model, backend: Backend, args: PPOConfig) -> None:
         self.policy, self.backend = policy, backend

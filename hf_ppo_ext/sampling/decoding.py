@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model, base_of
-from ..types import TokenSequence
+from ..types import CachedPrefix, TokenSequence
 from ..utils.overrides import overriding
 from .engine import NO_FILTERS, Completion, Filters, SamplingParams, cut_at_stops
 from .states import DecodingState, PackedCacheState
@@ -86,6 +86,8 @@ def decode_stepwise(
     tokens, logprobs = index.new_zeros(len(inputs), length), noise.new_zeros(len(inputs), length)
     interval = 1 if device.type == "cpu" else SYNC_INTERVAL
     finished: set[int] = set()
+    cached: dict[int, CachedPrefix] = {}
+    keeps_cache = params.keeps_cache and not switch
     reach = params.stop_strings.reach if params.stop_strings else 0
     for step in range(1, length + 1):
         drawn, drawn_logprobs = draw(logits, params.temperature, noise[index, step - 1], params.filters)
@@ -102,6 +104,8 @@ def decode_stepwise(
                 break
             if len(rows) > 1 and len(running) <= len(rows) * (1 - DROP_SHARE):
                 running = running or [0]  # a process that is done goes on serving its shards to the others
+                if keeps_cache:
+                    cached |= state.prefixes({place: row for place, row in enumerate(rows) if place not in running})
                 kept = index.new_tensor(running)
                 rows, index, drawn = [rows[place] for place in running], index[kept], drawn[kept]
                 state.select(running, kept)
@@ -111,7 +115,9 @@ def decode_stepwise(
         else:
             state.append(drawn)
         logits = state.output()
-    return cut_at_stops(zip(tokens.tolist(), logprobs.tolist(), strict=True), params)
+    cached |= state.prefixes(dict(enumerate(rows))) if keeps_cache else {}
+    completions = cut_at_stops(zip(tokens.tolist(), logprobs.tolist(), strict=True), params)
+    return [completion._replace(cached=cached.get(row)) for row, completion in enumerate(completions)]
 
 
 def decode_with_generate(

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..types import TokenSequence
+from ..types import CachedPrefix, TokenSequence
 from ..utils.seeds import Seed
 from .stopping import StopStrings
 
@@ -34,6 +34,7 @@ class SamplingParams:
         stop_strings: It also ends with the token that completes one of these.
         filters: They act after the temperature. An exact engine's log-probabilities are from before them.
         grouped: Whether prompts repeat, so that it pays to prefill each once.
+        keeps_cache: Whether responses will go on in another turn, so that it pays to return their keys and values.
     """
 
     max_tokens: int
@@ -42,6 +43,7 @@ class SamplingParams:
     stop_strings: StopStrings | None = None
     filters: Filters = NO_FILTERS
     grouped: bool = False
+    keeps_cache: bool = False
 
     def stops(self, tokens: list[int], length: int) -> bool:
         """Tell whether a response ends after the first `length` of `tokens`."""
@@ -60,6 +62,7 @@ class Completion(NamedTuple):
 
     tokens: list[int]
     logprobs: Tensor
+    cached: CachedPrefix | None = None
 
 
 def cut_at_stops(rows: Iterable[tuple[Sequence[int], Sequence[float]]], params: SamplingParams) -> list[Completion]:
@@ -79,6 +82,10 @@ class RolloutEngine(Protocol):
     """
 
     is_exact: bool
+
+    @property
+    def cached_rows(self) -> int | None:
+        """For how many episodes at a time it returns keys and values, or None if it never does."""
 
     def generate(
         self, inputs: Sequence[TokenSequence], params: SamplingParams, seeds: Sequence[Seed]

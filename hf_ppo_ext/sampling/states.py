@@ -1,12 +1,13 @@
 """Decoding states: rows of tokens that grow, with a model's output after each row's last token."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
@@ -14,7 +15,7 @@ from ..forward.packing import PackedBatch
 from ..forward.passes import forward_scores, logits_at
 from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model, base_of, compute_dtype, has_score_head
-from ..types import TokenSequence
+from ..types import CachedPrefix, TokenSequence
 
 
 class DecodingState:
@@ -41,6 +42,10 @@ class DecodingState:
         """Go on with `rows`, which may repeat. `index` holds the same numbers on the model's device."""
         self.sequences = [self.sequences[row] for row in rows]
 
+    def prefixes(self, rows: Mapping[int, int]) -> dict[int, CachedPrefix]:
+        """Return what a later state could start from, if anything, given the key for each wanted row."""
+        return {}
+
 
 class _ReservedLayer(DynamicLayer):
     """A layer's keys and values, with memory reserved for the response, so that no token copies the old ones."""
@@ -55,8 +60,9 @@ class _ReservedLayer(DynamicLayer):
         self.keys, self.values = (buffer[:, :, :length] for buffer in self.buffers)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self._show(self.keys.shape[2] + 1)
-        self.keys[:, :, -1:], self.values[:, :, -1:] = key_states, value_states
+        start = self.keys.shape[2]
+        self._show(start + key_states.shape[2])
+        self.keys[:, :, start:], self.values[:, :, start:] = key_states, value_states
         return self.keys, self.values
 
     def keep(self, rows: Tensor, skipped_columns: int) -> None:
@@ -67,6 +73,8 @@ class _ReservedLayer(DynamicLayer):
 class PackedCacheState(DecodingState):
     """For a policy of a fast family. It prefills without padding, then holds each row's keys and values left-padded.
 
+    If every row comes with a cached prefix, only the tokens after those are read.
+
     Args:
         reserve: How many tokens may be appended.
         grouped: Whether to look for equal rows, which then share one prefill.
@@ -76,12 +84,40 @@ class PackedCacheState(DecodingState):
         self.model, self.lengths = model, [each.length for each in sequences]
         keywords = inspect.signature(base_of(model).forward).parameters
         self.cache_keyword = "cache" if "cache" in keywords else "past_key_values"  # transformers renamed it
+        self.positions = torch.tensor(self.lengths, device=next(model.parameters()).device)
+        unread = max(max(1, each.length - (each.cached.length if each.cached else 0)) for each in sequences)
+        if all(each.cached for each in sequences):
+            self._resume(sequences, unread, reserve)
+        else:
+            self._prefill(sequences, reserve, grouped)
+
+    def _resume(self, sequences: Sequence[TokenSequence], unread: int, reserve: int) -> None:
+        """Read the last `unread` tokens of every row. Some are cached already, but so all rows end in one column."""
+        device, kept = self.positions.device, [max(0, length - unread) for length in self.lengths]
+        layers = []
+        for rows in zip(*(each.cached.layers for each in sequences if each.cached), strict=True):
+            parts = ([states[part][:length] for states, length in zip(rows, kept, strict=True)] for part in (0, 1))
+            keys, values = (pad_sequence(each, batch_first=True, padding_side="left").transpose(1, 2) for each in parts)
+            layers.append(_ReservedLayer(keys, values, unread + reserve))
+        self.cache = Cache(layers=layers)
+        ids = torch.tensor([[0] * (unread - each.length) + each.tokens[-unread:] for each in sequences], device=device)
+        width = max(self.lengths)
+        inputs = {
+            "input_ids": ids,
+            "position_ids": (self.positions[:, None] - unread + torch.arange(unread, device=device)).clamp(min=0),
+            "attention_mask": (torch.arange(width, device=device) >= width - self.positions[:, None])[:, None, None],
+        }
+        last = torch.arange(1, len(sequences) + 1) * unread - 1
+        self.logits, _ = logits_at(self.model, last, self._with_cache(inputs, self.cache))
+
+    def _prefill(self, sequences: Sequence[TokenSequence], reserve: int, grouped: bool) -> None:
+        model = self.model
         distinct, places = _distinct(sequences) if grouped else (sequences, list(range(len(sequences))))
         packed, prefilled = PackedBatch(model, distinct), DynamicCache()
         logits, _ = logits_at(model, packed.value_index, self._with_cache(packed.inputs, prefilled))
         self.logits = logits[places] if grouped else logits
 
-        self.positions, width = torch.tensor(self.lengths, device=packed.device), max(self.lengths)
+        width = max(self.lengths)
         offsets = (torch.arange(width, device=packed.device) - (width - self.positions[:, None])).clamp(min=0)
         index = torch.tensor([packed.starts[place] for place in places], device=packed.device)[:, None] + offsets
 
@@ -117,6 +153,21 @@ class PackedCacheState(DecodingState):
         self.positions = self.positions[index]
         for layer in self.cache.layers:
             layer.keep(index, width - max(self.lengths))
+
+    def prefixes(self, rows: Mapping[int, int]) -> dict[int, CachedPrefix]:
+        index = self.positions.new_tensor(list(rows))
+        # Copies, since a view would keep the other rows' memory too
+        layers = [
+            [each[index.to(each.device)].transpose(1, 2).unbind() for each in (layer.keys, layer.values)]
+            for layer in self.cache.layers
+        ]
+        prefixes = {}
+        for place, (row, key) in enumerate(rows.items()):
+            length = self.lengths[row]
+            prefixes[key] = CachedPrefix(
+                [(keys[place][-length:], values[place][-length:]) for keys, values in layers], length
+            )
+        return prefixes
 
 
 class ModelCacheState(DecodingState):

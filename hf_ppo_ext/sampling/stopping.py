@@ -100,9 +100,16 @@ class StopStrings:
 
 
 class StopRules:
-    """The stop tokens and stop strings of a run, from its settings, its tokenizer and its policy."""
+    """The stop tokens and stop strings of a run, from its settings, its tokenizer and its policy.
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, policy: Model, settings: RolloutSettings) -> None:
+    Args:
+        is_trls: Whether the run is as TRL's were, with no reward but a `reward_model`. Only there do responses to
+            plain text run on past EOS by default.
+    """
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, policy: Model, settings: RolloutSettings, is_trls: bool = True
+    ) -> None:
         self.response_length, self.eos = settings.response_length, tokenizer.eos_token_id
         chosen = as_list(settings.stop_token_id)
         if chosen:
@@ -114,10 +121,10 @@ class StopRules:
             self._text_ids |= eos_ids(tokenizer, policy)
             if not self._text_ids:
                 raise ValueError("stop_token='eos', but the tokenizer has no EOS token. Set stop_token_id instead.")
-        elif (
-            settings.stop_token is None and tokenizer.pad_token_id == self.eos
-        ):  # TRL took EOS for the start of padding
-            self._text_ids |= {*as_list(self.eos)}
+        elif settings.stop_token is None and not (is_trls or chosen):
+            self._text_ids = eos_ids(tokenizer, policy)
+        elif settings.stop_token is None and tokenizer.pad_token_id == self.eos:
+            self._text_ids |= {*as_list(self.eos)}  # TRL took EOS for the start of padding
         if settings.stop_token != "none":
             self._chat_ids |= end_of_turn_ids(tokenizer, policy)
             strings = _generation_setting(policy, "stop_strings") if strings is None else strings

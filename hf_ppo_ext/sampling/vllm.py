@@ -26,6 +26,7 @@ class VLLMEngine:
     """A `RolloutEngine` that holds a copy of the policy, and syncs it before the first rollout after each change."""
 
     is_exact = False
+    cached_rows: int | None = None
 
     def __init__(self, policy: Model, tokenizer: PreTrainedTokenizerBase, backend: Backend, args: PPOConfig) -> None:
         from trl.generation import vllm_generation  # which imports vLLM, and that takes seconds

@@ -182,6 +182,7 @@ class TrainerBridge(Trainer):
                 output = super().train(checkpoint, trial, ignore_keys_for_eval)
         finally:
             self.is_in_train = False
+            self.parts.run.rollouts.world.close(also_training=True)
         self._finish_run()
         return output
 

@@ -67,6 +67,7 @@ class PPOTrainer(TrainerBridge):
         value_peft_config: An adapter to put on the critic.
         tools: Functions, sync or async, that the policy may call. They need type hints and a docstring.
         environment_factory: Builds an environment, whose public methods are tools, or is a dict of such factories.
+        gym_factory: Builds an environment that answers each turn, with Gymnasium's `reset` and `step` on text.
     """
 
     def __init__(
@@ -90,6 +91,7 @@ class PPOTrainer(TrainerBridge):
         value_peft_config: PeftConfig | None = None,
         tools: Sequence[Callable] | None = None,
         environment_factory: Callable | Mapping[str, Callable] | None = None,
+        gym_factory: Callable | None = None,
         **old_keywords: Any,
     ) -> None:
         args = PPOConfig() if args is None else args
@@ -112,6 +114,7 @@ class PPOTrainer(TrainerBridge):
             data_collator=data_collator,
             tools=tools,
             environment_factory=environment_factory,
+            gym_factory=gym_factory,
             rollout_func=None if rollout_func is None else lambda prompts: rollout_func(prompts, self),
         )
         stock = {"data_collator": data_collator, "eval_dataset": eval_dataset, "callbacks": callbacks}

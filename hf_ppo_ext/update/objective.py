@@ -57,8 +57,9 @@ class Objective:
         """Start on the minibatch of these rows, and return weights under which its split changes no result."""
         rollout, aggregation = self.experience.rollout, self.settings.loss_aggregation
         weights = Weights(rollout.zeros(), rollout.zeros())
-        for own, mask in zip(weights, (rollout.policy_mask, rollout.value_mask), strict=True):
-            own[minibatch] = loss_weights((mask & rollout.trained)[minibatch], aggregation, total)
+        masks = rollout.policy_mask & rollout.trained, rollout.value_mask & rollout.scored
+        for own, mask in zip(weights, masks, strict=True):
+            own[minibatch] = loss_weights(mask[minibatch], aggregation, total)
         for term in self.further_terms:
             term.begin([rollout.sequences[row] for row in minibatch])
         return weights

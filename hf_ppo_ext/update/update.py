@@ -43,10 +43,12 @@ class Update:
         self, rollout: Rollout, scores: Scores, hooks: Hooks, loop: OptimizerLoop, state: TrainerState
     ) -> dict[str, float]:
         """Evaluate the rollout, turn its scores into advantages, and optimise. Returns the update's metrics."""
-        settings, ranks = loop.settings, self.backend.ranks
+        settings, ranks, rollout = loop.settings, self.backend.ranks, rollout.with_scores(scores)
         with self.timer("appraise"):
             old = self.evaluator.evaluate(rollout, settings)
-            rewards = self.rewards(rollout, self.observe(scores, settings), old, settings, hooks.compute_rewards)
+            rewards = self.rewards(
+                rollout, self.observe(rollout, scores, settings), old, settings, hooks.compute_rewards
+            )
             advantages, returns = hooks.compute_advantages(rollout, rewards, old)
             check_per_token({"compute_advantages": advantages, "compute_advantages (returns)": returns}, rollout, ranks)
             refuse_huge_scores(scores, returns, rollout, ranks)
@@ -56,10 +58,11 @@ class Update:
             metrics = loop.run(Objective(experience, settings, hooks, terms))
         return self._report(experience, scores, metrics, state)
 
-    def observe(self, scores: Scores, settings: ReturnSettings) -> Scores:
-        """Add the scores to the running statistics, and return them scaled."""
+    def observe(self, rollout: Rollout, scores: Scores, settings: ReturnSettings) -> Scores:
+        """Add the scores of the trained episodes to the running statistics, and return all scores scaled."""
         if settings.normalize_scores:
-            self.score_moments = self.score_moments.merge(Moments.of(scores.totals, self.backend.ranks.sum))
+            trained = scores.totals[rollout.trained[:, 0]]
+            self.score_moments = self.score_moments.merge(Moments.of(trained, self.backend.ranks.sum))
         return self.scale(scores, settings)
 
     def scale(self, scores: Scores, settings: ReturnSettings) -> Scores:
@@ -71,8 +74,10 @@ class Update:
         """Return the per-token rewards that the `compute_rewards` hook gives, checked, and whitened if asked."""
         rewards, ranks = hook(rollout, scaled, old), self.backend.ranks
         check_per_token({"compute_rewards": rewards}, rollout, ranks)
-        mask = rollout.value_mask & rollout.trained
-        return whiten(rewards, mask, keep_mean=True, total=ranks.sum) if settings.whiten_rewards else rewards
+        if not settings.whiten_rewards:
+            return rewards
+        counted = rollout.value_mask & rollout.trained  # the critic also learns from the others, on the same scale
+        return whiten(rewards, rollout.value_mask, keep_mean=True, total=ranks.sum, counted=counted)
 
     def _report(self, experience: Experience, scores: Scores, metrics: dict, state: TrainerState) -> dict[str, float]:
         rollout, ranks, args = experience.rollout, self.backend.ranks, self.backend.args
@@ -86,6 +91,7 @@ class Update:
         self.health.check_ratio(metrics.get(OUTSIDE, 0))
         if args.stop_token != "none":
             self.health.check_lengths(rollout, args.response_length, ranks)
+        self.health.check_tools(rollout, ranks)
         metrics |= self.timer.drain(episodes, response_tokens)
         self.window.add(metrics)
         return metrics

@@ -14,7 +14,7 @@ class _OwnMetrics:
         r"|loss/(policy|value|kl)_avg|policy/(approxkl|clipfrac|entropy)_avg"
         r"|val/(clipfrac_avg|ratio|ratio_var|ratio_deviation|ratio_outside_clip|explained_variance|num_eos_tokens)"
         r"|time/(sample|score|appraise|optimise|tokens_per_second)|tools/(call|failure)_frequency"
-        r"|prompts/truncated|sampling/logprob_gap_(mean|max)"
+        r"|turns|prompts/truncated|sampling/logprob_gap_(mean|max)"
         r"|score|kl|rlhf_reward|response_length|stop_rate|pass@\d+|runtime|(samples|steps)_per_second"
         r"|value_explained_variance|value_correlation_(start|middle|end)"
     )

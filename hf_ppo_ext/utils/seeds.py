@@ -23,6 +23,8 @@ class Purpose(IntEnum):
     CRITIC_FIT = 4
     CRITIC_REPORT = 5
     VALUE_MINIBATCHES = 6
+    TASK = 7
+    USER_CODE = 8
 
 
 def uniform_noise(seed: Seed, tokens: int) -> Tensor:
@@ -45,7 +47,20 @@ def global_random_state_kept(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def global_random_state_seeded(device: torch.device, seed: Seed) -> Iterator[None]:
-    """Lend the global generators to an engine that draws from them, and put them back as they were."""
+    """Seed the global generators for an engine or for users' code, and put them back afterwards."""
     with global_random_state_kept(device):
-        set_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
+        set_seed(as_integer(seed))
         yield
+
+
+def seed_host(seed: Seed) -> None:
+    """Seed the global generators of Python, of NumPy and of torch on the CPU."""
+    number = as_integer(seed)
+    random.seed(number)
+    np.random.seed(number)
+    torch.default_generator.manual_seed(number)
+
+
+def as_integer(seed: Seed) -> int:
+    """Return 32 bits that depend on all of `seed`."""
+    return int(np.random.SeedSequence(seed).generate_state(1)[0])

@@ -37,15 +37,20 @@ def private_copy(value: Any) -> Any:
 class EventLoop:
     """One loop for the whole run, since clients bind to it, on its own thread, since notebooks run one."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()  # tools start from many threads, and only one may make the loop
-
     def start(self, awaitable: Awaitable) -> Future:
         async def wait() -> Any:
             return await awaitable
 
-        with self._lock:
-            return asyncio.run_coroutine_threadsafe(wait(), self._loop)
+        return asyncio.run_coroutine_threadsafe(wait(), self._loop)
+
+    def replace_if_blocked(self, seconds: float) -> bool:
+        """Give up a loop that does not answer within `seconds`, since some coroutine blocks it. Tells if it did."""
+        answered = threading.Event()
+        self._loop.call_soon_threadsafe(answered.set)
+        if answered.wait(seconds):
+            return False
+        del self._loop
+        return True
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from tests.support import distributed_job as job
-from tests.support import extensions, processes, tiny, tools
+from tests.support import extensions, gyms, processes, tiny, tools
 
 ACTIVE = {
     "ddp": ("replicated", "DistributedDataParallel", False, False),
@@ -195,4 +195,10 @@ def test_groups_of_tool_episodes_that_take_different_numbers_of_turns(folder):
     (weights, metrics, _), ranks = tools.uneven_turns(folder), [rank["tools"] for rank in launched("ddp", folder)]
     assert ranks[0][2] != ranks[1][2]
     for own_weights, own_metrics, _ in ranks:
+        assert tiny.distance(own_weights, weights) < 1e-5 and own_metrics == pytest.approx(metrics, abs=1e-4)
+
+
+def test_a_gym_on_two_processes_equals_one(folder):
+    weights, metrics = gyms.two_updates(folder)
+    for own_weights, own_metrics in (rank["gym"] for rank in launched("ddp", folder)):
         assert tiny.distance(own_weights, weights) < 1e-5 and own_metrics == pytest.approx(metrics, abs=1e-4)

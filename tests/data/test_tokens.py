@@ -52,7 +52,7 @@ def test_each_model_reads_its_tokenizers_own_ids(seed, tmp_path):
         responses.append(ours.encode(answer, add_special_tokens=False) + [tiny.EOS] * ended)
         if kind == "text":
             rows.append({"prompt": words()})
-            policy_ids.append(ours.encode(rows[-1]["prompt"]))
+            policy_ids.append([token for token in ours.encode(rows[-1]["prompt"]) if token != tiny.EOS])
             reward_ids.append(plain(f"{rows[-1]['prompt']} {answer}", ended))
             continue
         chat = [{"role": role, "content": words()} for role in ["user", "assistant", "user"][: rng.choice([1, 3])]]
@@ -108,11 +108,11 @@ def test_tools_from_a_dataset_or_from_json_reach_the_template_as_written(tmp_pat
 
 def test_a_rows_template_keywords_win_over_the_configs(tmp_path):
     rows = [{"prompt": [{"role": "user", "content": "w7"}], "chat_template_kwargs": {"opening": "w8"}}]
-    tokenizer = tiny.tokenizer(chat_template="{{ opening }}")
+    tokenizer = tiny.tokenizer(chat_template="{{ opening }} {{ messages[0].content }}")
     trainer = tiny.trainer(
         tmp_path, processing_class=tokenizer, train_dataset=rows, chat_template_kwargs={"opening": "w9"}
     )
-    assert trainer.generate_completions()[0]["query"] == "w8"
+    assert trainer.generate_completions()[0]["query"] == "w8 w7"
 
 
 def test_images_for_the_policy_are_refused_and_others_reach_the_reward(tmp_path):

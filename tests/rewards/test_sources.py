@@ -46,6 +46,7 @@ def test_functions_get_grpos_keywords(tmp_path):
         "prompts": [row["prompt"] for row in ROWS],
         "completions": ["w8 w9", "w20 w21", "w10", "w22 w23 w24 w25"],
         "completion_ids": RESPONSES,
+        "completion_mask": [[1] * len(ids) for ids in RESPONSES],
         "answer": [0, 1, 2, 3],
     }
     assert replaying(tmp_path, reward_funcs=reward).generate_completions()[1]["verdict"] == "b"
@@ -69,7 +70,7 @@ def test_weights_sum_sources_and_none_abstains(tmp_path):
     assert [line[f"rewards/{name}/mean"] for name in ("odd_only", "constant", "constant_2")] == [2, 1, 2]
     assert line["objective/scores"] == 0.5
     with pytest.warns(UserWarning, match="Every reward source gave None for 'w6 '"):
-        assert scores_of(tmp_path, reward_funcs=odd_only) == [0, 1, 0, 3]
+        assert scores_of(tmp_path, reward_funcs=odd_only) == [None, 1, None, 3]
 
 
 def test_async_functions_overlap_even_inside_a_running_loop(tmp_path):
@@ -94,7 +95,7 @@ def test_trls_reward_functions_work_unchanged(tmp_path):
 
 def test_per_token_returns_by_hand(tmp_path):
     def per_token(**kwargs):
-        return [[1, 0, 2], torch.tensor([0.0, 4.0]), 3.0, None]
+        return [[1, 0, 2], torch.tensor([0.0, 4.0]), 3.0, 0.0]
 
     line = first_line(tmp_path, reward_funcs=per_token, kl_coef=0.0, gamma=0.5, lam=1.0)
     returns = [1.5, 1, 2, 0, 2, 4, 0, 1.5, 3, 0, 0, 0, 0, 0]  # each row has one more slot than tokens

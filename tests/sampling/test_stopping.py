@@ -56,15 +56,25 @@ def test_responses_end_at_each_stop_token(row, parts, stops, tmp_path):
     assert (responses, line["objective/stop_rate"], line["objective/scores"]) == (expected, stopped, stopped - 1)
 
 
-def test_text_beside_chats_keeps_trls_default_and_warns_once(tmp_path):
+def test_text_beside_chats_runs_past_eos_to_another_stop_token_and_warns_once(tmp_path):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         full, _ = run(tmp_path, [TEXT, CHAT], stop_token="none")
-        responses, line = run(tmp_path, [TEXT, CHAT], missing_eos_penalty=1.0, max_steps=2)
+        responses, line = run(tmp_path, [TEXT, CHAT], stop_token_id=9, max_steps=2)
     assert sum("beyond it" in str(warning.message) for warning in caught) == 1
-    assert responses[:16] == [cut(response, {tiny.EOS} if row % 2 else ()) for row, response in enumerate(full)]
-    assert line["objective/stop_rate"] == sum(tiny.EOS in response for response in full[1::2]) / 16
-    assert line["objective/scores"] == -sum(tiny.EOS not in response for response in full) / 16
+    assert responses[:16] == [cut(ids, {9, tiny.EOS} if row % 2 else {9}) for row, ids in enumerate(full)]
+    assert (
+        line["objective/stop_rate"]
+        == sum(ids[-1] == 9 or (row % 2 and ids[-1] == tiny.EOS) for row, ids in enumerate(responses[:16])) / 16
+    )
+
+
+def test_in_a_script_of_trls_an_eos_anywhere_spares_the_penalty(tmp_path):
+    lines = []
+    for penalty in (None, 1.0):
+        trainer = tiny.trainer(tmp_path, reward_model=tiny.classifier(), stop_token=None, missing_eos_penalty=penalty)
+        lines.append(trainer.step([[7]] * 2, [[8, tiny.EOS, 8, 8, 8, 8], [8] * 6], [0.0, 0.0]))
+    assert [line["objective/scores"] for line in lines] == [0, -0.5]
 
 
 @pytest.mark.parametrize(("family", "place"), [("llama", "setting"), ("opt", "generation")])
@@ -77,7 +87,7 @@ def test_stop_strings(family, place, tmp_path):
     ]
     setting = {"stop_strings": strings}
     responses, line = run(tmp_path, [TEXT], family, **setting if place == "setting" else {"generation": setting})
-    assert responses == [ids[:end] for ids, end in zip(full, ends, strict=True)]
+    assert responses == [cut(ids[:end], {tiny.EOS}) for ids, end in zip(full, ends, strict=True)]
     assert max(ends) < LENGTH and line["objective/stop_rate"] == 1
 
 

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PPOTrainer
 from hf_ppo_ext.distributed.tensors import whole_state
-from tests.support import extensions, tiny, tools
+from tests.support import extensions, gyms, tiny, tools
 
 
 def zero(stage, optimizer_block):
@@ -345,6 +345,7 @@ if __name__ == "__main__":
         share = (slice(0, 1), slice(1, None))[rank]
         results["hooks"] = {name: extensions.stepped(name, folder, share)[0] for name in extensions.SETTINGS}
         results["tools"] = tools.uneven_turns(folder)
+        results["gym"] = gyms.two_updates(folder)
         results["own_loader"] = train_on_a_prepared_loader(folder)
         results["minibatches"] = step_on_twins(folder, [rank], num_mini_batches=2, num_ppo_epochs=1)
     torch.save(results, folder / f"{backend}-{os.environ['RANK']}.pt")

@@ -62,7 +62,7 @@ def policy(family="llama", **settings):
 class Script:
     """A `RolloutEngine` that says `turns` one after another, with a uniform policy's log-probabilities."""
 
-    is_exact = False
+    is_exact, cached_rows = False, None
 
     def __init__(self, turns):
         self.turns, self.prompts = iter(turns), []

@@ -13,7 +13,7 @@ from hf_ppo_ext import reports, types
 SIGNATURES = {
     "PPOTrainer": "args processing_class model ref_model reward_model train_dataset value_model data_collator "
     "eval_dataset optimizers callbacks peft_config reward_funcs reward_processing_classes rollout_func "
-    "value_peft_config tools environment_factory",
+    "value_peft_config tools environment_factory gym_factory",
     "PPOTrainer.train": "resume_from_checkpoint",
     "PPOTrainer.generate": "queries max_new_tokens return_prompt",
     "PPOTrainer.step": "queries responses scores response_masks",
@@ -68,7 +68,7 @@ FIELDS_BEYOND_TRL = (
     "importance_weight_cap value_learning_rate value_warmup_steps save_value_model hub_value_model_id max_shard_size "
     "keep_model_dtype stop_strings num_generations num_generations_eval eval_temperature pass_threshold top_p top_k "
     "min_p mask_truncated_completions max_tool_calling_iterations tool_timeout tools_in_threads "
-    "num_value_epochs final_value_episodes reward_padding_side"
+    "num_value_epochs final_value_episodes reward_padding_side max_turns max_turn_length"
 )
 
 

@@ -183,7 +183,7 @@ def test_a_signal_saves_between_updates(tmp_path):
 
 def test_tokens_and_time_are_reported(tmp_path):
     rows = [{"input_ids": [7, 8, 9]}]
-    trainer = tiny.trained(tmp_path, train_dataset=rows, stop_token=None, include_num_input_tokens_seen="non_padding")
+    trainer = tiny.trained(tmp_path, train_dataset=rows, stop_token="none", include_num_input_tokens_seen="non_padding")
     assert trainer.state.num_input_tokens_seen == 2 * 4 * (3 + 6)
     line = trainer.state.log_history[0]
     seconds = sum(line[f"time/{phase}"] for phase in ("sample", "score", "appraise", "optimise"))

@@ -17,19 +17,20 @@ def stepped(folder, episodes, **settings):
 
 
 @pytest.mark.parametrize("aggregation", ["token-mean", "sequence-mean"])
-def test_a_masked_response_trains_as_if_it_were_absent(aggregation, tmp_path):
+def test_a_masked_response_trains_the_policy_as_if_it_were_absent(aggregation, tmp_path):
     masked, unmasked = (
         stepped(tmp_path, [*STOPPED, CUT_OFF], mask_truncated_completions=flag, loss_aggregation=aggregation)
         for flag in (True, False)
     )
     without = stepped(tmp_path, STOPPED, loss_aggregation=aggregation)
-    assert tiny.distance(masked, without) < 1e-6 < 1e-3 < tiny.distance(unmasked, without)
+    gaps = [tiny.distance(each.policy_model, without.policy_model) for each in (masked, unmasked)]
+    assert gaps[0] < 1e-6 < 1e-3 < gaps[1]
 
 
-def test_a_rollout_that_is_masked_whole_moves_nothing(tmp_path):
+def test_a_rollout_that_is_masked_whole_moves_only_the_critic(tmp_path):
     trainer = stepped(tmp_path, [CUT_OFF], mask_truncated_completions=True)
     assert tiny.distance(trainer.policy_model, tiny.policy()) == 0
-    assert tiny.distance(trainer.value_model, tiny.classifier()) == 0
+    assert tiny.distance(trainer.value_model, tiny.classifier()) > 1e-3
 
 
 @pytest.mark.parametrize(("stopped", "stop_token", "count"), [(0, "eos", 1), (1, "eos", 0), (0, "none", 0)])

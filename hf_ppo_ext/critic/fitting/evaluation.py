@@ -29,7 +29,8 @@ class CriticEvaluator:
         self, sampler: OutcomeSampler, dataset: Any, target: Target, prefixes: int, continuations: int
     ) -> CriticReport:
         """Sample a group from each prompt, and `continuations` more from the middle of `prefixes` of those episodes."""
-        prompts = min(prefixes, count_rows(dataset) or prefixes)
+        draws_tasks = sampler.rollouts.world.pool is not None  # so one row serves for any number of them
+        prompts = prefixes if draws_tasks else min(prefixes, count_rows(dataset) or prefixes)
         per_prompt = math.ceil(prefixes / prompts)
         size = max(continuations, per_prompt)
         rows = sampler.checked_rows(
@@ -54,8 +55,10 @@ class CriticEvaluator:
         def state(number: int, tokens: int, results: list[float]) -> tuple[int, tuple[TokenSequence, list[float]]]:
             return number, (_after(outcomes[number].episode, tokens), results)
 
-        groups = [number for number in outcomes if number % size == 0]
-        start = dict(state(n, 0, [outcomes[n + k].targets[0].item() for k in range(size)]) for n in groups)
+        tasks = defaultdict(list)  # an environment with a generator of its own gives a group different prompts
+        for number, each in outcomes.items():
+            tasks[number // size, tuple(each.episode.prompt.ids)].append(number)
+        start = dict(state(own[0], 0, [outcomes[n].targets[0].item() for n in own]) for own in tasks.values())
         middle = dict(state(n, half, followed[row * continuations :][:continuations]) for row, n in enumerate(middles))
         ends = [number for number in in_turn[:prefixes] if number in outcomes]
         end = dict(state(number, lengths[number], [outcomes[number].targets[-1].item()]) for number in ends)
@@ -82,15 +85,17 @@ class CriticEvaluator:
 
     def _report(self, target: Target, continuations: int | None, half: int, *places: dict) -> CriticReport:
         start, middle, end = map(self._agreement, places)
-        assert start is not None and end is not None
+        if start is None or end is None:
+            raise ValueError("Every reward source gave None for the held-out episodes, so there is nothing to measure.")
         return CriticReport(target, continuations, half, start, middle, end)
 
     def _agreement(self, states: dict[int, tuple[TokenSequence, list[float]]]) -> Agreement | None:
         """Measure the numbered states of all processes, each with its outcomes."""
         values = self.backend.values_of(self.networks, [sequence for sequence, _ in states.values()])
         prefixes = {
-            number: Prefix(value.item(), outcomes, tuple(sequence.prompt))
+            number: Prefix(value.item(), scored, tuple(sequence.prompt))
             for (number, (sequence, outcomes)), value in zip(states.items(), values, strict=True)
+            if (scored := [outcome for outcome in outcomes if not math.isnan(outcome)])
         }
         everyones = self.backend.ranks.merge(prefixes)
         return measure_agreement([*everyones.values()]) if everyones else None

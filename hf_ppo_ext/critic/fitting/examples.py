@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from ...data.datasets import each_row
+from ...data.messages import plain_chat
 from ...data.prompts import PromptEncoder, token_ids
+from ...data.tokenization import check_text
 from ...sampling.stopping import ResponseEnd
 from ...types import Episode, TokenSequence
 from ...utils.rows import place_of
@@ -50,7 +52,7 @@ def scored_examples(dataset: Any, name: str, encoder: PromptEncoder, end: Respon
     for index, row in each_row(dataset):
         what, [prompt] = f"The example in {place_of(index, row, name)}", encoder.encode([(index, row)], name)
         response, score = (row[find_column(row, names, what)] for names in (RESPONSE_COLUMNS, SCORE_COLUMNS))
-        text = _response_text(response, what)
+        text = check_text(_response_text(response, what), what)
         if not isinstance(score, Real) or not math.isfinite(score):
             raise ValueError(f"{what} has the score {quote(score)}. Give a finite number, or remove the row.")
         ids = end.finished(tokenizer.encode(text, add_special_tokens=False, verbose=False), text, prompt.is_chat)
@@ -75,7 +77,8 @@ def find_column(row: Mapping[str, Any], names: Sequence[str], what: str) -> str:
 
 def _response_text(response: Any, what: str) -> str:
     if isinstance(response, list) and len(response) == 1 and isinstance(response[0], Mapping):
-        response = response[0].get("content")
+        [message] = plain_chat([{"role": "assistant", **response[0]}], what)
+        response = response if message.keys() & {"tool_calls", "reasoning_content", "thinking"} else message["content"]
     if not isinstance(response, str):
-        raise ValueError(f"{what} has the response {quote(response)}. Give a text, or a list of one chat message.")
+        raise ValueError(f"{what} has the response {quote(response)}. Give a text, or a list of one message of text.")
     return response

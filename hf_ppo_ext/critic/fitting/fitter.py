@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,9 +61,15 @@ class CriticFitter:
             raise ValueError("layer_decay needs a critic with transformer layers of its own. Remove it.")
         target: Target = settings.target or ("returns" if step == 0 and self.has_reward else "score")
         rng = np.random.default_rng([backend.args.seed, Purpose.CRITIC_FIT, step])
-        examples = self._examples(dataset, target, settings, rng)
+        try:
+            examples = self._examples(dataset, target, settings, rng)
+        finally:
+            self.rollouts.world.close()
+        examples = [each for each in examples if not math.isnan(each.targets[-1])]
         if len(examples) < MIN_FIT_EPISODES:
-            raise ValueError(f"A fit needs at least {MIN_FIT_EPISODES} episodes, and the dataset gave {len(examples)}.")
+            raise ValueError(
+                f"A fit needs at least {MIN_FIT_EPISODES} episodes, and the dataset gave {len(examples)} with a score."
+            )
         result = fit(self.networks, backend, examples, target, settings, rng)
         critic_metadata(critic)["value_meaning"] = (
             "score" if target == "score" else returns_meaning(backend.args.kl_coef)
@@ -87,19 +94,23 @@ class CriticFitter:
             return evaluator.on_examples(self._scored(dataset, "eval_dataset", target or "score"))
         target = target or ("score" if value_meaning(self.networks.value_model) == "score" else "returns")
         sampler = self.outcome_sampler(target, (Purpose.CRITIC_REPORT, 0))
-        return evaluator.on_prompts(sampler, dataset, target, prefixes, continuations)
+        try:
+            return evaluator.on_prompts(sampler, dataset, target, prefixes, continuations)
+        finally:
+            self.rollouts.world.close()
 
     def outcome_sampler(self, target: Target, key: tuple[Purpose, int]) -> OutcomeSampler:
         update, args = copy.copy(self.update), self.rollouts.args  # a copy, so that training's statistics stay
 
         def targets(rollout: Rollout) -> Tensor:
             scores, settings = self.rollouts.score(rollout, self.state), ReturnSettings.of(args)
-            if target == "score":
-                return scores.totals[:, None].expand_as(rollout.value_mask)
-            scores, old = update.observe(scores, settings), update.evaluator.evaluate(rollout, settings)
-            rewards = update.rewards(rollout, scores, old, settings, self.compute_rewards)
-            returns = generalized_advantages(rewards, rollout.zeros(), rollout.value_mask, args.gamma, 1.0)
-            return torch.where(rollout.value_mask, returns, scores.final[:, None])  # after a response that was cut off
+            outcomes, rollout = scores.totals[:, None].expand_as(rollout.value_mask), rollout.with_scores(scores)
+            if target == "returns":
+                scores, old = update.observe(rollout, scores, settings), update.evaluator.evaluate(rollout, settings)
+                rewards = update.rewards(rollout, scores, old, settings, self.compute_rewards)
+                returns = generalized_advantages(rewards, rollout.zeros(), rollout.value_mask, args.gamma, 1.0)
+                outcomes = torch.where(rollout.value_mask, returns, scores.final[:, None])  # after a cut-off response
+            return torch.where(rollout.scored, outcomes, torch.nan)
 
         return OutcomeSampler(self.rollouts, targets, key)
 

@@ -16,7 +16,7 @@ from ...config import PPOConfig
 from ...data.datasets import is_stream
 from ...run.rollouts import Rollouts
 from ...types import Episode, Rollout, Row
-from ...utils.seeds import Purpose, global_random_state_kept
+from ...utils.seeds import Purpose, global_random_state_seeded
 from .examples import Example
 
 BRANCH_SHARE, CUTS = 0.4, 5
@@ -52,7 +52,8 @@ class OutcomeSampler:
     """Samples without a trace in training. The episodes are the same on any number of processes.
 
     Attributes:
-        targets: Scores a rollout, and returns the `[episodes, tokens]` targets of its states.
+        targets: Scores a rollout, and returns the `[episodes, tokens]` targets of its states. Those of an episode
+            without a score are NaN.
     """
 
     rollouts: Rollouts
@@ -133,7 +134,7 @@ class OutcomeSampler:
         while batch := list(itertools.islice(rows, max(1, self._batch_size // group_size) * ranks.size)):
             own = [row for row in batch[ranks.index :: ranks.size] for _ in range(group_size)]
             request = self.rollouts.request(own, dataset, self.key, first, group_size)
-            with global_random_state_kept(self.args.device):
+            with global_random_state_seeded(self.args.device, request.user_code_seed()):
                 outcomes.update(
                     zip(map(request.seeds.number, range(len(own))), self._outcomes(collect(request)), strict=True)
                 )
@@ -148,7 +149,7 @@ class OutcomeSampler:
         for first in range(0, max(counts), size):
             batch = parents[first : first + size]
             seeds = [(*request.seeds.key, 0, kept, number) for number, _ in batch]
-            with global_random_state_kept(self.args.device):
+            with global_random_state_seeded(self.args.device, (*request.user_code_seed(), kept, first)):
                 branches = self.rollouts.source.sampler.branch(request, [episode for _, episode in batch], kept, seeds)
                 outcomes += self._outcomes(Rollout.of(branches, self.args.response_length))
             bar.update(sum(min(size, max(0, count - first)) for count in counts))
@@ -175,6 +176,8 @@ def _plan_branches(
     if not (episodes and count):
         return []
     lengths, outcomes = np.array(episodes).T
+    is_scored = ~np.isnan(outcomes)
+    outcomes = np.where(is_scored, outcomes, outcomes[is_scored].mean() if is_scored.any() else 0)
     plan = []
     for turn, kept in enumerate(_cuts(lengths.tolist())):
         chances = np.square(outcomes - outcomes.mean()) * (lengths > kept)

@@ -1,82 +1,74 @@
-"""Calls of tools, sync and async, whose failures become messages to the model."""
+"""A model's calls of tools, and their results. A failure becomes a message to the model."""
 
-import inspect
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent import futures
+from functools import partial
 from typing import Any, NamedTuple
 
-from ...data.chats import message_text, refuse_media
-from ...utils.user_code import FAILURES, EventLoop, private_copy
+from ...data.messages import message_text, refuse_media
+from ...data.tokenization import valid_unicode
+from ...utils.seeds import Seed
+from ...utils.user_code import FAILURES, private_copy
+from ..calls import Call, Caller, Failure
+
+UNKNOWN = "unknown"  # the name under which a call is answered that names no tool. Templates write it unquoted.
 
 
 class ToolCall(NamedTuple):
-    """What a model asked for, and the tools that its episode has."""
+    """What a model asked for, and the tools that its episode has. `function` is None if the call is malformed."""
 
-    name: str
-    arguments: Any
+    function: Mapping[str, Any] | None
     tools: Mapping[str, Callable]
+    seed: Seed
 
 
 class ToolResult(NamedTuple):
-    """The answer to a call. `timed_out` says that the tool may still be running."""
+    """The answer to a call. `error` says why it failed, and `timed_out` that it did not finish."""
 
     name: str
     content: str
-    failed: bool = False
+    error: str | None = None
     timed_out: bool = False
 
     @classmethod
-    def error(cls, name: str, reason: str, timed_out: bool = False) -> "ToolResult":
-        return cls(name, str({"error": reason}), True, timed_out)
+    def failed(cls, name: str, reason: str, timed_out: bool = False) -> "ToolResult":
+        return cls(name, str({"error": reason}), reason, timed_out)
 
     @property
     def message(self) -> dict[str, str]:
         return {"role": "tool", "name": self.name, "content": self.content}
 
 
-class ToolCaller:
-    """Runs the calls of one episode in order, and those of different episodes at the same time."""
+def run_tools(caller: Caller, calls: Sequence[Sequence[ToolCall]]) -> list[list[ToolResult]]:
+    """Return the results of each episode's calls, which run in their order."""
+    results: list[list[ToolResult]] = [[] for _ in calls]
+    for place in range(max(map(len, calls), default=0)):
+        due: dict[int, tuple[str, Call]] = {}
+        for row, (function, tools, seed) in ((row, own[place]) for row, own in enumerate(calls) if place < len(own)):
+            if function is None:
+                reason = "The tool call is malformed. Give a tool's name and its arguments."
+            elif (name := function["name"]) not in tools:
+                reason = f"There is no tool {name!r}. The tools are {list(tools)}."
+            else:
+                due[row] = (
+                    name,
+                    Call(f"the tool {name}", partial(tools[name], **private_copy(function["arguments"])), seed),
+                )
+                continue
+            results[row].append(ToolResult.failed(UNKNOWN, reason))
+        for (row, (name, _)), output in zip(due.items(), caller.run([call for _, call in due.values()]), strict=True):
+            results[row].append(_result(name, output, caller.timeout))
+    return results
 
-    def __init__(self, loop: EventLoop, timeout: float | None, in_threads: bool) -> None:
-        self.loop, self.timeout, self.in_threads = loop, timeout, in_threads
 
-    def run(self, calls: Sequence[Sequence[ToolCall]]) -> list[list[ToolResult]]:
-        """Return the results of each episode's calls."""
-        results: list[list[ToolResult]] = [[] for _ in calls]
-        for place in range(max(map(len, calls), default=0)):
-            started = {row: self._start(own[place]) for row, own in enumerate(calls) if place < len(own)}
-            done, _ = futures.wait(started.values(), self.timeout)
-            for row, future in started.items():
-                results[row].append(future.result() if future in done else self._late(calls[row][place]))
-        return results
-
-    def _late(self, call: ToolCall) -> ToolResult:
-        return ToolResult.error(call.name, f"{call.name} timed out after {self.timeout} seconds.", timed_out=True)
-
-    def _start(self, call: ToolCall) -> futures.Future:
-        future: futures.Future = futures.Future()
-        if self.in_threads or inspect.iscoroutinefunction(call.tools.get(call.name)):
-            # A pool's threads would be joined at exit, which a tool that hangs would block.
-            threading.Thread(target=lambda: future.set_result(self._attempt(call)), daemon=True).start()
-        else:
-            future.set_result(self._attempt(call))
-        return future
-
-    def _attempt(self, call: ToolCall) -> ToolResult:
-        if call.name not in call.tools:
-            return ToolResult.error(call.name, f"There is no tool {call.name!r}. The tools are {list(call.tools)}.")
+def _result(name: str, output: Any, timeout: float | None) -> ToolResult:
+    if not isinstance(output, Failure):
         try:
-            output = call.tools[call.name](**private_copy(call.arguments))
-            if inspect.isawaitable(output):
-                running = self.loop.start(output)
-                if futures.wait([running], self.timeout).not_done:
-                    running.cancel()
-                    return self._late(call)
-                output = running.result()
-            return ToolResult(call.name, _as_text(output))
+            return ToolResult(name, _as_text(output))
         except FAILURES as error:
-            return ToolResult.error(call.name, f"{type(error).__name__}: {error}")
+            output = Failure(error)
+    if output.error is None:
+        return ToolResult.failed(name, f"{name} timed out after {timeout} seconds.", timed_out=True)
+    return ToolResult.failed(name, f"{type(output.error).__name__}: {output.error}")
 
 
 def _as_text(output: Any) -> str:
@@ -85,4 +77,4 @@ def _as_text(output: Any) -> str:
     if parts and all(isinstance(p, Mapping) and p.get("type") in ("text", "image") and p["type"] in p for p in parts):
         refuse_media([{"content": parts}], "The tool's output")
         output = message_text({"content": parts})
-    return str(output).encode(errors="replace").decode()
+    return valid_unicode(str(output))

@@ -1,13 +1,30 @@
 """How a chat template writes tool calls and their results."""
 
-from collections.abc import Callable, Collection, Sequence
+import ast
+import json
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 from trl import chat_template_utils
 
-from ...data.chats import Chat
-from .calls import ToolResult
+from ...data.chats import ChatFormat, TemplateError
+from ...data.messages import Chat, Message, functions_of
+from ...data.responses import PARSE_ERRORS, ResponseReader
+from ...data.tokenization import valid_unicode
+from ...utils.text import quote
+from ..turns import after_turn
+
+QUESTION: Chat = [{"role": "user", "content": "?"}]
+# Arguments that parsers have changed, by their JSON types, and an answer that they have taken for a call
+AWKWARD_ARGUMENTS: dict[str, list] = {
+    "string": ["    y += 1\n", 'a "b", it\'s \\n {c} f(d), g(é)\n\n<e>', "007", "true", ""],
+    "integer": [-3],
+    "boolean": [False],
+    "array": [[1, "a, b", {"c": [2]}]],
+}
+PROSE = "Well, f(x) is {1, 2}, as print(y) shows."
 
 
 class ToolTemplate:
@@ -19,55 +36,89 @@ class ToolTemplate:
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self.reader = tokenizer, ResponseReader(tokenizer)
         self.keywords: dict[str, Any] = {}
+        name = f"The chat template of {tokenizer.name_or_path or 'the tokenizer'}"
         if not chat_template_utils.supports_tool_calling(tokenizer):
             raise ValueError(
-                "The tokenizer's chat template cannot call tools: it must write an assistant's `tool_calls` and "
-                "messages with the role `tool`. Use a model that has such a template, or set tokenizer.chat_template."
+                f"{name} cannot call tools: it must write an assistant's `tool_calls` and messages with the role "
+                "`tool`. Use a model that has such a template, or set tokenizer.chat_template."
             )
-        try:
-            if getattr(tokenizer, "response_template", None) is None:
-                chat_template_utils.add_response_schema(tokenizer)
-            if not chat_template_utils.is_chat_template_prefix_preserving(tokenizer):
+        if self.reader.template is None:
+            raise ValueError(f"{name} is unknown to trl. To call tools with it, set tokenizer.response_template.")
+        if not chat_template_utils.is_chat_template_prefix_preserving(tokenizer):
+            try:
                 self.keywords["chat_template"] = chat_template_utils.get_training_chat_template(tokenizer)
-        except ValueError as error:
-            raise ValueError(
-                "trl does not know this chat template. To call tools with it, set tokenizer.response_template, and "
-                f"see that it writes a turn alike whatever follows. {error}"
-            ) from error
-        tokenizer.get_response_parser(prefix="")  # or a faulty response template would look like the model's fault
+            except ValueError as error:
+                raise ValueError(f"{name} must write a turn alike whatever follows, and does not. {error}") from error
+        tokenizer.get_response_parser(self.reader.template, prefix="")  # raises if that template is faulty
+        if fault := self._round_trip_fault():
+            raise ValueError(f"{name} and its parser {fault}. Set a tokenizer.response_template that reads it rightly.")
 
-    def read(self, context: list[int], turn: list[int], schemas: list[dict]) -> dict[str, Any] | None:
-        """Parse the assistant's turn into a message. Returns None if a call in it is malformed."""
+    def _round_trip_fault(self) -> str | None:
+        """Write turns with the template, read them back, and describe the first that changes."""
+        for kind, value in ((kind, value) for kind, values in AWKWARD_ARGUMENTS.items() for value in values):
+            function = {"name": "note", "arguments": {"value": value}}
+            parameters = {"type": "object", "properties": {"value": {"type": kind}}}
+            schemas = [{"type": "function", "function": {"name": "note", "parameters": parameters}}]
+            read = self._read_back({"content": "", "tool_calls": [{"type": "function", "function": function}]}, schemas)
+            if json.dumps(read, sort_keys=True) != json.dumps([function], sort_keys=True):
+                return f"turn the argument {quote(value)} into the calls {quote(read)}"
+        return f"find a call in the answer {quote(PROSE)}" if self._read_back({"content": PROSE}, []) else None
+
+    def _read_back(self, message: Message, schemas: list[dict]) -> list[Any]:
+        chat_format, turn = ChatFormat(self.tokenizer, self.keywords), {"role": "assistant", **message}
+        prompt, _ = chat_format.render(QUESTION, {}, "A question")
+        whole, _ = chat_format.render([*QUESTION, turn], {}, "A tool call", finished=True)
+        start = next((at for at, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(prompt))
+        return self.read(whole[:start], whole[start:], schemas)[1]
+
+    def read(self, context: Any, turn: Any, schemas: list[dict]) -> tuple[Message | None, list[dict | None]]:
+        """Parse a turn into its message, if any, and its calls. A malformed call is None, and not in the message."""
         try:
-            message = self.tokenizer.parse_response(turn, prefix=context, tools=schemas)
-            for call in message.get("tool_calls") or []:
-                function = call.get("function", call)
-                function["arguments"] = function.get("arguments") or {}
-                if not isinstance(function["name"], str):
-                    return None
-        except (AttributeError, KeyError, RecursionError, TypeError, ValueError):  # the text is the model's
-            return None
-        content = (message.get("content") or "").removesuffix(self.tokenizer.eos_token or "")
-        return {"role": "assistant", **message, "content": content}
+            message = self.reader.parse(context, turn, schemas)
+            functions = [_checked(function, schemas) for function in functions_of(message)]
+        except PARSE_ERRORS:
+            return None, [None]
+        message.pop("tool_calls", None)
+        if calls := [{"type": "function", "function": function} for function in functions if function]:
+            message["tool_calls"] = calls
+        return message if calls or not functions else None, functions
 
     def answer(
-        self, results: Sequence[ToolResult], last_token: int, stop_ids: Collection[int], encode: Callable
+        self, results: Chat, last_token: int, stop_ids: Collection[int], chat_format: ChatFormat, row: Mapping[str, Any]
     ) -> list[int]:
         """Return the tokens from the end of a turn, whose `last_token` is given, to the start of the next.
 
         They are cut from a stand-in chat, so that no sampled text is tokenized again.
         """
-        calls = [{"type": "function", "function": {"name": result.name, "arguments": {}}} for result in results]
-        asked: Chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": calls}]
-        answered = asked + [result.message for result in results]
-        before, after = encode(asked, finished=True), encode(answered)
-        end = len(before)
+        calls = [{"type": "function", "function": {"name": result["name"], "arguments": {}}} for result in results]
+        asked: Chat = [*QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}]
+        try:
+            before = chat_format.encode(asked, row, "A tool call", finished=True)
+        except TemplateError:  # it writes one call in a turn
+            del calls[1:]
+            before = chat_format.encode(asked, row, "A tool call", finished=True)
+        after, end = chat_format.encode(asked + results, row, "A tool's result"), len(before)
         while self.tokenizer.decode(before[end - 1]).isspace():  # the model stopped before this
             end -= 1
         if after[:end] != before[:end]:
             raise ValueError("The chat template rewrites a turn once a tool answers it. Check chat_template_kwargs.")
-        # The stop token closes the turn in most templates, and opens the result in a few.
-        stop = next((at for at in (end - 1, end) if after[at] in stop_ids), None)
-        return after[end if stop is None else stop + (last_token in stop_ids) :]
+        return after_turn(after, end, last_token, stop_ids)
+
+
+def _checked(function: Any, schemas: list[dict]) -> dict[str, Any] | None:
+    """Return a call's name and arguments, or None if it lacks either or has half of a surrogate pair."""
+    if not isinstance(function, Mapping):
+        return None
+    call: dict[str, Any] = {"name": function.get("name"), "arguments": function.get("arguments") or {}}
+    text = json.dumps(call, ensure_ascii=False)
+    is_whole = isinstance(call["name"], str) and isinstance(call["arguments"], dict) and valid_unicode(text) == text
+    if not is_whole:
+        return None
+    schema: dict = next((each["function"] for each in schemas if each["function"]["name"] == call["name"]), {})
+    for name, parameter in schema.get("parameters", {}).get("properties", {}).items():
+        if parameter.get("type") in ("array", "object") and isinstance(call["arguments"].get(name), str):
+            with suppress(MemoryError, SyntaxError, *PARSE_ERRORS):  # some templates write Python's form, not JSON
+                call["arguments"][name] = json.loads(json.dumps(ast.literal_eval(call["arguments"][name].strip())))
+    return call

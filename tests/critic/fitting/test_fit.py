@@ -131,6 +131,7 @@ def test_a_fit_leaves_the_policy_and_the_run_as_they_were(tmp_path):
 
         def fit_and_undo(state):
             policy, critic = tiny.weights(trainer.policy_model), tiny.weights(trainer.value_model)
+            trainer.fit_critic(32, target="score", held_out_share=0.3)
             trainer.fit_critic(32, target="returns", held_out_share=0.3)
             trainer.evaluate_critic(tiny.prompts(4), prefixes=4, continuations=2)
             assert tiny.distance(policy, trainer.policy_model) == 0

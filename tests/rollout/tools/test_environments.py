@@ -98,7 +98,10 @@ def test_an_instance_whose_call_timed_out_is_not_used_again(tmp_path):
         ({"environment_factory": lambda one=Tally(): one}, "the same instance"),  # noqa: B008
         ({"environment_factory": {"a": Tally}}, r"row 0 of train_dataset has environment=None.*\['a'\]"),
         ({"environment_factory": Tally, "train_dataset": None, "max_steps": -1}, "Set max_steps"),
-        ({"environment_factory": Mute, "train_dataset": [{"prompt": CHAT, "x": 1}]}, "`reset`.*argument 'x'"),
+        (
+            {"environment_factory": Mute, "train_dataset": [{"prompt": CHAT, "x": 1}]},
+            "`reset` of Mute, given row 0 .*argument 'x'",
+        ),
     ],
 )
 def test_refusals(settings, message, tmp_path):

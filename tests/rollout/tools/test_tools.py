@@ -133,20 +133,14 @@ def test_calls_of_different_episodes_overlap(is_async, tmp_path):
         return await barrier.wait()
 
     tool = named_add(meets if is_async else lambda a, b: barrier.wait())
-    episodes, _ = tools.played(tmp_path, ONE_CALL, tools=[tool], tool_timeout=5)
+    episodes, _ = tools.played(tmp_path, ONE_CALL, tools=[tool], tool_timeout=5, tools_in_threads=not is_async)
     assert {episode.transcript.messages[1]["content"] for episode in episodes} == {"0", "1", "2", "3"}
-
-
-def test_tools_can_stay_in_the_trainers_thread(tmp_path):
-    tool = named_add(lambda a, b: threading.get_ident())
-    episodes, _ = tools.played(tmp_path, ONE_CALL, tools=[tool], tools_in_threads=False)
-    assert {episode.transcript.messages[1]["content"] for episode in episodes} == {str(threading.get_ident())}
 
 
 @pytest.mark.parametrize(
     ("settings", "length", "calls", "stopped"),
     [
-        ({"max_tool_calling_iterations": 1}, 8, 1, True),
+        ({"max_tool_calling_iterations": 1}, 8, 1, False),  # it ends on a call that is not answered
         ({"response_length": 12}, 8, 2, False),  # the second result would leave no room
         ({"response_length": 13}, 13, 2, False),
         ({"response_length": 7}, 7, 1, False),  # the call in a turn that is cut off is not run
@@ -167,16 +161,19 @@ def test_evaluation_and_completions_play_every_turn(tmp_path, capsys):
 
 
 def test_a_reward_model_reads_the_turns_through_its_own_template(tmp_path):
-    judge, tokenizer = tiny.classifier(), tiny.tokenizer([*tiny.WORDS[:-3], "tool", "3", "go"])
+    judge, tokenizer = (
+        tiny.classifier(),
+        tiny.tokenizer([*tiny.WORDS[:-3], "tool", "3", "go"], chat_template=tools.CHAT_TEMPLATE),
+    )
     _, line = tools.played(tmp_path, ONE_CALL, reward_funcs=judge, reward_processing_classes=tokenizer)
-    text = "user go <eos> assistant <eos> tool 3 <eos> assistant <eos>"
+    text = "add user go <eos> assistant " + "? " * 7 + "<eos> tool 3 <eos> assistant <eos>"
     assert line["objective/scores"] == pytest.approx(judge(torch.tensor([tokenizer.encode(text)])).logits.item(), 1e-4)
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"processing_class": tiny.tokenizer(tools.WORDS)}, "chat template cannot call tools"),
+        ({"processing_class": tiny.tokenizer(tools.WORDS)}, "chat template of the tokenizer cannot call tools"),
         ({"processing_class": tiny.tokenizer(tools.WORDS, chat_template=tools.CHAT_TEMPLATE)}, "response_template"),
         ({"tools": [lambda a: a]}, "type hints and a docstring"),
         ({"tools": [tools.add] * 2}, "Two tools are called add"),
@@ -186,7 +183,7 @@ def test_a_reward_model_reads_the_turns_through_its_own_template(tmp_path):
         ({"rollout_func": print}, "rollout_func plays its own"),
         ({"data_collator": print}, "Remove data_collator"),
         ({"stop_token": "none"}, "A turn must end"),
-        ({"tools": None, "max_tool_calling_iterations": 2}, "acts only on tools"),
+        ({"tools": None, "max_tool_calling_iterations": 2}, "acts only with `tools`"),
     ],
 )
 def test_refusals(settings, message, tmp_path):

@@ -1,0 +1,113 @@
+"""Chat messages as users write them, brought into one form: text content, and arguments as dicts."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..utils.text import quote
+
+Message = dict[str, Any]
+Chat = list[Message]
+MEDIA = ("image", "video", "audio")
+
+
+def has_prefill(chat: Chat) -> bool:
+    """Tell whether the chat ends in the start of the assistant's answer."""
+    return chat[-1]["role"] == "assistant"
+
+
+def message_text(message: Mapping[str, Any]) -> str:
+    """Return a message's content, which may be a list of parts, as one text."""
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "".join(part if isinstance(part, str) else part.get("text") or "" for part in content)
+
+
+def reasoning_of(message: Mapping[str, Any]) -> str | None:
+    """Return the assistant's reasoning, under either of the keys that templates use."""
+    return message.get("reasoning_content", message.get("thinking"))
+
+
+def functions_of(message: Mapping[str, Any]) -> list[Any]:
+    """Return the `name` and `arguments` of each of a message's tool calls."""
+    return [call.get("function", call) for call in message.get("tool_calls") or []]
+
+
+def transcript_text(messages: Sequence[Message]) -> str:
+    """Write messages as plain text, with a line for each turn, call and result."""
+    lines = []
+    for message in messages:
+        parts = {"thinking": reasoning_of(message), message["role"]: message["content"]}
+        lines += [f"{label}: {text.strip()}" for label, text in parts.items() if text and text.strip()]
+        for call in functions_of(message):
+            lines.append(f"call: {call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})")
+    return "\n".join(lines)
+
+
+def refuse_media(chat: Sequence[Any], what: str) -> None:
+    contents = (message.get("content") for message in chat if isinstance(message, Mapping))
+    parts = (part for content in contents if isinstance(content, list) for part in content if isinstance(part, Mapping))
+    for part in parts:
+        names = [str(part.get("type")), *(key for key, value in part.items() if value is not None)]
+        if medium := next((medium for medium in MEDIA for name in names if medium in name), None):
+            raise ValueError(f"{what} has {medium} content in a message, and the policy reads only text. Remove it.")
+
+
+def refuse_media_columns(row: Mapping[str, Any], what: str) -> None:
+    """Refuse the columns in which `GRPOTrainer` takes pictures. The policy would train without seeing them."""
+    for column, value in row.items():
+        is_empty = value is None or (isinstance(value, str | list) and not value)
+        if str(column).strip().lower().removesuffix("s") in MEDIA and not is_empty:
+            raise ValueError(
+                f"{what} comes with the column `{column}`, and the policy reads only text. Remove the column, or "
+                "rename it if the prompt can be answered without it."
+            )
+
+
+def plain_chat(chat: Sequence[Mapping[str, Any]], what: str) -> Chat:
+    """Check a user's chat, and return it with text as every content and a dict as every call's arguments."""
+    refuse_media(chat, what)
+    return [_plain_message(message, what) for message in chat]
+
+
+def _plain_message(message: Mapping[str, Any], what: str) -> Message:
+    # A `Dataset` gives every message the keys of all others, and templates ask whether a key is there.
+    plain = {key: value for key, value in message.items() if value is not None}
+    content = plain.get("content", "" if message["role"] == "assistant" else None)
+    parts = content if isinstance(content, list) else [content]
+    if not all(isinstance(part.get("text") if isinstance(part, Mapping) else part, str) for part in parts):
+        raise ValueError(f"{what} has the message {quote(plain)}. Give it a `content` of text, or of text parts.")
+    plain["content"] = message_text(plain)
+    if calls := plain.pop("tool_calls", None):
+        plain["tool_calls"] = [_plain_call(call, what) for call in calls]
+    return plain
+
+
+def _plain_call(call: Any, what: str) -> dict[str, Any]:
+    call = without_nulls(call)
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or "name" not in function:
+        raise ValueError(f"{what} has the tool call {quote(call)}. Give it a `function` with a `name`.")
+    arguments = from_json(function.get("arguments") or {}, f"{what} has `arguments`")
+    if not isinstance(arguments, Mapping):
+        raise ValueError(f"{what} has a call with the arguments {quote(arguments)}. Give a dict, or its JSON.")
+    extras = {key: value for key, value in call.items() if key not in ("name", "arguments")}
+    return {"type": "function", **extras, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def from_json(value: Any, what: str) -> Any:
+    """Parse a JSON list or object that is given as text, and return any other value as it is."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    try:
+        return json.loads(value)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{what} that are not valid JSON: {error}. Correct them.") from error
+
+
+def without_nulls(value: Any, kept: str | None = None) -> Any:
+    """Drop the keys that a `Dataset` adds to a row's dicts because another row has them, but for the key `kept`."""
+    if isinstance(value, Mapping):
+        return {key: without_nulls(item, kept) for key, item in value.items() if item is not None or key == kept}
+    return [without_nulls(item, kept) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,112 @@
+"""From the tokens that the policy sampled to the message that it wrote."""
+
+import copy
+import json
+import re
+from collections.abc import Collection
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+from trl import chat_template_utils
+
+from .control_tokens import ControlTokens
+from .messages import Message, reasoning_of
+
+# What a parser raises on the model's text
+PARSE_ERRORS = (AttributeError, KeyError, RecursionError, TypeError, ValueError)
+OPEN_THOUGHT = re.compile(r"<think>\s*$")
+THOUGHT_TOKENS = 16  # at the end of a prompt, enough to hold that tag even byte by byte
+
+# Parts of the patterns in response templates that misread what models write, and what to put in their place
+REPAIRS = {
+    r"\s*(?P<value>.*?)\s*": r"\n?(?P<value>.*?)\n?",  # only one newline on each side is markup
+    r"<\|channel\|>commentary\s+json<\|message\|>": r"(?:(?:\s|<\|c).*?)?<\|message\|>",  # the header's order varies
+    r"<\|eot_id\|>": r"<\|eo[tm]_id\|>",  # the second ends a turn that awaits a result
+}
+
+
+def response_template(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any] | None:
+    """Return how to parse the assistant's turn: the tokenizer's `response_template`, or else trl's, if there is one."""
+    owner = SimpleNamespace(chat_template=tokenizer.chat_template)
+    owner.response_template = getattr(tokenizer, "response_template", None)
+    try:
+        template = owner.response_template or chat_template_utils.add_response_schema(owner).response_template
+    except ValueError:
+        return None
+    template = _repaired(copy.deepcopy(template))
+    calls = template.get("fields", {}).get("tool_calls", {})
+    if calls.get("content") == "json":  # so that a broken call is left as text, and the others are still read
+        calls.setdefault("content_args", {})["allow_non_json"] = True
+    elif calls.get("content") == "xml-inline":
+        _keep_whole_values(calls["content_args"])
+    return template
+
+
+def _repaired(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _repaired(item, name) for name, item in value.items()}
+    for old, new in REPAIRS.items() if key.endswith("_pattern") else ():
+        value = value.replace(old, new)
+    return value
+
+
+def _keep_whole_values(settings: dict[str, Any]) -> None:
+    """Keep the spaces around an argument, and let it spell its own closing tag."""
+    if settings.get("value_parser", {}).get("name") == "text":
+        settings["value_parser"]["args"] = {"strip": False}
+    opening, found, _ = settings["tag_pattern"].partition("(?P<key>")
+    if found and opening.startswith("<"):
+        settings["tag_pattern"] += rf"(?=\s*(?:{opening}|</\w+>\s*(?:<[^<>]*>)?\Z|(?:<[^<>]*>)?\Z))"
+
+
+class ResponseReader:
+    """Turns a sampled response into text or a message. No reasoning is joined to the answer without its tags."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer, self._control_tokens = tokenizer, ControlTokens(tokenizer)
+
+    @cached_property
+    def template(self) -> dict[str, Any] | None:
+        return response_template(self.tokenizer)
+
+    @cached_property
+    def _needs_parser(self) -> bool:
+        """Whether reasoning has a channel of its own, which only a parser can tell from the answer."""
+        fields = (self.template or {}).get("fields", {})
+        return bool({"reasoning_content", "thinking"} & {*fields}) and "think>" not in json.dumps(fields)
+
+    @cached_property
+    def _hidden(self) -> frozenset[int]:
+        """The special tokens, less those that mark up a turn."""
+        tokens = self._control_tokens
+        return frozenset(self.tokenizer.convert_tokens_to_ids([*tokens.special - tokens.markup]))
+
+    def parse(self, context: Any, turn: Any, schemas: list[dict] | None = None) -> Message:
+        """Parse a turn that follows `context`. Both are ids, or both are text. Raises one of `PARSE_ERRORS`."""
+        message = self.tokenizer.parse_response(turn, self.template, prefix=context, tools=schemas)
+        content = message.get("content") or ""
+        if not isinstance(turn, str) and turn[-1] in self._hidden:  # a stop token that the parser does not know
+            content = content.removesuffix(self.tokenizer.decode(turn[-1]))
+        if reasoning_of(message) is None and "</think>" in (
+            turn if isinstance(turn, str) else self.tokenizer.decode(turn)
+        ):
+            message["reasoning_content"] = ""  # the parser drops an empty one
+        return {"role": "assistant", **message, "content": content}
+
+    def message(self, context: list[int], turn: list[int], stop_ids: Collection[int] = ()) -> Message:
+        """Return the assistant's message. Reasoning between tags stays in its content, and a last of `stop_ids` not."""
+        if self._needs_parser:
+            try:
+                return self.parse(context, turn)
+            except PARSE_ERRORS:
+                pass
+        turn = turn[:-1] if turn[-1] in stop_ids else turn
+        text = self.tokenizer.decode([token for token in turn if token not in self._hidden])
+        opened = OPEN_THOUGHT.search(self.tokenizer.decode(context[-THOUGHT_TOKENS:]))
+        return {"role": "assistant", "content": opened[0] + text if opened else text}
+
+    def text(self, response: list[int]) -> str:
+        """Return the response to a prompt that is no chat."""
+        return self.tokenizer.decode(response, skip_special_tokens=True)

@@ -1,0 +1,128 @@
+"""Calls of users' tools and environments: sync or async, each with its own random numbers, and under a timeout."""
+
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent import futures
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ..utils.deadlines import Overdue, call_within, watched
+from ..utils.seeds import Seed, global_random_state_kept, seed_host
+from ..utils.user_code import FAILURES, EventLoop
+
+
+class Call(NamedTuple):
+    """A function with its arguments bound.
+
+    Attributes:
+        name: What messages call it.
+        seed: For the global generators while it runs.
+    """
+
+    name: str
+    function: Callable[[], Any]
+    seed: Seed | None = None
+
+
+class Failure(NamedTuple):
+    """Takes the place of a call's result. Without an `error` the call timed out, and may still be running."""
+
+    error: BaseException | None = None
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Runs sync functions one after another in this thread, or else each in a thread, and async ones at the same time.
+
+    Attributes:
+        timeout: In seconds. Calls that run at the same time may wait for each other, so their clock starts anew
+            whenever one of them returns.
+    """
+
+    loop: EventLoop
+    timeout: float | None = None
+    in_threads: bool = False
+
+    def run(self, calls: Sequence[Call]) -> list[Any]:
+        """Return the result of each call, or its `Failure`."""
+        if not calls:
+            return []
+        with global_random_state_kept(torch.device("cpu")), watched(calls[0].name):
+            if self.in_threads:
+                results = self._wait([_in_thread(call) for call in calls])
+            else:
+                results = [self._in_this_thread(call) for call in calls]
+            rows = [row for row, result in enumerate(results) if inspect.isawaitable(result)]
+            for row, result in zip(rows, self._await([(results[row], calls[row].seed) for row in rows]), strict=True):
+                results[row] = result
+        return results
+
+    def results(self, calls: Sequence[Call]) -> list[Any]:
+        """Return the result of each call, and raise with its name if one fails."""
+        results = self.run(calls)
+        for call, result in zip(calls, results, strict=True):
+            if isinstance(result, Failure):
+                raise RuntimeError(f"{call.name} raised {result.error!r}.") from result.error
+        return results
+
+    def _in_this_thread(self, call: Call) -> Any:
+        if call.seed is not None:
+            seed_host(call.seed)
+        try:
+            return call_within(self.timeout, call.function, call.name) if self.timeout else call.function()
+        except Overdue:
+            return Failure()
+        except FAILURES as error:
+            return Failure(error)
+
+    def _await(self, awaitables: Sequence[tuple[Awaitable, Seed | None]]) -> list[Any]:
+        unstarted = dict(enumerate(awaitables))
+        # Set directly, since a task's own future would wait for another turn of a loop that may be blocked by then
+        outcomes: list[futures.Future] = [futures.Future() for _ in awaitables]
+
+        async def finish(row: int) -> None:
+            awaitable, seed = unstarted.pop(row, (None, None))
+            if awaitable is None:  # another loop has taken it over
+                return
+            if seed is not None:
+                seed_host(seed)
+            try:
+                outcomes[row].set_result(await awaitable)
+            except FAILURES as error:
+                outcomes[row].set_result(Failure(error))
+
+        rows, results = list(unstarted), dict[int, Any]()
+        while rows:
+            tasks = [self.loop.start(finish(row)) for row in rows]
+            results.update(zip(rows, self._wait([outcomes[row] for row in rows]), strict=True))
+            late = [task for task, row in zip(tasks, rows, strict=True) if not outcomes[row].done()]
+            # A coroutine that blocks its loop keeps the others from starting, and they are not to blame.
+            is_blocked = late and self.timeout and self.loop.replace_if_blocked(min(self.timeout, 1.0))
+            rows = list(unstarted) if is_blocked else []
+            for task in late:
+                task.cancel()
+        return [results[row] for row in range(len(awaitables))]
+
+    def _wait(self, running: Sequence[futures.Future]) -> list[Any]:
+        pending = set(running)
+        while pending:
+            done, pending = futures.wait(pending, self.timeout, futures.FIRST_COMPLETED)
+            if not done:
+                break
+        return [Failure() if future in pending else future.result() for future in running]
+
+
+def _in_thread(call: Call) -> futures.Future:
+    future: futures.Future = futures.Future()
+
+    def attempt() -> None:
+        try:
+            future.set_result(call.function())
+        except BaseException as error:
+            future.set_result(Failure(error))
+
+    threading.Thread(target=attempt, daemon=True).start()  # a pool's threads are joined at exit, even if they hang
+    return future

@@ -1,0 +1,150 @@
+"""Environments that answer each turn, with Gymnasium's `reset` and `step` on text."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from ..data.chats import PLACEHOLDER, ChatFormat
+from ..data.control_tokens import THREE_TURNS
+from ..data.messages import Chat, message_text, refuse_media
+from ..data.responses import ResponseReader
+from ..data.tokenization import valid_unicode
+from ..types import Prompt, Row
+from ..utils.rows import changed_row, place_of
+from ..utils.seeds import Purpose, Seed, as_integer
+from ..utils.text import quote
+from ..utils.user_code import private_copy
+from .calls import Call, Caller
+from .environments import EnvironmentPool
+from .request import RolloutRequest
+from .sampler import Sampler
+from .turns import Dialogue, TurnSource, after_turn
+from .worlds import World
+
+RESULTS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
+PURPOSE_BITS = 4
+
+
+class Gym(World):
+    """Holds the environments that `gym_factory` builds."""
+
+    takes_turns = True
+    settings = ("max_turns", "max_turn_length")
+    pool: EnvironmentPool
+
+    def __init__(self, factory: Any, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__()
+        ChatFormat(tokenizer).render(THREE_TURNS, {}, "An episode of gym_factory")  # refuses an unfit template
+        # Stands for an observation when rows are checked. Not every tokenizer can read just any text.
+        words = (tokenizer.decode([index], skip_special_tokens=True) for index in range(len(tokenizer)))
+        self._any_word = next(filter(str.isalnum, words), "?")
+        self.pool = EnvironmentPool({None: factory}, Caller(self.loop), "gym_factory", list(RESULTS))
+        self.reward_sources = [(type(self.pool.examples[None]).__name__, lambda step_rewards: step_rewards)]
+
+    def source(self, sampler: Sampler) -> "GymSource":
+        return GymSource(sampler, self.pool)
+
+    def shown_rows(self, rows: Sequence[Row], dataset: str) -> Sequence[Row]:
+        return [
+            (n, changed_row(row, {**row, "prompt": _first_chat(n, row, dataset, self._any_word)})) for n, row in rows
+        ]
+
+
+class GymSource(TurnSource):
+    """Hands each turn to the episode's environment as an action, and its observation back as the user's message."""
+
+    def __init__(self, sampler: Sampler, pool: EnvironmentPool) -> None:
+        super().__init__(sampler)
+        self.pool = pool
+        self._reader: ResponseReader | None = None
+
+    def _begin(self, request: RolloutRequest) -> list[Prompt]:
+        seeds, self._reader = request.task_seeds(), self._reader or ResponseReader(request.encoder.tokenizer)
+        environments, calls = self.pool.lease([None] * len(seeds), seeds, request.is_training), []
+        for place, ((_, row), environment, seed) in enumerate(zip(request.rows, environments, seeds, strict=True)):
+            options = private_copy({column: cell for column, cell in row.items() if column != "prompt"}) or None
+            number = _gym_seed(seed, request.purpose)
+            name = f"{type(environment).__name__}.reset, in episode {request.seeds.number(place)} with seed={number},"
+            calls.append(Call(name, partial(environment.reset, seed=number, options=options), seed))
+        rows = []
+        for (index, row), environment, (observation, _) in zip(
+            request.rows, environments, self._run("reset", calls), strict=True
+        ):
+            chat = _first_chat(index, row, request.dataset, observation)
+            rows.append((index, changed_row(row, {**row, "prompt": chat, "environments": environment})))
+        return request.encoder.encode(rows, request.dataset)
+
+    def _replies(self, request: RolloutRequest, dialogues: Sequence[Dialogue]) -> list[Chat]:
+        assert self._reader is not None
+        calls, stop_ids = [], request.stops.ids(True)
+        for each in dialogues:
+            turn, environment = each.turn, each.prompt.columns["environments"]
+            each.messages.append(self._reader.message(each.lead, turn, stop_ids))
+            action = each.messages[-1]["content"]
+            name = f"{type(environment).__name__}.step({quote(action)}), at turn {each.turns} of episode {each.number},"
+            calls.append(Call(name, partial(environment.step, action), each.seed_for(0)))
+        replies = []
+        for each, call, result in zip(dialogues, calls, self._run("step", calls), strict=True):
+            observation, reward, terminated, truncated, _ = result
+            each.rewards[len(each.tokens) - 1] = _checked_reward(reward, call.name)
+            if terminated or truncated or each.turns == request.settings.max_turns:
+                each.end(is_finished=bool(terminated or truncated))
+            replies.append([{"role": "user", "content": _checked_text(observation, call.name)}] if each.is_open else [])
+        return replies
+
+    def _reply_tokens(self, request: RolloutRequest, dialogue: Dialogue, reply: Chat) -> list[int]:
+        tokenizer = request.encoder.tokenizer
+        tokens = _next_message(request.encoder.chat_format, reply, dialogue.prompt.columns)
+        end = int(tokenizer.decode(tokens[:1]).isspace() and tokens[1] in request.stops.ids(True))
+        return after_turn(tokens, end, dialogue.tokens[-1], request.stops.ids(True))
+
+    def _run(self, method: str, calls: Sequence[Call]) -> list[Sequence[Any]]:
+        results = self.pool.caller.results(calls)
+        for call, result in zip(calls, results, strict=True):
+            if not isinstance(result, tuple | list) or len(result) != len(RESULTS[method]):
+                raise ValueError(f"{call.name} gave {quote(result)}. Return ({', '.join(RESULTS[method])}).")
+            if method == "reset":
+                _checked_text(result[0], call.name)
+        return results
+
+
+def _gym_seed(seed: Seed, purpose: Purpose) -> int:
+    """Return a seed below 2³¹ whose last bits are the purpose, so that training, evaluation and fits share none."""
+    return as_integer(seed) >> (PURPOSE_BITS + 1) << PURPOSE_BITS | int(purpose)
+
+
+def _checked_text(observation: Any, what: str) -> str:
+    if not isinstance(observation, str):
+        raise ValueError(f"{what} gave the observation {quote(observation)}. Wrap it so that observations are text.")
+    return valid_unicode(observation)
+
+
+def _checked_reward(reward: Any, what: str) -> float:
+    if not hasattr(reward, "__float__") or not math.isfinite(reward):
+        raise ValueError(f"{what} gave the reward {quote(reward)}. Return a finite number.")
+    return float(reward)
+
+
+def _first_chat(index: int, row: Any, dataset: str, observation: str) -> Chat:
+    """Put the first observation after the row's prompt. It joins the user's last message, since roles alternate."""
+    what = f"The prompt in {place_of(index, row, dataset)}"
+    prompt = (row.get("prompt") or []) if isinstance(row, Mapping) and "input_ids" not in row else None
+    chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not isinstance(chat, list) or not all(isinstance(message, Mapping) for message in chat):
+        raise ValueError(f"{what} must be text or chat messages in a `prompt` column, with no `input_ids`, for a gym.")
+    if not chat or chat[-1].get("role") != "user":
+        chat = [*chat, {"role": "user", "content": ""}]
+    refuse_media(chat, what)
+    content = "\n\n".join(filter(None, [message_text(chat[-1]), valid_unicode(observation)]))
+    return [*chat[:-1], {**chat[-1], "content": content}]
+
+
+def _next_message(chat_format: ChatFormat, reply: Chat, row: Mapping[str, Any]) -> list[int]:
+    """Return the template's tokens from the end of the assistant's text, over `reply`, to the start of its next."""
+    said = PLACEHOLDER.format("")
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": said}, *reply]
+    text, escaper = chat_format.render(chat, row, "An episode of gym_factory")
+    return escaper.tokenize(chat_format.tokenizer, text.partition(said)[2], is_inner=True)

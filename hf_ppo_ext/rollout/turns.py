@@ -1,0 +1,180 @@
+"""The loop of turns that tools and gyms share. Sampled ids are only appended to, and never tokenized again."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from ..data.messages import Chat
+from ..data.tokenization import MAX_CHARACTERS
+from ..sampling.engine import Completion
+from ..types import CachedPrefix, Episode, Prompt, TokenSequence, Transcript
+from ..utils.seeds import Purpose, Seed
+from .request import RolloutRequest
+from .sources import EpisodeSource
+
+MAX_CHARACTERS_PER_TOKEN = 512  # so a reply that is longer than this allows cannot fit, and need not be tokenized
+
+
+@dataclass
+class Dialogue:
+    """An episode under way.
+
+    Attributes:
+        number: Its place among the episodes of all processes.
+        mask: True at the policy's tokens.
+        turn_starts: Where in `tokens` each of the policy's turns begins.
+        rewards: What an environment paid, by the place in `tokens` of the turn's last token.
+        errors: What each failed tool call was told.
+        has_stopped: Whether the latest turn ended by itself, and not at a limit.
+        is_finished: Whether the episode came to its natural end.
+        overflowed: Whether it ended for lack of room.
+        cached: What the engine kept of the tokens so far.
+    """
+
+    prompt: Prompt
+    number: int
+    seed: Seed
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    mask: list[bool] = field(default_factory=list)
+    messages: Chat = field(default_factory=list)
+    turn_starts: list[int] = field(default_factory=list)
+    rewards: dict[int, float] = field(default_factory=dict)
+    calls: int = 0
+    errors: list[str] = field(default_factory=list)
+    is_open: bool = True
+    has_stopped: bool = False
+    is_finished: bool = False
+    overflowed: bool = False
+    cached: CachedPrefix | None = None
+    _lead: list[int] | None = None
+
+    @property
+    def turns(self) -> int:
+        return len(self.turn_starts)
+
+    @property
+    def turn(self) -> list[int]:
+        """The tokens of the policy's latest turn, until it is answered."""
+        return self.tokens[self.turn_starts[-1] :]
+
+    @property
+    def lead(self) -> list[int]:
+        """What led up to the latest turn: the prompt, or the reply to the turn before."""
+        return self.prompt.ids if self._lead is None else self._lead
+
+    def seed_for(self, call: int) -> Seed:
+        """Return the seed of the user's code that answers the latest turn."""
+        return Purpose.USER_CODE, *self.seed, self.turns, call
+
+    def add_turn(self, turn: Completion, limit: int) -> None:
+        tokens = turn.tokens[:limit]
+        self.turn_starts.append(len(self.tokens))
+        self.tokens += tokens
+        self.logprobs += turn.logprobs[:limit].tolist()
+        self.mask += [True] * len(tokens)
+        known = len(self.prompt.ids) + len(self.tokens)  # the engine may have gone on for the sake of other rows
+        self.cached = turn.cached and replace(turn.cached, length=min(turn.cached.length, known))
+
+    def add_reply(self, messages: Chat, tokens: list[int]) -> None:
+        self.messages += messages
+        self.tokens += tokens
+        self.logprobs += [0.0] * len(tokens)
+        self.mask += [False] * len(tokens)
+        self._lead = tokens
+
+    def end(self, *, is_finished: bool, overflowed: bool = False) -> None:
+        self.is_open, self.is_finished, self.overflowed, self.cached = False, is_finished, overflowed, None
+
+    def transcript(self) -> Transcript:
+        rewards = [self.rewards.get(place, 0.0) for place in range(len(self.tokens))]
+        return Transcript(
+            self.messages, self.turns, self.calls, self.errors, rewards, self.is_finished, self.overflowed
+        )
+
+
+class TurnSource(EpisodeSource, ABC):
+    """Samples a turn of each open episode, has it answered, and goes on until no process has an open one."""
+
+    can_branch = False
+
+    @abstractmethod
+    def _begin(self, request: RolloutRequest) -> list[Prompt]:
+        """Start an episode for each row, and return their prompts."""
+
+    @abstractmethod
+    def _replies(self, request: RolloutRequest, dialogues: Sequence[Dialogue]) -> list[Chat]:
+        """Add each latest turn to its `messages`, and act on it. Either end the dialogue, or give its reply."""
+
+    @abstractmethod
+    def _reply_tokens(self, request: RolloutRequest, dialogue: Dialogue, reply: Chat) -> list[int]:
+        """Return the tokens from the end of the latest turn to the start of the next."""
+
+    def _episodes(self, request: RolloutRequest) -> list[Episode]:
+        sampler = self.sampler
+        with sampler.ranks.together():
+            prompts = self._begin(request)
+        seeds = request.seeds.take(len(prompts))
+        dialogues = [Dialogue(each, request.seeds.number(row), seeds[row]) for row, each in enumerate(prompts)]
+        most = int(sampler.ranks.max(len(dialogues)))
+        size = sampler.engine.cached_rows or most or 1  # only so many are under way at once, since each holds a cache
+        for first in range(0, most, size):
+            self._play(request, dialogues[first : first + size])
+        return [
+            sampler.episode(
+                request, d.prompt, d.tokens, torch.tensor(d.logprobs), mask=d.mask, transcript=d.transcript()
+            )
+            for d in dialogues
+        ]
+
+    def _play(self, request: RolloutRequest, dialogues: Sequence[Dialogue]) -> None:
+        ranks, window = self.sampler.ranks, request.encoder.context_window
+        while length := int(ranks.max(max((_limit(request, each) for each in dialogues if each.is_open), default=0))):
+            # An engine takes one length for all. A row that it would take past the window waits for a shorter one.
+            due = [
+                d
+                for d in dialogues
+                if d.is_open and (not window or len(d.prompt.ids) + len(d.tokens) + length <= window)
+            ]
+            self._sample_turns(request, due, length)
+            with ranks.together():
+                for dialogue, reply in zip(due, self._replies(request, due), strict=True):
+                    if dialogue.is_open:
+                        self._answer(request, dialogue, reply)
+
+    def _sample_turns(self, request: RolloutRequest, dialogues: Sequence[Dialogue], length: int) -> None:
+        inputs = [TokenSequence.after(each.prompt.ids, each.tokens)._replace(cached=each.cached) for each in dialogues]
+        seeds = [(*each.seed, each.turns) if each.turns else each.seed for each in dialogues]
+        are_chats = [each.prompt.is_chat for each in dialogues]
+        turns = self.sampler.generate(request, inputs, are_chats, seeds, length, keeps_cache=True)
+        for dialogue, turn, is_chat in zip(dialogues, turns, are_chats, strict=True):
+            dialogue.add_turn(turn, _limit(request, dialogue))
+            dialogue.has_stopped = request.stops.has_stopped(dialogue.turn, is_chat)
+
+    def _answer(self, request: RolloutRequest, dialogue: Dialogue, reply: Chat) -> None:
+        """Append the reply, or end the episode if it would leave the policy no room."""
+        room, characters = _room(request, dialogue), sum(len(message["content"]) for message in reply)
+        if characters < min(room * MAX_CHARACTERS_PER_TOKEN, MAX_CHARACTERS // 8):  # a template may escape each
+            tokens = self._reply_tokens(request, dialogue, reply)
+            if len(tokens) < room:
+                return dialogue.add_reply(reply, tokens)
+        dialogue.end(is_finished=False, overflowed=True)
+
+
+def _room(request: RolloutRequest, dialogue: Dialogue) -> int:
+    return request.settings.response_length - len(dialogue.tokens)
+
+
+def _limit(request: RolloutRequest, dialogue: Dialogue) -> int:
+    """Return the most tokens that the next turn may have."""
+    room = _room(request, dialogue)
+    return min(room, request.settings.max_turn_length or room)
+
+
+def after_turn(tokens: list[int], end: int, last_token: int, stop_ids: Collection[int]) -> list[int]:
+    """Cut from a template's `tokens` what follows a turn that ends at `end`, less the policy's own stop token."""
+    # The stop token closes the turn in most templates, and opens the reply in a few.
+    stop = next((at for at in (end - 1, end) if 0 <= at < len(tokens) and tokens[at] in stop_ids), None)
+    return tokens[end if stop is None else stop + (last_token in stop_ids) :]

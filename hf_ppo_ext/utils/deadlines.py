@@ -1,0 +1,74 @@
+"""Waiting for users' code, so that a run never hangs in silence."""
+
+import logging
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+PATIENCE = 300.0  # seconds after which the console says what the run waits for
+
+logger = logging.getLogger(__name__)
+
+
+class Overdue(BaseException):
+    """Raised inside a function that has run past its deadline. It is no `Exception`, which the function may catch."""
+
+
+@contextmanager
+def _every(seconds: float, action: Callable[[int], Any]) -> Iterator[None]:
+    """Call `action` in another thread whenever `seconds` more have passed in the block, with how often they have."""
+    done = threading.Event()
+
+    def watch() -> None:
+        periods = 0
+        while not done.wait(seconds):
+            action(periods := periods + 1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _report(what: str, seconds: float) -> None:
+    logger.warning("Still waiting for %s, after %g seconds.", what, seconds)
+
+
+def watched(what: str) -> Any:
+    """Return a context that says, for as long as it lasts, that the run is waiting for `what`."""
+    return _every(PATIENCE, lambda periods: _report(what, periods * PATIENCE))
+
+
+def call_within(seconds: float, function: Callable[[], Any], what: str) -> Any:
+    """Call `function` in this thread, and raise `Overdue` in it after `seconds`.
+
+    That takes a signal, so it needs the main thread of a POSIX system. Otherwise the wait is only reported.
+    """
+    if not hasattr(signal, "pthread_kill") or threading.current_thread() is not threading.main_thread():
+        with _every(seconds, lambda periods: _report(what, periods * seconds)):
+            return function()
+    thread, is_due = threading.get_ident(), threading.Event()
+
+    def guarded() -> Any:
+        return function()
+
+    def interrupt(_number: int, frame: Any) -> None:
+        if is_due.is_set() and any(each.f_code is guarded.__code__ for each, _ in traceback.walk_stack(frame)):
+            raise Overdue
+
+    def remind(periods: int) -> None:
+        if periods > 1:  # it is in compiled code, or it catches everything
+            _report(what, periods * seconds)
+        is_due.set()
+        signal.pthread_kill(thread, signal.SIGURG)
+
+    earlier = signal.signal(signal.SIGURG, interrupt)  # not SIGALRM, which tools use for limits of their own
+    try:
+        with _every(seconds, remind):
+            return guarded()
+    finally:
+        signal.signal(signal.SIGURG, earlier or signal.SIG_DFL)
