@@ -17,7 +17,6 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
-import yaml
 from datasets import Dataset
 from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
@@ -31,7 +30,7 @@ LEARNING_RATES, FIRST_RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
 PRETRAINING_SHARE, VALUE_EPOCHS = 1 / 15, 12
 SMOOTHING = 5  # updates
-RECIPE = yaml.safe_load((Path(__file__).parent / "recipes" / "verifiable.yaml").read_text())
+CRITIC_RATE_FACTOR = 2  # on the policy's rate, in place of the recipe's own
 DEFAULT, OURS, FITTED, GRPO = "PPO, TRL's defaults", "PPO, verifiable recipe", "PPO, stronger critic", "GRPO"
 
 
@@ -56,12 +55,12 @@ def learning_curve(method, learning_rate, seed, updates, folder):
             args=GRPOConfig(**shared, max_completion_length=STEPS, gradient_checkpointing=False), **parts
         )
     else:
-        critic_rate = learning_rate * RECIPE["value_learning_rate"] / RECIPE["learning_rate"]
-        settings = (RECIPE | {"value_learning_rate": critic_rate} if method != DEFAULT else {}) | shared
+        settings = shared | ({} if method == DEFAULT else {"value_learning_rate": CRITIC_RATE_FACTOR * learning_rate})
         if method == FITTED:
             settings |= {"value_warmup_steps": 0, "num_value_epochs": VALUE_EPOCHS}
         settings |= {"response_length": STEPS, "stop_token": "eos", "num_sample_generations": 0}
-        trainer = PPOTrainer(args=PPOConfig(**settings), **parts)
+        args = PPOConfig(**settings) if method == DEFAULT else PPOConfig.from_recipe("verifiable", **settings)
+        trainer = PPOTrainer(args=args, **parts)
     trainer.remove_callback(PrinterCallback)
     if pretraining:
         trainer.fit_critic(pretraining * ROLLOUT)

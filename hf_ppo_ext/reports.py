@@ -61,7 +61,7 @@ class Agreement:
 
     Attributes:
         prefixes: How many there were.
-        correlation: Pearson's r, or 0 if either side is constant.
+        correlation: Pearson's r, or None if either side is constant.
         interval: Its 95% bootstrap interval.
         ceiling: The r that a perfect critic would show, given the noise that is left in the outcomes. None without
             several continuations of each prefix.
@@ -74,8 +74,8 @@ class Agreement:
     """
 
     prefixes: int
-    correlation: float
-    interval: Interval
+    correlation: float | None
+    interval: Interval | None
     ceiling: float | None
     true_correlation: float | None
     true_interval: Interval | None

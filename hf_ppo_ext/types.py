@@ -25,6 +25,7 @@ class Prompt:
         truncated: Whether `max_prompt_length` cut it.
         is_decoded: Whether it came as ids, so that `content` is only their text.
         padded_length: Its length with the padding that a dataset or a collator gave it, or 0.
+        critic_ids: What the critic reads in place of `ids`, if the row has a `critic_context`.
     """
 
     ids: list[int]
@@ -33,11 +34,17 @@ class Prompt:
     truncated: bool = False
     is_decoded: bool = False
     padded_length: int = 0
+    critic_ids: list[int] | None = None
 
     @property
     def is_chat(self) -> bool:
         """Whether its content is chat messages."""
         return isinstance(self.content, list)
+
+    @property
+    def for_critic(self) -> list[int]:
+        """The ids that the critic reads."""
+        return self.critic_ids or self.ids
 
 
 class Transcript(NamedTuple):
@@ -155,6 +162,11 @@ class TokenOutputs(NamedTuple):
     router_logits: Tensor | None = None  # `[layers × tokens, experts]`, at every token
 
 
+def _sequence(prompt: list[int], response: list[int], policy_mask: Tensor, value_mask: Tensor) -> TokenSequence:
+    logprobs_at, values_at = ((mask.nonzero()[:, 0] + len(prompt) - 1).tolist() for mask in (policy_mask, value_mask))
+    return TokenSequence(prompt + response, logprobs_at, values_at, len(prompt))
+
+
 @dataclass(frozen=True)
 class Rollout:
     """This process's episodes of one update. Its tensors are on the CPU.
@@ -185,12 +197,12 @@ class Rollout:
             if episode.mask is not None:
                 policy_mask[row, : len(episode.mask)] = torch.tensor(episode.mask)
         value_mask = policy_mask | ((lengths[:, None] < response_length) & (columns == lengths[:, None]))
-        sequences = []
+        sequences, critic_sequences = [], []
         for episode, *masks in zip(episodes, policy_mask, value_mask, strict=True):
-            start = len(episode.prompt.ids)
-            logprobs_at, values_at = ((mask.nonzero()[:, 0] + start - 1).tolist() for mask in masks)
-            sequences.append(TokenSequence(episode.prompt.ids + episode.response, logprobs_at, values_at, start))
-        return cls(tuple(episodes), lengths, policy_mask, value_mask, tuple(sequences), tuple(sequences))
+            sequences.append(_sequence(episode.prompt.ids, episode.response, *masks))
+            own = episode.prompt.critic_ids
+            critic_sequences.append(sequences[-1] if own is None else _sequence(own, episode.response, *masks))
+        return cls(tuple(episodes), lengths, policy_mask, value_mask, tuple(sequences), tuple(critic_sequences))
 
     def __len__(self) -> int:
         return len(self.episodes)
@@ -288,6 +300,7 @@ class PolicyBatch:
         ref_logprobs: The reference's log-probabilities. None without a KL term.
         advantages: What `compute_advantages` returned.
         episodes: The episode of each row.
+        sampler_logprobs: An outside sampler's log-probabilities, or else `old_logprobs`.
     """
 
     mask: Tensor
@@ -296,7 +309,8 @@ class PolicyBatch:
     old_logprobs: Tensor
     ref_logprobs: Tensor | None
     advantages: Tensor
-    episodes: tuple[Episode, ...] = ()
+    episodes: tuple[Episode, ...]
+    sampler_logprobs: Tensor
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ gradient_accumulation_steps: 8
 num_generations: 4
 num_ppo_epochs: 2
 learning_rate: 1.0e-6
-value_learning_rate: 2.0e-6
+value_learning_rate: 1.0e-5
 max_grad_norm: 1.0
 response_length: 512
 temperature: 1.0

@@ -1,15 +1,4 @@
-# Classic RLHF: a learned reward model, and a KL penalty that adapts to keep the policy near its start.
+# The package's recipe of this name. Any further setting here wins over it.
 #   hf-ppo train --config examples/recipes/rlhf.yaml \
 #       --model_name_or_path MODEL --reward_model_path REWARD_MODEL --dataset_name PROMPTS --output_dir FOLDER
-per_device_train_batch_size: 8
-gradient_accumulation_steps: 8
-num_mini_batches: 2
-num_ppo_epochs: 4
-learning_rate: 3.0e-6
-max_grad_norm: 1.0
-response_length: 128
-missing_eos_penalty: 1.0
-kl_coef: 0.05
-kl_target: 6.0
-max_approx_kl: 0.05
-save_value_model: true
+recipe: rlhf

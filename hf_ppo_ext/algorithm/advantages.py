@@ -28,6 +28,11 @@ def generalized_advantages(rewards: Tensor, values: Tensor, mask: Tensor, gamma:
     return torch.where(mask, _accumulate_backwards(deltas, torch.where(mask, decay, 1)), 0)
 
 
+def discounted_returns(rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:
+    """Return what really followed each position, `R[t] = r[t] + γ R[t']`, which owes nothing to a critic."""
+    return generalized_advantages(rewards, torch.zeros_like(rewards), mask, gamma, 1.0)
+
+
 def _accumulate_backwards(terms: Tensor, factors: Tensor) -> Tensor:
     """Solve `x[t] = terms[t] + factors[t] × x[t + 1]`, in rounds that each double the positions that a sum covers."""
     sums, factors, reach = terms.clone(), factors.clone(), 1

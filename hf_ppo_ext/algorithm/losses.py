@@ -13,7 +13,11 @@ def probability_ratio(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
 
 
 def policy_loss(
-    ratio: Tensor, advantages: Tensor, clip_low: float, clip_high: float, dual_clip: float | None = None
+    ratio: Tensor,
+    advantages: Tensor,
+    clip_low: float | Tensor,
+    clip_high: float | Tensor,
+    dual_clip: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Compute PPO's clipped surrogate loss (arXiv 1707.06347), `max(−A r, −A clip(r, 1 − low, 1 + high))`.
 
@@ -28,11 +32,40 @@ def policy_loss(
         The loss per token, and True where the clip was active.
     """
     unclipped = -advantages * ratio
-    clipped = -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
+    clipped = -advantages * ratio.clamp(min=1 - clip_low).clamp(max=1 + clip_high)
     loss = torch.maximum(unclipped, clipped)
     if dual_clip is not None:
         loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * dual_clip), loss)
     return loss, clipped > unclipped
+
+
+def dppo_loss(
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    clip_low: float,
+    clip_high: float,
+    dual_clip: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Compute DPPO's loss (arXiv 2602.04879), which bounds the change of a token's probability, and not its ratio.
+
+    It is `policy_loss` with the ratio clipped to `[1 − low / π_old, 1 + high / π_old]`, and returns the same.
+    """
+    inverse = probability_ratio(torch.zeros_like(old_logprobs), old_logprobs)
+    return policy_loss(
+        probability_ratio(logprobs, old_logprobs), advantages, clip_low * inverse, clip_high * inverse, dual_clip
+    )
+
+
+def sao_loss(
+    ratio: Tensor, sampler_ratio: Tensor, advantages: Tensor, low: float, high: float
+) -> tuple[Tensor, Tensor]:
+    """Compute SAO's loss (arXiv 2607.07508): `−A r`, and 0 where π / π_sampler is outside `(1 − low, 1 + high)`.
+
+    The paper writes `−stopgrad(r) A log π`, which has the same gradient. Also returns True where a token is dropped.
+    """
+    dropped = (sampler_ratio <= 1 - low) | (sampler_ratio >= 1 + high)
+    return torch.where(dropped, 0, -advantages * ratio), dropped
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:

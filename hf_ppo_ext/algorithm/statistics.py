@@ -9,6 +9,7 @@ from torch import Tensor
 
 Total = Callable[[Tensor], Tensor]  # sums a tensor over all processes
 WHITENING_EPSILON = 1e-8
+ROUNDING = 1e-6
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -34,6 +35,11 @@ class Moments(NamedTuple):
         """The unbiased variance, or 0 for fewer than two values."""
         return self.squared_deviations / max(self.size - 1, 1)
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether the values differ by no more than rounding in fp32 would make them."""
+        return self.variance <= (ROUNDING * self.mean) ** 2
+
     def merge(self, other: "Moments") -> "Moments":
         size, gap = self.size + other.size, other.mean - self.mean
         if not size:
@@ -58,18 +64,19 @@ def whiten(
     return torch.where(mask, whitened + moments.mean if keep_mean else whitened, 0)
 
 
-def explained_variance(predictions: Tensor, targets: Tensor, total: Total = local) -> float:
-    """Return `1 − Var(targets − predictions) / Var(targets)`, or 0 where the targets are constant."""
-    variance = Moments.of(targets, total).variance
-    return 1 - Moments.of(targets - predictions, total).variance / variance if variance > 0 else 0.0
+def explained_variance(predictions: Tensor, targets: Tensor, total: Total = local) -> float | None:
+    """Return `1 − Var(targets − predictions) / Var(targets)`, or None where the targets are constant."""
+    moments = Moments.of(targets, total)
+    return None if moments.is_constant else 1 - Moments.of(targets - predictions, total).variance / moments.variance
 
 
-def correlation(first: Tensor, second: Tensor, total: Total = local) -> float:
-    """Return Pearson's r, or 0 where either side is constant."""
+def correlation(first: Tensor, second: Tensor, total: Total = local) -> float | None:
+    """Return Pearson's r, or None where either side is constant."""
     a, b = Moments.of(first, total), Moments.of(second, total)
-    scale = (a.squared_deviations * b.squared_deviations) ** 0.5
+    if a.is_constant or b.is_constant:
+        return None
     covariance = total(((first.double() - a.mean) * (second.double() - b.mean)).sum()).item()
-    return covariance / scale if scale > 0 else 0.0
+    return covariance / (a.squared_deviations * b.squared_deviations) ** 0.5
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:

@@ -117,6 +117,9 @@ class DeepSpeed(Backend):
     def backward(self, loss: Tensor) -> None:
         self.accelerator.backward(loss, scale_wrt_gas=False)  # after the last micro-batch, this also steps
 
+    def clip_gradients(self, networks: PolicyAndValueWrapper, max_norm: float) -> None:
+        """Do nothing, since the engine has clipped the joint gradient inside its backward pass."""
+
     @contextmanager
     def fitting(self, networks: PolicyAndValueWrapper) -> Iterator[PolicyAndValueWrapper]:
         """Yield an unsharded copy of the critic to fit, then copy its weights back.

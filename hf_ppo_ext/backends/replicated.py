@@ -9,6 +9,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from ..config import PPOConfig
 from ..distributed.ranks import Ranks
@@ -106,6 +107,18 @@ class Backend(Runner):
 
     def backward(self, loss: Tensor) -> None:
         self.accelerator.backward(loss)
+
+    def clip_gradients(self, networks: PolicyAndValueWrapper, max_norm: float) -> Tensor | None:
+        """Clip the policy's gradient and the critic's, each by itself, and return their joint norm from before.
+
+        Returns None where the back end clips by itself.
+        """
+        self.accelerator.unscale_gradients()
+        norms = [
+            nn.utils.clip_grad_norm_(each.parameters(), max_norm) for each in (networks.policy, networks.value_model)
+        ]
+        whole = [norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]
+        return torch.stack([norm.to(self.accelerator.device, torch.float32) for norm in whole]).norm()
 
     def fitting(self, networks: PolicyAndValueWrapper) -> AbstractContextManager[PolicyAndValueWrapper]:
         """Return a context with networks whose critic a plain optimizer can train, outside Trainer's wrapper."""

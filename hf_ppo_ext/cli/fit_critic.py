@@ -22,6 +22,7 @@ OWN_FLAGS: dict[str, tuple[Any, Any]] = {
     "held_out_share": (float, setting(FitSettings.held_out_share, "The share that decides when to stop.")),
     "exploration_temperature": (float | None, setting(None, "Start most episodes at this temperature, for variety.")),
     "layer_decay": (float, setting(FitSettings.layer_decay, "A layer's learning rate, as a share of the next one's.")),
+    "use_context": (bool, setting(True, "Let the critic read the column critic_context.")),
 }
 
 

@@ -3,6 +3,7 @@
 import argparse
 import os
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ from trl import ModelConfig, ScriptArguments, TrlParser, get_peft_config, get_qu
 from ..config import PPOConfig
 from ..config.advice import refuse_old_keywords
 from ..config.bounds import setting
+from ..config.recipes import load_recipe
 from ..data.datasets import count_rows, is_stream
 from ..modeling.loading import as_critic, find_tokenizer, hub_keywords, load_policy, shared_keywords
 from ..run.precision import mixed_dtype
@@ -57,6 +59,8 @@ class JobArguments(ScriptArguments):
 
 
 class _Parser(TrlParser):
+    configured: Collection[str] = ()  # the settings that a config file gave
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{message}. See {self.prog} --help.")
 
@@ -70,10 +74,18 @@ class _Parser(TrlParser):
             values = {name.replace("-", "_"): value for name, value in settings.items()}
             if len(values) < len(settings):
                 raise ValueError("a setting is given twice, with `-` and with `_`. Keep one")
+            self.configured = values.keys()
             return self.set_defaults_with_config(**{name: self._convert(name, value) for name, value in values.items()})
         except (ValueError, yaml.YAMLError, argparse.ArgumentError) as error:
             advice = " Save it as UTF-8." if isinstance(error, UnicodeError) else ""
             raise ValueError(f"Cannot read {path}: {str(error).rstrip('.')}.{advice}") from error
+
+    def read_recipe(self, arguments: list[str]) -> None:
+        """Make a recipe's values the defaults of the settings that the config file leaves open."""
+        peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        peek.add_argument("--recipe", nargs="?", default=self.get_default("recipe"))
+        if name := peek.parse_known_args(arguments)[0].recipe:
+            self.set_defaults_with_config(**{k: v for k, v in load_recipe(name).items() if k not in self.configured})
 
     def _convert(self, name: str, value: Any) -> Any:
         action = next((action for action in self._actions if action.dest == name and action.type is not None), None)
@@ -104,6 +116,8 @@ def parse_job(arguments: list[str], command: str, settings: type) -> tuple[JobAr
         place = arguments.index("--config")
         path, arguments = arguments[place + 1], arguments[:place] + arguments[place + 2 :]
         unknown = parser.read_config(path)
+    if hasattr(settings, "recipe"):
+        parser.read_recipe(arguments)
     job, args, model, unknown_flags = parser.parse_args_into_dataclasses(arguments, return_remaining_strings=True)
     job.config_path = path
     if unknown := unknown + unknown_flags:

@@ -22,6 +22,7 @@ class JobConfig(PPOConfig):
     stop_token: str | None = setting("auto", "`eos`, or `none` for no stop token. Default: EOS.")  # type: ignore[assignment]
     sft_model_path: str | None = setting(None, "Another name for --model_name_or_path.")  # type: ignore[assignment]
     reward_model_path: str | None = setting(None, "A reward model's id or folder.")  # type: ignore[assignment]
+    recipe: str | None = setting(None, "Start from the settings of `rlhf`, `verifiable`, `sao` or `bpco`.")
 
     def __post_init__(self) -> None:
         default = "eos" if self.stop_token_id is None else None

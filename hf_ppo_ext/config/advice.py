@@ -50,7 +50,7 @@ RENAMED = {
     "epsilon_high": "`cliprange_high`",
     "delta": "`dual_clip`",
     "num_iterations": "`num_ppo_epochs`",
-    "loss_type": "`loss_aggregation`, or an override of `compute_policy_loss`",
+    "loss_type": "`loss_aggregation`, `policy_loss`, or an override of `compute_policy_loss`",
     "steps_per_generation": "`num_mini_batches`, the optimizer steps in a pass over one rollout",
     "generation_batch_size": "`per_device_train_batch_size` × `gradient_accumulation_steps` × processes",
     "shuffle_dataset": "`train_sampling_strategy`, which is `random` or `sequential`",

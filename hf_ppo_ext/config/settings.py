@@ -32,6 +32,7 @@ from .bounds import (
     one_of,
     setting,
 )
+from .recipes import load_recipe
 
 if TYPE_CHECKING:
     TokenIds = int | list[int]
@@ -59,7 +60,7 @@ class OnPolicyConfig(TrainingArguments):
     # TrainingArguments fields with other defaults
     learning_rate: float = setting(3e-6, "The initial learning rate.")
     logging_steps: float = setting(1, "Log every this many updates, or this ratio of all updates if below 1.")
-    max_grad_norm: float = setting(0.0, "Clip the gradient norm to this at each optimizer step. 0 is no clipping.")
+    max_grad_norm: float = setting(0.0, "Clip each network's gradient norm to this at each step. 0 is no clipping.")
     bf16: bool | None = setting(None, "bf16 mixed precision. On by default on an accelerator with native bf16.")
 
     # Models and prompts
@@ -382,6 +383,25 @@ class PPOConfig(OnPolicyConfig):
     # Gyms
     max_turns: int | None = setting(None, "With `gym_factory`, the most turns of an episode.", COUNT)
     max_turn_length: int | None = setting(None, "With `gym_factory`, the most tokens in one turn of the policy.", COUNT)
+
+    # Variants of the algorithm, which the recipes use
+    whiten_advantages: bool = setting(True, "Standardise each rollout's advantages.")
+    policy_loss: Literal["clip", "sao", "dppo"] = setting(
+        "clip",
+        "`clip` bounds the ratio, `sao` drops tokens outside its range, and `dppo` bounds the probability.",
+        one_of("clip", "sao", "dppo"),
+    )
+    value_bounds: list[float] | None = setting(
+        None,
+        "The lowest and highest possible return. Advantages use values that are clipped to these.",
+        Bounds("two rising numbers", lambda x: len(x) == 2 and x[0] < x[1]),
+    )
+    freeze_value_attention: bool = setting(False, "Do not train the critic's attention layers.")
+
+    @classmethod
+    def from_recipe(cls, name: str, **changes: Any) -> Self:
+        """Build the config of a recipe: `rlhf`, `verifiable`, `sao` or `bpco`. `changes` are any of the fields."""
+        return cls(**load_recipe(name) | changes)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,20 +10,21 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..data.chats import ChatFormat, row_keywords
+from ..data.context import CONTEXT, context_of, with_context
 from ..data.messages import has_prefill
 from ..data.prompts import token_ids
 from ..data.tokenization import check_text, truncate
 from ..forward.passes import forward_scores
 from ..forward.runner import Runner
 from ..modeling.adapter import adapter_for
-from ..modeling.critics import critic_metadata
+from ..modeling.critics import recorded
 from ..modeling.loading import as_policy, find_tokenizer, hub_keywords, load_classifier, paired_critic
 from ..modeling.parts import Model, Name, has_score_head
 from ..modeling.precision import compute_in_fp32
 from ..modeling.vocabulary import vocabulary_mismatch
 from ..reports import CriticReport
 from ..sampling.stopping import ResponseEnd, StopStrings, end_of_turn_ids
-from ..types import TokenSequence
+from ..types import Prompt, TokenSequence
 from ..utils.seeds import global_random_state_kept
 from .guidance import Guidance
 from .standalone import PARTS, CriticJob
@@ -50,6 +52,16 @@ def _each(texts: Any) -> Sequence[Text]:
 
 def _row(text: Text) -> Mapping[str, Any]:
     return text if isinstance(text, Mapping) else {"prompt": text}
+
+
+def _in_context(texts: Sequence[Text], context: str | Sequence[str] | None) -> Sequence[Text]:
+    """Return the texts as rows with their contexts, if any are given."""
+    if context is None:
+        return texts
+    contexts = [context] * len(texts) if isinstance(context, str) else context
+    if len(contexts) != len(texts):
+        raise ValueError(f"Got {len(contexts)} contexts for {len(texts)} texts. Give one each, or one for all.")
+    return [{**_row(text), CONTEXT: own} for text, own in zip(texts, contexts, strict=True)]
 
 
 def _is_chat(text: Text) -> bool:
@@ -128,34 +140,46 @@ class Critic:
         critic.report = facts.critic_report
         return critic
 
-    def score(self, texts: Text | Sequence[Text], responses: str | Sequence[str] | None = None) -> list[float]:
+    def score(
+        self,
+        texts: Text | Sequence[Text],
+        responses: str | Sequence[str] | None = None,
+        *,
+        context: str | Sequence[str] | None = None,
+    ) -> list[float]:
         """Estimate the return after each text.
 
         Args:
             texts: One text or chat, or several. A chat that ends with the assistant is a partial response. Each may
                 also be a dataset's row, whose `tools` and `chat_template_kwargs` then shape its `prompt`.
             responses: For each, a whole or partial response. An encoder-decoder takes responses only in this way.
+            context: For a critic that was trained with a `critic_context`: one for all texts, or one for each.
 
         Returns:
             One number for each.
         """
-        return self._last_values(self._inputs(texts, responses))
+        return self._last_values(self._inputs(self._with_context(texts, context), responses))
 
     def token_values(
-        self, texts: Text | Sequence[Text], responses: str | Sequence[str] | None = None
+        self,
+        texts: Text | Sequence[Text],
+        responses: str | Sequence[str] | None = None,
+        *,
+        context: str | Sequence[str] | None = None,
     ) -> list[TokenValues]:
         """Estimate the return after each token of each text.
 
         Args:
             texts: One text or chat, or several.
             responses: As for `score`.
+            context: As for `score`. Its tokens come first in the result.
 
         Returns:
             For each, its `tokens`, which joined give the text, and their `values`. An encoder-decoder's first is the
             whole prompt.
         """
         sequences, results = [], []
-        for each in self._inputs(texts, responses):
+        for each in self._inputs(self._with_context(texts, context), responses):
             first = len(each.prompt) - 1 if adapter_for(self.model).has_encoder else 0
             sequences.append(each._replace(values_at=range(first, each.length)))
         for sequence, values in zip(sequences, self._values(sequences), strict=True):
@@ -163,13 +187,16 @@ class Critic:
             results.append(TokenValues(["".join(pieces[:joined]), *pieces[joined:]], values.tolist()))
         return results
 
-    def rank(self, prompt: Text, responses: Sequence[str | Sequence[int]]) -> list[Ranked]:
+    def rank(
+        self, prompt: Text, responses: Sequence[str | Sequence[int]], *, context: str | None = None
+    ) -> list[Ranked]:
         """Order finished responses to one prompt, the best first, by the value after the last token.
 
         Args:
             prompt: A text or a chat.
             responses: Token ids, which are read as they are, or texts. A text gets back the stop token that the
                 policy ends with, unless it has the full `response_length` of training.
+            context: As for `score`.
 
         Returns:
             For each its `response`, its `value` and its `position` in `responses`.
@@ -184,8 +211,8 @@ class Critic:
                 ids = end.finished(self._tokenize(response), response, _is_chat(prompt))
             ends.append(token_ids(ids, size, f"Response {position}") if len(ids) else [])
             given.append(response if isinstance(response, str) else ends[-1])
-        [start] = self._encode([prompt], [max(map(len, ends), default=0)])
-        values = self._last_values([TokenSequence.after(start, ids) for ids in ends])
+        [start] = self._encode(self._with_context([prompt], context), [max(map(len, ends), default=0)])
+        values = self._last_values([TokenSequence.after(start.for_critic, ids) for ids in ends])
         return sorted(map(Ranked, given, values, range(len(ends))), key=lambda ranked: -ranked.value)
 
     def generate(
@@ -198,6 +225,7 @@ class Critic:
         chunk_tokens: int = 4,
         temperature: float = 0.7,
         seed: int | None = None,
+        context: str | Sequence[str] | None = None,
     ) -> list[str]:
         """Continue each prompt: sample several chunks, keep the one of highest value, and repeat until a stop.
 
@@ -209,6 +237,7 @@ class Critic:
             chunk_tokens: Tokens in a chunk.
             temperature: The temperature of sampling.
             seed: Makes the result repeatable. Default: drawn from torch's generator.
+            context: As for `score`. The policy does not read it.
 
         Returns:
             The text of each response.
@@ -220,7 +249,7 @@ class Critic:
         policy = getattr(policy, "pretrained_model", policy)
         if evidence := vocabulary_mismatch(self.model, None, policy, self.tokenizer):
             raise ValueError(f"The critic belongs to another policy: {evidence}.")
-        prompts = _each(prompts)
+        prompts = self._with_context(prompts, context)
         starts = self._encode(prompts, [max_new_tokens] * len(prompts))
         seed = int(torch.randint(2**31, ())) if seed is None else seed
         end = self._response_end(policy)
@@ -230,50 +259,53 @@ class Critic:
         responses = guidance.generate(policy, self.model, starts, self._runner.limits.sequences)
         return [self.tokenizer.decode(response, skip_special_tokens=True) for response in responses]
 
-    def _stored(self, name: str) -> dict[str, Any]:
-        """Return an entry that the trainer recorded with the critic, or an empty one."""
-        return critic_metadata(self.model).get(name) or getattr(self.model.config, name, None) or {}
+    def _with_context(self, texts: Any, context: str | Sequence[str] | None) -> Sequence[Text]:
+        if context is not None and not recorded(self.model, "needs_context"):
+            raise ValueError("This critic was trained without a critic_context. Remove `context`.")
+        return _in_context(_each(texts), context)
 
     def _response_end(self, policy: Model | None = None) -> ResponseEnd:
         """Return how responses ended in training, or if the critic does not record that, how they usually do."""
-        if stored := self._stored("response_end"):
+        if stored := recorded(self.model, "response_end"):
             return ResponseEnd(**stored)
         if policy is None:
             return ResponseEnd.usual(self.tokenizer)
         ids = sorted(end_of_turn_ids(self.tokenizer, policy))
         return ResponseEnd(ids, ids)
 
-    def _encode(
-        self, texts: Sequence[Text], response_lengths: Sequence[int], are_prompts: bool = True
-    ) -> list[list[int]]:
+    def _encode(self, texts: Sequence[Text], response_lengths: Sequence[int], are_prompts: bool = True) -> list[Prompt]:
         """Tokenize each text as training did, and check that it fits with a response of its length."""
-        adapter, stored, sequences = adapter_for(self.model), self._stored("prompt_format"), []
+        adapter, stored, sequences = adapter_for(self.model), recorded(self.model, "prompt_format") or {}, []
         chat_format = ChatFormat(self.tokenizer, row_keywords(stored, "The critic"), adapter.has_encoder)
         for index, (text, length) in enumerate(zip(texts, response_lengths, strict=True)):
             what, row = f"Text {index}", _row(text)
             ids = token_ids(chat_format.encode_prompt(row.get("prompt"), row, what), adapter.vocabulary_size, what)
             if are_prompts or (_is_chat(text) and not has_prefill(row["prompt"])):  # else it may hold a response
                 ids = truncate(self.tokenizer, ids, stored.get("max_prompt_length"))
-            needed = max(len(ids), length + 1) if adapter.has_encoder else len(ids) + length
+            prompt = Prompt(ids, row["prompt"])
+            if recorded(self.model, "needs_context"):
+                if (context := context_of(row, what)) is None:
+                    raise ValueError(f"{what} has no context, and this critic was trained with one. Pass `context`.")
+                prompt = replace(prompt, critic_ids=with_context(chat_format, ids, context) if context else None)
+            read = len(prompt.for_critic)
+            needed = max(read, length + 1) if adapter.has_encoder else read + length
             if needed > (adapter.context_window or needed):
                 raise ValueError(
                     f"{what} needs {needed} positions of the critic's {adapter.context_window}. Shorten it."
                 )
-            sequences.append(ids)
+            sequences.append(prompt)
         return sequences
 
     def _tokenize(self, response: str) -> list[int]:
         return self.tokenizer.encode(check_text(response, "A response"), add_special_tokens=False)
 
     def _inputs(self, texts: Any, responses: str | Sequence[str] | None) -> list[TokenSequence]:
-        texts = _each(texts)
         responses = [responses] if isinstance(responses, str) else responses
         ends = [[] for _ in texts] if responses is None else [self._tokenize(response) for response in responses]
         if len(texts) != len(ends):
             raise ValueError(f"Got {len(ends)} responses for {len(texts)} texts. Give one each.")
-        return list(
-            map(TokenSequence.after, self._encode(texts, [len(ids) for ids in ends], responses is not None), ends)
-        )
+        starts = self._encode(texts, [len(ids) for ids in ends], responses is not None)
+        return [TokenSequence.after(start.for_critic, ids) for start, ids in zip(starts, ends, strict=True)]
 
     def _values(self, sequences: list[TokenSequence]) -> list[Tensor]:
         offset = getattr(self.model.config, "value_offset", 0.0)

@@ -15,7 +15,7 @@ from ..sampling.decoding import draw
 from ..sampling.states import DecodingState
 from ..sampling.stopping import StopStrings
 from ..sampling.trial import choose_state
-from ..types import TokenSequence
+from ..types import Prompt, TokenSequence
 from ..utils.seeds import uniform_noise
 
 logger = logging.getLogger(__name__)
@@ -33,17 +33,22 @@ class Guidance:
     stop_ids: Sequence[frozenset[int]]  # of each prompt
     stop_strings: StopStrings | None
 
-    def generate(self, policy: Model, critic: Model, prompts: Sequence[list[int]], batch_size: int) -> list[list[int]]:
+    def generate(self, policy: Model, critic: Model, prompts: Sequence[Prompt], batch_size: int) -> list[list[int]]:
         """Return a response to each prompt. A pass holds `batch_size` candidates, or else those of one prompt."""
-        size, longest = max(1, batch_size // self.num_candidates), max(map(len, prompts), default=0)
+        size, longest = (
+            max(1, batch_size // self.num_candidates),
+            max((len(each.for_critic) for each in prompts), default=0),
+        )
         responses: list[list[int]] = []
         with torch.no_grad(), ppo_mode(policy), ppo_mode(critic), fp32_logits(policy), blocked_products(policy):
             kinds = [choose_state(model, longest + self.max_new_tokens) for model in (policy, critic)]
             for model in (model for model, kind in zip((policy, critic), kinds, strict=True) if kind is DecodingState):
                 logger.warning("%s runs without a cache here, which is slow.", type(base_of(model)).__name__)
             for first in range(0, len(prompts), size):
-                batch = [TokenSequence.after(ids) for ids in prompts[first : first + size]]
-                responses += self._search(kinds[0](policy, batch), kinds[1](critic, batch), first, len(batch))
+                batch = prompts[first : first + size]
+                writer = kinds[0](policy, [TokenSequence.after(each.ids) for each in batch])
+                judge = kinds[1](critic, [TokenSequence.after(each.for_critic) for each in batch])
+                responses += self._search(writer, judge, first, len(batch))
         return responses
 
     def _search(self, policy: DecodingState, critic: DecodingState, first: int, prompts: int) -> list[list[int]]:

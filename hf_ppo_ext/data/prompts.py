@@ -13,6 +13,7 @@ from ..utils.rows import place_of
 from ..utils.text import quote
 from ..utils.user_code import private_copy
 from .chats import ChatFormat
+from .context import context_of, with_context
 from .messages import refuse_media, refuse_media_columns
 from .tokenization import MAX_CHARACTERS, added_tokens, truncate
 
@@ -67,6 +68,7 @@ class PromptEncoder:
     """Tokenizes prompts, and checks that they fit the models.
 
     Attributes:
+        takes_context: Whether the critic can read other tokens than the policy.
         reported: The values of `max_length` whose cuts were warned of. Copies of the encoder share it.
     """
 
@@ -75,6 +77,7 @@ class PromptEncoder:
     context_window: int | None
     has_encoder: bool = False  # in every model, so that the prompt and the response each have a whole window
     collator: Callable | None = None
+    takes_context: bool = True
     response_length: int = 0
     max_length: int | None = None
     reported: set[int | None] = field(default_factory=set)
@@ -153,7 +156,25 @@ class PromptEncoder:
             raise ValueError(
                 f"{what} is missing: it needs a `prompt` or `input_ids` column, but has {quote(list(row))}."
             )
-        return replace(prompt, columns={name: value for name, value in row.items() if name != "prompt"})
+        return self.add_context(replace(prompt, columns={k: cell for k, cell in row.items() if k != "prompt"}), what)
+
+    def add_context(self, prompt: Prompt, what: str, response_length: int | None = None) -> Prompt:
+        """Return the prompt with the critic's ids, if its columns have a context."""
+        if not (context := context_of(prompt.columns, what)):
+            return prompt
+        if not self.takes_context:
+            raise ValueError(
+                f"{what} has a critic_context, and a critic on the policy's backbone reads the policy's tokens. "
+                "Remove it, or use a model without a value head."
+            )
+        ids = token_ids(with_context(self.chat_format, prompt.ids, context), self.vocabulary_size, what)
+        needed = self.positions_needed(len(ids), response_length or self.response_length)
+        if needed > (self.context_window or needed):
+            raise ValueError(
+                f"{what}, its critic_context and a response need {needed} positions, and the context window has "
+                f"{self.context_window}. Shorten the context, or lower response_length."
+            )
+        return replace(prompt, critic_ids=ids)
 
     def _without_padding(self, ids: list[int], mask: Any) -> list[int]:
         if mask is not None:

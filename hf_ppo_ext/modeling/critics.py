@@ -123,10 +123,14 @@ def critic_metadata(critic: Model) -> dict[str, Any]:
     return vars(base_of(critic)).setdefault("export_metadata", {})
 
 
+def recorded(critic: Model, name: str) -> Any:
+    """Return an entry of the critic's metadata, or else of the config that it was loaded with, or None."""
+    return critic_metadata(critic).get(name, getattr(getattr(base_of(critic), "config", None), name, None))
+
+
 def value_meaning(critic: Model) -> Meaning | None:
-    """Return the target that the critic was last trained on, if that is known."""
-    stored = getattr(getattr(base_of(critic), "config", None), "value_meaning", None)
-    return critic_metadata(critic).get("value_meaning", stored)
+    """Return what the critic has last learnt to estimate, if that is known."""
+    return recorded(critic, "value_meaning")
 
 
 def returns_meaning(kl_coef: float) -> Meaning:

@@ -16,7 +16,8 @@ FORMATS = {
     "tools/call_frequency": "tool calls {:.2f}",
     "tools/failure_frequency": "failed {:.0%}",
     "policy/clipfrac_avg": "clipped {:.1%}",
-    "val/explained_variance": "explained variance {:.2f}",
+    "policy/entropy_avg": "entropy {:.2f}",
+    "val/skill": "critic's skill {:.2f}",
     "eps": "{:.3g} episodes/s",
 }
 

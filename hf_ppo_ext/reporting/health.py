@@ -1,7 +1,8 @@
 """Warnings about a run that is going wrong. Each is given once."""
 
 import warnings
-from collections import Counter
+from collections import Counter, deque
+from statistics import median
 
 import torch
 
@@ -13,11 +14,15 @@ from ..utils.text import quote
 MAX_SHARE_OUTSIDE = 0.01
 MAX_SHARE_CUT_OFF = 0.9
 MAX_SHARE_FAILED, MIN_CALLS = 0.9, 4
+CONSTANT_UPDATES = 5
+CRITIC_UPDATES = 20  # the later half of so many is judged
 
 
 class HealthChecks:
     def __init__(self) -> None:
         self.given: set[str] = set()
+        self._constant_updates = 0
+        self._skills: deque[float] = deque(maxlen=CRITIC_UPDATES)
 
     def _warn(self, kind: str, message: str) -> None:
         if kind not in self.given:
@@ -62,4 +67,26 @@ class HealthChecks:
                 "tools",
                 f"{errors.total()} of {calls} tool calls failed, {count} of them with {quote(redact(commonest))}. "
                 "Check the tools, and that the model can write their calls.",
+            )
+
+    def check_scores(self, common_score: float | None) -> None:
+        """Warn after several updates in a row whose episodes all had one score. It is None if they differed."""
+        self._constant_updates = 0 if common_score is None else self._constant_updates + 1
+        if self._constant_updates >= CONSTANT_UPDATES:
+            self._warn(
+                "scores",
+                f"For {CONSTANT_UPDATES} updates all episodes have had the same score, now {common_score:.4g}, so the "
+                "reward teaches nothing. If the task is not solved, read the sampled completions, and check the reward "
+                "or raise temperature or response_length.",
+            )
+
+    def check_critic(self, skill: float | None) -> None:
+        """Warn if the critic has had time to learn, and its squared error is still no lower than a constant's."""
+        self._skills.extend([] if skill is None else [skill])
+        if len(self._skills) == CRITIC_UPDATES and (recent := median([*self._skills][CRITIC_UPDATES // 2 :])) <= 0:
+            self._warn(
+                "critic",
+                f"The critic is no better than a constant: its squared error is {1 - recent:.3g} times as large. "
+                "Compare val/mean_value with val/mean_return. If it lags, raise value_learning_rate, or set "
+                "normalize_scores=True for scores that are far from 0 or 1. If it jumps about, lower that rate.",
             )

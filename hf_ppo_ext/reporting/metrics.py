@@ -9,14 +9,15 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from ..algorithm.advantages import generalized_advantages
-from ..algorithm.statistics import Moments, correlation, explained_variance, pass_at_k, whiten
+from ..algorithm.advantages import discounted_returns
+from ..algorithm.statistics import Moments, Total, correlation, explained_variance, pass_at_k, whiten
 from ..config import PPOConfig
 from ..distributed.ranks import Ranks
 from ..types import Experience, Rollout, RolloutEvaluation, Scores
 
 DEVIATION = "val/ratio_deviation"
 OUTSIDE = "val/ratio_outside_clip"
+SKILL = "val/skill"
 PASS_TOLERANCE = 1e-6  # weighted rewards that should sum to the threshold can round to just below it
 SCORING_LIMITS = "Lower max_tokens_per_micro_batch or local_rollout_forward_batch_size"
 OUT_OF_MEMORY = {
@@ -80,7 +81,7 @@ def _whole_groups(scored: list[tuple[int | None, float]], ranks: Ranks) -> list[
 
 
 def rollout_metrics(experience: Experience, scores: Scores, eos_id: int | None, ranks: Ranks) -> dict[str, float]:
-    """Describe a training rollout: its rewards, its lengths, and how well the critic foresaw its returns."""
+    """Describe a training rollout: its rewards and its lengths."""
     rollout, old, episodes = experience.rollout, experience.old, experience.rollout.episodes
     samples = {f"objective/{name}": values for name, values in _per_episode(rollout, scores, old).items()}
     samples["objective/scores"] = samples.pop("objective/score")
@@ -91,8 +92,6 @@ def rollout_metrics(experience: Experience, scores: Scores, eos_id: int | None, 
         sum(episode.sampler_logprobs is not None for episode in episodes),
     ]
     metrics["val/num_eos_tokens"], metrics["prompts/truncated"], from_outside = ranks.sum(torch.tensor(counts)).tolist()
-    mask = rollout.value_mask & rollout.scored
-    metrics["val/explained_variance"] = explained_variance(old.values[mask], experience.returns[mask], ranks.sum)
     metrics["objective/kl_coef"] = old.kl_coef
     if groups := [group for group in _whole_groups(_grouped(rollout, scores), ranks) if len(group) > 1]:
         metrics["frac_reward_zero_std"] = fmean(min(group) == max(group) for group in groups)
@@ -101,6 +100,31 @@ def rollout_metrics(experience: Experience, scores: Scores, eos_id: int | None, 
         metrics["sampling/logprob_gap_mean"] = Moments.of(gaps, ranks.sum).mean
         metrics["sampling/logprob_gap_max"] = ranks.max(gaps.max().item())
     return metrics
+
+
+def _critic_errors(values: Tensor, returns: Tensor, has_signal: bool, total: Total) -> dict[str, float | None]:
+    """Compare values with the returns that followed. Without a signal in the scores, a constant is hard to beat."""
+    real, error = Moments.of(returns, total), Moments.of((values - returns).double().square(), total).mean
+    if not real.size:
+        return {}
+    constant_error = real.squared_deviations / real.size
+    skill = 1 - error / constant_error if has_signal and not real.is_constant else None
+    means = {"mean_value": Moments.of(values, total).mean, "mean_return": real.mean}
+    return {"error": error, "constant_error": constant_error, "skill": skill, **means}
+
+
+def _defined(prefix: str, metrics: Mapping[str, float | None]) -> dict[str, float]:
+    return {prefix + name: value for name, value in metrics.items() if value is not None}
+
+
+def critic_metrics(experience: Experience, real_returns: Tensor, has_signal: bool, ranks: Ranks) -> dict[str, float]:
+    """Describe how well the critic foresaw a training rollout, which it had not yet learnt from."""
+    mask = experience.rollout.value_mask & experience.rollout.scored
+    values = experience.old.values[mask]
+    explained = explained_variance(values, experience.returns[mask], ranks.sum) if has_signal else None
+    return _defined(
+        "val/", {"explained_variance": explained, **_critic_errors(values, real_returns[mask], has_signal, ranks.sum)}
+    )
 
 
 class EvalMetrics:
@@ -150,13 +174,15 @@ class EvalMetrics:
         mask = torch.arange(rewards.shape[1]) < torch.tensor([len(row) for row in self.rewards]).view(-1, 1)
         if self.args.whiten_rewards:
             rewards = whiten(rewards, mask, keep_mean=True, total=total)
-        returns = generalized_advantages(rewards, torch.zeros_like(rewards), mask, self.args.gamma, 1.0)[mask]
-        metrics = {"value_explained_variance": explained_variance(torch.cat([empty, *self.values]), returns, total)}
+        returns, values = discounted_returns(rewards, mask, self.args.gamma)[mask], torch.cat([empty, *self.values])
         scores = torch.tensor(self.samples["score"])
+        has_signal = not Moments.of(scores, total).is_constant
+        metrics = _critic_errors(values, returns, has_signal, total)
+        metrics["explained_variance"] = explained_variance(values, returns, total) if has_signal else None
         for place, share in (("start", 0.0), ("middle", 0.5), ("end", 1.0)):
-            values = torch.tensor([row[round(share * (len(row) - 1))].item() for row in self.values])
-            metrics[f"value_correlation_{place}"] = correlation(values, scores, total)
-        return metrics
+            there = torch.tensor([row[round(share * (len(row) - 1))].item() for row in self.values])
+            metrics[f"correlation_{place}"] = correlation(there, scores, total)
+        return _defined("value_", metrics)
 
 
 class MetricWindow:

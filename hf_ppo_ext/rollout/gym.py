@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from ..data.chats import PLACEHOLDER, ChatFormat
+from ..data.context import CONTEXT
 from ..data.control_tokens import THREE_TURNS
 from ..data.messages import Chat, message_text, refuse_media
 from ..data.responses import ResponseReader
@@ -70,11 +71,12 @@ class GymSource(TurnSource):
             name = f"{type(environment).__name__}.reset, in episode {request.seeds.number(place)} with seed={number},"
             calls.append(Call(name, partial(environment.reset, seed=number, options=options), seed))
         rows = []
-        for (index, row), environment, (observation, _) in zip(
+        for (index, row), environment, (observation, info) in zip(
             request.rows, environments, self._run("reset", calls), strict=True
         ):
             chat = _first_chat(index, row, request.dataset, observation)
-            rows.append((index, changed_row(row, {**row, "prompt": chat, "environments": environment})))
+            hidden = {CONTEXT: info[CONTEXT]} if isinstance(info, Mapping) and CONTEXT in info else {}
+            rows.append((index, changed_row(row, {**row, **hidden, "prompt": chat, "environments": environment})))
         return request.encoder.encode(rows, request.dataset)
 
     def _replies(self, request: RolloutRequest, dialogues: Sequence[Dialogue]) -> list[Chat]:

@@ -124,6 +124,7 @@ def _read_episode(sampling: UserSampling, prompt: Prompt, output: Mapping[str, A
         max(seen.padded_length, prompt.padded_length),
     )
     seen = replace(seen, content=prompt.content, columns={**prompt.columns, **fields}, padded_length=width)
+    seen = encoder.add_context(seen, f"The prompt {quote(prompt.content)}", len(response))
     episode = sampling.episode(seen, response, mask, what("env_mask"))
     if logprobs is None:
         if sampling.request.settings.importance_weight_cap is not None:

@@ -1,7 +1,7 @@
 """Put the models, the sampler, the scorer and the back end together, with no Trainer."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -124,7 +124,7 @@ def build_run(
     StopRules(tokenizer, policy, RolloutSettings.of(args))
     check_world(world, data_collator, policy, rollout_func, args)
     readers = [policy, value_model, ref_model, *(source.model for source in scorer.models if source.reads_ids)]
-    encoder = _prompt_encoder(tokenizer, readers, data_collator, world, args)
+    encoder = replace(_prompt_encoder(tokenizer, readers, data_collator, world, args), takes_context=head is None)
     check_datasets(
         partial(check_rows, encoder_for(encoder, args), world, scorer.models), train_dataset, eval_dataset, args
     )

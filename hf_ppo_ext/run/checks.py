@@ -107,7 +107,7 @@ class FixedSettings:
     NAMES = (
         *("reward_label", "reward_padding_side", "router_aux_loss_coef", "keep_model_dtype", "num_generations"),
         *("model_adapter_name", "ref_adapter_name", "use_vllm", "use_transformers_continuous_batching"),
-        *("transformers_continuous_batching_config", "local_rollout_sampling_batch_size"),
+        *("transformers_continuous_batching_config", "local_rollout_sampling_batch_size", "freeze_value_attention"),
         *(
             field.name
             for field in fields(PPOConfig)

@@ -50,6 +50,8 @@ def choose_critic(
     if shared_head is not None:
         if value_model is not None or value_peft_config is not None:
             raise ValueError("The model's value head is the critic. Remove value_model and value_peft_config.")
+        if args.freeze_value_attention:
+            raise ValueError("A shared backbone's attention is the policy's too. Set freeze_value_attention=False.")
         critic_metadata(shared_head)["source_repos"] = policy_source_repos(policy)
         shared_head.summary.bias.requires_grad_(False)  # the exported classifier has no place for one
         _accept_if_frozen(shared_head, args)
@@ -92,8 +94,18 @@ def choose_critic(
             f"{size * BYTES_PER_TRAINED_WEIGHT / 1e9:.1f} GB. Pass value_peft_config to give it an adapter too.",
             stacklevel=3,
         )
+    if args.freeze_value_attention:
+        _freeze_attention(critic)
     _accept_if_frozen(critic, args)
     return critic
+
+
+def _freeze_attention(critic: nn.Module) -> None:
+    layers = [module for module in critic.modules() if type(module).__name__.endswith("Attention")]
+    if not layers:
+        raise ValueError("The critic has no attention layers to freeze. Set freeze_value_attention=False.")
+    for layer in layers:
+        layer.requires_grad_(False)
 
 
 def _accept_if_frozen(critic: nn.Module, args: PPOConfig) -> None:

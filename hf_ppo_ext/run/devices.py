@@ -65,7 +65,7 @@ def choose_engine(
     if not backend.needs_wrapping:
         _ = builtin.uses_generate
     if backend.ranks.index == 0:
-        logger.warning("The policy runs as %s.", describe_path(policy, backend.compute_dtype(policy), args.device))
+        logger.info("The policy runs as %s.", describe_path(policy, backend.compute_dtype(policy), args.device))
     if not args.has_outside_engine:
         return builtin
     if adapter_for(policy).has_encoder:

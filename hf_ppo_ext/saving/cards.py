@@ -27,8 +27,10 @@ POLICY_FIGURES = {
     "episode": "Episodes trained on",
 }
 CRITIC_FIGURES = {
-    "eval_value_explained_variance": "Explained variance of single returns, on held-out prompts",
-    "val/explained_variance": "Explained variance in training, at update {step}",
+    "eval_value_error": "Squared error against single returns, on held-out prompts",
+    "eval_value_constant_error": "That of the best constant, on held-out prompts",
+    "val/error": "Squared error on new episodes, at update {step}",
+    "val/constant_error": "That of the best constant, at update {step}",
     "episode": "Episodes trained on",
 }
 
@@ -66,12 +68,12 @@ def critic_card(facts: CardFacts, base: str, tags: list[str], backbone: type | N
     """Write the card of a critic.
 
     `backbone` is the class of the saved backbone, or None if the critic is saved as a classifier. `head` has the
-    template's variables `meaning`, `offset` and `pads_with_eos`.
+    template's variables `meaning`, `needs_context`, `offset` and `pads_with_eos`.
     """
     fit, report, settings = facts.critic_fit, facts.critic_report, facts.hyperparameters
     source = source_arguments(facts.critic_repo, facts.critic_revision or facts.revision)
-    explained = next((facts.metrics[name] for name in [*CRITIC_FIGURES][:2] if name in facts.metrics), 1)
-    is_useless = explained <= 0 if fit is None else fit.error >= fit.constant_error
+    skill = facts.metrics.get("eval_value_skill", facts.metrics.get("val/skill", 1))
+    is_useless = skill <= 0 if fit is None else fit.error >= fit.constant_error
     task = "text-classification" if backbone is None else None
     return _render(
         "critic.md",
@@ -128,7 +130,7 @@ def _training_curve(facts: CardFacts, metric: str, label: str) -> dict[str, str]
 
 
 def _critic_pictures(facts: CardFacts) -> dict[str, str]:
-    pictures = _training_curve(facts, "val/explained_variance", "explained variance")
+    pictures = _training_curve(facts, "val/skill", "1 − squared error / a constant's")
     if (fit := facts.critic_fit) is not None:
         errors = {"critic": fit.errors, "constant": [(step, fit.constant_error) for step in (0, fit.errors[-1][0])]}
         pictures[TRAINING_CURVE] = line_plot(errors, "step of the fit", "held-out squared error")

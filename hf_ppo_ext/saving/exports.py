@@ -28,6 +28,7 @@ from ..modeling.critics import (
     critic_metadata,
     critic_on,
     empty_classifier,
+    recorded,
     value_meaning,
 )
 from ..modeling.loading import source_name, source_revision
@@ -148,8 +149,8 @@ class Exporter:
     def __post_init__(self) -> None:
         self.shares_backbone = not has_score_head(self.value_model)
         self._backbone_owner = owner = self.policy if self.shares_backbone else self.value_model
-        recorded = critic_metadata(self.value_model).get("source_repos")
-        self.critic_sources = recorded or (policy_source_repos if self.shares_backbone else source_repos)(owner)
+        sources = critic_metadata(self.value_model).get("source_repos")
+        self.critic_sources = sources or (policy_source_repos if self.shares_backbone else source_repos)(owner)
         self.offset = 0.0
         _check_shard_size(self.max_shard_size)
         self.base_samples = sample_base(self.policy)
@@ -263,6 +264,7 @@ class Exporter:
             facts,
             source_name(self._backbone_owner),
             meaning=value_meaning(self.value_model),
+            needs_context=recorded(self.value_model, "needs_context"),
             offset=self.offset or critic_metadata(self.value_model).get("value_offset", stored),
             pads_with_eos=self.tokenizer is not None and self._critic_pad_token() == self.tokenizer.eos_token,
             tags=_tags(self.value_model),

@@ -56,6 +56,8 @@ class SettingChanges:
             faults += self.changed("optim")
         if (old["value_learning_rate"] is None) != (new["value_learning_rate"] is None):  # the parameter groups differ
             faults += self.changed("value_learning_rate")
+        if old.setdefault("freeze_value_attention", False) != new["freeze_value_attention"]:
+            faults += self.changed("freeze_value_attention")
         if STATEFUL_SCHEDULES & {old["lr_scheduler_type"], new["lr_scheduler_type"]}:
             faults += self.changed("lr_scheduler_type", "lr_scheduler_kwargs")
         if faults:

@@ -26,7 +26,7 @@ from .resuming import SettingChanges, settings_text
 
 logger = logging.getLogger(__name__)
 
-CURVES = ("objective/scores", "val/explained_variance")
+CURVES = ("objective/scores", "val/skill")
 
 
 class Storage:
@@ -90,13 +90,15 @@ class Storage:
         evaluated = [line for line in history if line["step"] == step and "objective/scores" not in line]
         left_out = ["runtime", "per_second"]
         if self.facts.critic_fit:  # these describe the critic as it was before the fit
-            left_out += ["explained_variance", "value_correlation"]
+            left_out += ["val/", "_value_"]
         self.facts.logged_step = trained.get("step", 0)
         self.facts.metrics = {
             name: value
             for line in (trained, *evaluated)
             for name, value in line.items()
-            if name.startswith(("objective/", "rewards/", "eval_", "val/explained", "episode", "step"))
+            if name.startswith(
+                ("objective/", "rewards/", "eval_", "val/error", "val/constant_error", "val/skill", "episode", "step")
+            )
             and not any(part in name for part in left_out)
             and isinstance(value, int | float)
         }

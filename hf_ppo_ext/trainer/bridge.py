@@ -266,6 +266,10 @@ class TrainerBridge(Trainer):
             clear_device_cache()
         return metrics
 
+    def _clip_grad_norm(self, model: Any) -> Any:
+        norm = self.parts.run.backend.clip_gradients(self.model, self.args.max_grad_norm)
+        return super()._clip_grad_norm(model) if norm is None else norm
+
     def _optimizer_step(self) -> None:
         if self.args.max_grad_norm > 0:
             self._clip_grad_norm(self.model_wrapped)

@@ -15,7 +15,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from trl.trainer import utils as trl_utils
 
 from ..algorithm.advantages import at_last_token, generalized_advantages, length_adaptive_lambda, move_to_unmasked
-from ..algorithm.losses import policy_loss, probability_ratio, value_loss
+from ..algorithm.losses import dppo_loss, policy_loss, probability_ratio, sao_loss, value_loss
 from ..algorithm.statistics import whiten
 from ..config import PPOConfig
 from ..config.stages import ReturnSettings, RewardSettings, UpdateSettings
@@ -32,6 +32,7 @@ from ..saving.publisher import warn_of_failed_push
 from ..types import PolicyBatch, Rollout, RolloutEvaluation, Row, Scores, TokenLoss, ValueBatch
 from ..update.objective import Hooks
 from ..update.optimizer_loop import OptimizerLoop
+from ..update.signal import all_alike
 from ..utils.seeds import global_random_state_kept
 from ..wrappers.value_head import PreTrainedModelWrapper
 from .bridge import TrainerBridge
@@ -170,6 +171,8 @@ class PPOTrainer(TrainerBridge):
     def compute_advantages(self, rollout: Rollout, rewards: Tensor, old: RolloutEvaluation) -> tuple[Tensor, Tensor]:
         """Estimate advantages and returns with GAE(γ, λ), and whiten the advantages.
 
+        If every episode earned the same, there is nothing to tell apart, and the whitened advantages are 0.
+
         Args:
             rollout: This process's episodes.
             rewards: `[episodes, tokens]`, with the KL penalty already subtracted.
@@ -178,14 +181,19 @@ class PPOTrainer(TrainerBridge):
         Returns:
             The policy's advantages and the critic's targets, `[episodes, tokens]` each.
         """
-        args, alpha = self.args, self.args.lam_length_alpha
-        gae = partial(generalized_advantages, rewards, old.values, rollout.value_mask, args.gamma)
+        args, alpha, mask = self.args, self.args.lam_length_alpha, rollout.policy_mask & rollout.trained
+        values = old.values if args.value_bounds is None else old.values.clamp(*args.value_bounds) * rollout.value_mask
+        gae = partial(generalized_advantages, rewards, values, rollout.value_mask, args.gamma)
         advantages = gae(args.lam if alpha is None else length_adaptive_lambda(rollout.policy_mask.sum(dim=1), alpha))
-        returns = gae(args.lam if args.lam_value is None else args.lam_value) + old.values
-        return self.whiten(advantages, rollout.policy_mask & rollout.trained), returns
+        returns = gae(args.lam if args.lam_value is None else args.lam_value) + values
+        if not args.whiten_advantages:
+            return advantages * mask, returns
+        if all_alike(rollout, rewards, args.gamma, self.parts.run.backend.ranks):  # whitening would blow up noise
+            return rollout.zeros(), returns
+        return self.whiten(advantages, mask), returns
 
     def compute_policy_loss(self, batch: PolicyBatch) -> TokenLoss | Tensor:
-        """Compute PPO's clipped surrogate loss for each token.
+        """Compute for each token PPO's clipped surrogate loss, or the variant that `policy_loss` names.
 
         The trainer adds the entropy bonus, the KL loss and importance weights, and averages over the minibatch.
 
@@ -196,7 +204,15 @@ class PPOTrainer(TrainerBridge):
             The `[episodes, tokens]` loss, alone or in a `TokenLoss` with metrics.
         """
         args, ratio = self.args, probability_ratio(batch.logprobs, batch.old_logprobs)
-        loss, clipped = policy_loss(ratio, batch.advantages, args.cliprange, args.clip_high, args.dual_clip)
+        limits = args.cliprange, args.clip_high
+        if args.policy_loss == "sao":
+            loss, clipped = sao_loss(
+                ratio, probability_ratio(batch.logprobs, batch.sampler_logprobs), batch.advantages, *limits
+            )
+        elif args.policy_loss == "dppo":
+            loss, clipped = dppo_loss(batch.logprobs, batch.old_logprobs, batch.advantages, *limits, args.dual_clip)
+        else:
+            loss, clipped = policy_loss(ratio, batch.advantages, *limits, args.dual_clip)
         return TokenLoss(loss, {"policy/clipfrac_avg": clipped})
 
     def compute_value_loss(self, batch: ValueBatch) -> TokenLoss | Tensor:
@@ -350,6 +366,7 @@ class PPOTrainer(TrainerBridge):
         held_out_share: float = FitSettings.held_out_share,
         exploration_temperature: float | None = None,
         layer_decay: float = FitSettings.layer_decay,
+        use_context: bool = True,
     ) -> CriticFit:
         """Sample from the policy as it is, score, and fit the critic. The policy and the run's state stay as they are.
 
@@ -367,12 +384,15 @@ class PPOTrainer(TrainerBridge):
             exploration_temperature: Most episodes sample their first tokens at this temperature, and only what follows
                 is learnt. One above the policy's shows the critic states that are rare. Default: no such starts.
             layer_decay: Each layer's learning rate, as a share of that of the layer above it.
+            use_context: Whether the critic reads `critic_context`. False makes one that does without, for publishing.
 
         Returns:
             The held-out errors. They also go on the critic's card.
         """
         sizes = batch_size, max_epochs, held_out_share
-        settings = FitSettings(episodes, target, learning_rate, *sizes, exploration_temperature, layer_decay)
+        settings = FitSettings(
+            episodes, target, learning_rate, *sizes, exploration_temperature, layer_decay, use_context
+        )
         if dataset is None:
             dataset = self.parts.trl.pooled_training_rows(self.train_dataset, episodes or DEFAULT_EPISODES)
         if dataset is None:

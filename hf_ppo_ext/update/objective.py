@@ -93,6 +93,7 @@ class Objective:
             ref_logprobs=None if old.ref_logprobs is None else old.ref_logprobs[rows].to(device),
             advantages=self.experience.advantages[rows].to(device),
             episodes=episodes,
+            sampler_logprobs=old.sampler_logprobs[rows].to(device),
         )
         loss, metrics = _checked(self.hooks.compute_policy_loss(batch), mask, "compute_policy_loss")
         if (cap := settings.applied_weight_cap) is not None:

@@ -1,23 +1,26 @@
 """One update, from a scored rollout to its metrics."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import TrainerState
 
+from ..algorithm.advantages import discounted_returns
 from ..algorithm.statistics import Moments, whiten
 from ..backends.replicated import Backend
 from ..config.stages import ReturnSettings
+from ..modeling.critics import critic_metadata
 from ..reporting.health import HealthChecks
-from ..reporting.metrics import OUTSIDE, MetricWindow, PhaseTimer, rollout_metrics
+from ..reporting.metrics import OUTSIDE, SKILL, MetricWindow, PhaseTimer, critic_metrics, rollout_metrics
 from ..rewards.scores import refuse_huge_scores, scale_scores
 from ..types import Experience, Rollout, RolloutEvaluation, Scores
 from .objective import Hooks, Objective
 from .old_outputs import RolloutEvaluator, check_per_token
 from .optimizer_loop import OptimizerLoop
+from .signal import is_only_rounding
 from .terms import loss_terms
 
 
@@ -29,6 +32,7 @@ class Update:
         router_coef: The weight of a mixture of experts' balancing loss.
         score_moments: Those of all training scores so far, for `normalize_scores`.
         window: The metrics of the updates since the last log line.
+        has_seen_context: Whether the critic has trained on any `critic_context`.
     """
 
     evaluator: RolloutEvaluator
@@ -38,6 +42,7 @@ class Update:
     window: MetricWindow = field(default_factory=MetricWindow)
     timer: PhaseTimer = field(default_factory=PhaseTimer)
     health: HealthChecks = field(default_factory=HealthChecks)
+    has_seen_context: bool = False
 
     def learn(
         self, rollout: Rollout, scores: Scores, hooks: Hooks, loop: OptimizerLoop, state: TrainerState
@@ -46,6 +51,8 @@ class Update:
         settings, ranks, rollout = loop.settings, self.backend.ranks, rollout.with_scores(scores)
         with self.timer("appraise"):
             old = self.evaluator.evaluate(rollout, settings)
+            if is_only_rounding(rollout, scores, old, self.backend.compute_dtype(loop.networks.policy), ranks):
+                old, settings = replace(old, kl=rollout.zeros()), replace(settings, kl_loss_coef=0.0)
             rewards = self.rewards(
                 rollout, self.observe(rollout, scores, settings), old, settings, hooks.compute_rewards
             )
@@ -56,7 +63,8 @@ class Update:
             experience = Experience(rollout, old, advantages, returns)
             terms = loss_terms(settings, self.router_coef, loop.networks.policy, self.backend)
             metrics = loop.run(Objective(experience, settings, hooks, terms))
-        return self._report(experience, scores, metrics, state)
+        self._record_context(rollout)
+        return self._report(experience, scores, rewards, metrics, state)
 
     def observe(self, rollout: Rollout, scores: Scores, settings: ReturnSettings) -> Scores:
         """Add the scores of the trained episodes to the running statistics, and return all scores scaled."""
@@ -79,9 +87,20 @@ class Update:
         counted = rollout.value_mask & rollout.trained  # the critic also learns from the others, on the same scale
         return whiten(rewards, rollout.value_mask, keep_mean=True, total=ranks.sum, counted=counted)
 
-    def _report(self, experience: Experience, scores: Scores, metrics: dict, state: TrainerState) -> dict[str, float]:
+    def _record_context(self, rollout: Rollout) -> None:
+        own = any(each.prompt.critic_ids is not None for each in rollout.episodes)
+        self.has_seen_context |= bool(self.backend.ranks.max(own))
+        critic_metadata(self.evaluator.networks.value_model)["needs_context"] = self.has_seen_context
+
+    def _report(
+        self, experience: Experience, scores: Scores, rewards: Tensor, metrics: dict, state: TrainerState
+    ) -> dict[str, float]:
         rollout, ranks, args = experience.rollout, self.backend.ranks, self.backend.args
         metrics |= rollout_metrics(experience, scores, self.evaluator.networks.processing_class.eos_token_id, ranks)
+        has_signal = not Moments.of(scores.totals[scores.given], ranks.sum).is_constant
+        metrics |= critic_metrics(
+            experience, discounted_returns(rewards, rollout.value_mask, args.gamma), has_signal, ranks
+        )
         counts = [len(rollout), int(rollout.lengths.sum()), sum(len(sequence.tokens) for sequence in rollout.sequences)]
         episodes, response_tokens, tokens = ranks.sum(torch.tensor(counts)).tolist()
         state.episode += episodes
@@ -92,6 +111,9 @@ class Update:
         if args.stop_token != "none":
             self.health.check_lengths(rollout, args.response_length, ranks)
         self.health.check_tools(rollout, ranks)
+        if ranks.index == 0:
+            self.health.check_scores(None if has_signal or episodes == 1 else metrics.get("objective/scores"))
+            self.health.check_critic(metrics.get(SKILL))
         metrics |= self.timer.drain(episodes, response_tokens)
         self.window.add(metrics)
         return metrics
@@ -100,11 +122,14 @@ class Update:
         """Return what a checkpoint keeps, as JSON values."""
         transform = self.evaluator.kl_transform
         state = {"kl_transform": transform and transform.state_dict(), "score_moments": list(self.score_moments)}
-        return state | {"unlogged_metrics": self.window.history}
+        return state | {"unlogged_metrics": self.window.history, "has_seen_context": self.has_seen_context}
 
     def load_state_dict(self, state: dict[str, Any], kl_coef: float) -> None:
         """Take up what `state_dict` returned. An empty one starts afresh, at the config's `kl_coef`."""
         self.window.history = state.get("unlogged_metrics", {})
+        self.has_seen_context = state.get("has_seen_context", False)
+        if self.has_seen_context:
+            critic_metadata(self.evaluator.networks.value_model)["needs_context"] = True
         self.score_moments = Moments(*state.get("score_moments", ()))
         if self.evaluator.kl_transform is not None:
             self.evaluator.kl_transform.load_state_dict(state.get("kl_transform") or {"coef": kl_coef})

@@ -16,6 +16,7 @@ class _OwnMetrics:
         r"|time/(sample|score|appraise|optimise|tokens_per_second)|tools/(call|failure)_frequency"
         r"|turns|prompts/truncated|sampling/logprob_gap_(mean|max)"
         r"|score|kl|rlhf_reward|response_length|stop_rate|pass@\d+|runtime|(samples|steps)_per_second"
+        r"|(val/|value_)(error|constant_error|skill|mean_value|mean_return)"
         r"|value_explained_variance|value_correlation_(start|middle|end)"
     )
 

@@ -102,3 +102,16 @@ def test_statistics_match_numpy():
     assert (merged.mean, merged.variance) == pytest.approx((first.mean().item(), first.var().item()))
     assert statistics.correlation(first, second) == pytest.approx(np.corrcoef(first, second)[0, 1])
     assert statistics.explained_variance(first / 2, first) == pytest.approx(0.75)
+
+
+def test_dppo_bounds_the_probability_and_not_the_ratio():
+    old, new = torch.tensor([0.01, 0.5, 0.5, 0.5, 0.5]), torch.tensor([0.1, 0.8, 0.8, 0.1, 0.1])
+    loss, clipped = losses.dppo_loss(new.log(), old.log(), torch.tensor([1.0, 1, -1, -1, 1]), 0.2, 0.2)
+    assert loss.tolist() == pytest.approx([-10, -1.4, 1.6, 0.6, -0.2], abs=1e-5)
+    assert clipped.tolist() == [False, True, False, True, False]
+
+
+def test_sao_drops_tokens_outside_its_range_whatever_their_advantage():
+    ratio, advantages = torch.tensor([1.0, 1, 2, 1, 1]), torch.tensor([1.0, -1, 3, 1, -1])
+    loss, dropped = losses.sao_loss(ratio, torch.tensor([0.6, 0.6, 5.9, 6.1, 6.1]), advantages, 0.3, 5.0)
+    assert loss.tolist() == [0, 0, -6, 0, 0] and dropped.tolist() == [True, True, False, True, True]

@@ -5,7 +5,7 @@ import datasets
 import pytest
 import yaml
 
-from hf_ppo_ext import Critic, PolicyAndValueWrapper
+from hf_ppo_ext import Critic, PolicyAndValueWrapper, PPOConfig
 from hf_ppo_ext.cli.imports import find_reward
 from hf_ppo_ext.cli.main import main
 from hf_ppo_ext.cli.prompt_files import read_prompt_file
@@ -87,9 +87,7 @@ def test_it_stops_at_eos_by_default(flags, expected):
     assert parse(flags.split())[1].stop_token == expected
 
 
-@pytest.mark.parametrize(
-    "recipe", sorted({*RECIPES.glob("*.yaml")} - {RECIPES / "gsm8k.yaml"}), ids=lambda path: path.stem
-)
+@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*b.yaml")), ids=lambda path: path.stem)
 def test_recipes_run(recipe, project):
     smaller = "--max_steps 4 --response_length 4 --gradient_accumulation_steps 2"
     main(f"train --config {recipe} {FLAGS} --output_dir out --use_cpu {smaller}".split())
@@ -100,6 +98,32 @@ def test_recipes_run(recipe, project):
     }
     policy = PolicyAndValueWrapper.from_pretrained("out").policy
     assert tiny.distance(policy.merge_and_unload() if wanted.get("use_peft") else policy, tiny.policy()) > 0
+
+
+@pytest.mark.parametrize("name", ["rlhf", "verifiable", "sao", "bpco"])
+def test_a_recipe_by_name_yields_to_the_config_file_and_to_flags(name, project):
+    (project / "mine.yaml").write_text("response_length: 4\ngradient_accumulation_steps: 3")
+    smaller = "--max_steps 2 --gradient_accumulation_steps 2 --value_warmup_steps 1"
+    main(f"train --recipe {name} --config mine.yaml {FLAGS} --output_dir out --use_cpu {smaller}".split())
+    saved, recipe = (
+        json.loads((project / "out/training_args.json").read_text()),
+        PPOConfig.from_recipe(name, use_cpu=True),
+    )
+    wanted = recipe.to_dict()
+    own = {key for key, value in PPOConfig(use_cpu=True).to_dict().items() if value != wanted[key]}
+    changed = {key: saved[key] for key in own if saved[key] != getattr(recipe, key)}
+    assert len(own) > 8 and changed.items() <= {
+        ("response_length", 4),
+        ("gradient_accumulation_steps", 2),
+        ("value_warmup_steps", 1),
+    }
+    assert tiny.distance(PolicyAndValueWrapper.from_pretrained("out").policy, tiny.policy()) > 0
+
+
+def test_a_config_file_may_name_a_recipe_and_an_unknown_one_is_refused(project):
+    assert parse(["--config", str(RECIPES / "rlhf.yaml")])[1].kl_target == 6
+    with pytest.raises(ValueError, match=r"no recipe 'grpo'\. Choose one of bpco, rlhf, sao, verifiable"):
+        PPOConfig.from_recipe("grpo")
 
 
 @pytest.mark.parametrize(

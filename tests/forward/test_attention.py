@@ -78,5 +78,8 @@ def test_varlen_attention(family, monkeypatch):
     ("family", "path"), [("llama", "padding-free row, with sdpa"), ("opt", "padded batches, since")]
 )
 def test_the_path_is_logged_once(family, path, tmp_path, caplog):
+    tiny.trainer(tmp_path, family)
+    assert path not in caplog.text
+    caplog.set_level("INFO", "hf_ppo_ext")
     tiny.trained(tmp_path, family)
     assert caplog.text.count(path) == 1

@@ -36,6 +36,7 @@ SIGNATURES = {
         "episodes dataset target learning_rate batch_size max_epochs held_out_share exploration_temperature layer_decay"
     ),
     "PPOTrainer.evaluate_critic": "eval_dataset prefixes continuations target",
+    "PPOConfig.from_recipe": "name",
     "Critic.fit": "model dataset output_dir eval_dataset",
     "Critic.rank": "prompt responses",
     "Critic.score": "texts responses",
@@ -53,7 +54,7 @@ RECORDS = {
     types.Prompt: "ids content columns",
     types.Scores: "final per_token totals given",
     types.RolloutEvaluation: "logprobs values ref_logprobs sampler_logprobs kl kl_coef",
-    types.PolicyBatch: "mask logprobs entropy old_logprobs ref_logprobs advantages episodes",
+    types.PolicyBatch: "mask logprobs entropy old_logprobs ref_logprobs advantages episodes sampler_logprobs",
     types.ValueBatch: "mask values old_values returns episodes",
     types.TokenLoss: "loss metrics",
     reports.CriticFit: "target episodes errors error constant_error",
@@ -68,7 +69,8 @@ FIELDS_BEYOND_TRL = (
     "importance_weight_cap value_learning_rate value_warmup_steps save_value_model hub_value_model_id max_shard_size "
     "keep_model_dtype stop_strings num_generations num_generations_eval eval_temperature pass_threshold top_p top_k "
     "min_p mask_truncated_completions max_tool_calling_iterations tool_timeout tools_in_threads "
-    "num_value_epochs final_value_episodes reward_padding_side max_turns max_turn_length"
+    "num_value_epochs final_value_episodes reward_padding_side max_turns max_turn_length "
+    "whiten_advantages policy_loss value_bounds freeze_value_attention"
 )
 
 

@@ -48,9 +48,13 @@ def written_out(args):
         rewards[: len(response)] = -args.kl_coef * (gap**2 / 2 if args.kl_estimator == "k2" else -gap)
         rewards[-1] += scores[row]
         lam = max(0, 1 - 1 / (args.lam_length_alpha * len(response))) if args.lam_length_alpha else args.lam
-        advantages.append(gae(rewards, old_values[row], lam)[: len(response)])
-        returns.append(gae(rewards, old_values[row], args.lam_value or args.lam) + old_values[row])
-    advantages = [(row - torch.cat(advantages).mean()) / torch.cat(advantages).std() for row in advantages]
+        baseline = old_values[row].clamp(*args.value_bounds or (None, torch.inf))
+        advantages.append(gae(rewards, baseline, lam)[: len(response)])
+        returns.append(gae(rewards, baseline, args.lam_value or args.lam) + baseline)
+    for name, weight in critic.named_parameters():
+        weight.requires_grad_(not (args.freeze_value_attention and "self_attn" in name))
+    if args.whiten_advantages:
+        advantages = [(row - torch.cat(advantages).mean()) / torch.cat(advantages).std() for row in advantages]
 
     optimizer = torch.optim.SGD(
         [{"params": policy.parameters()}, {"params": critic.parameters(), "lr": args.value_learning_rate or RATE}], RATE
@@ -68,6 +72,10 @@ def written_out(args):
                 if args.dual_clip
                 else gain
             )
+            if args.policy_loss != "clip":
+                change = new[row].exp() - old[row].exp()
+                kept = {"sao": (ratio - 1).abs() < args.cliprange, "dppo": change * advantage.sign() <= args.cliprange}
+                gain = kept[args.policy_loss] * ratio.detach() * advantage * new[row]
             policy_losses.append(-gain - args.entropy_coef * entropy[row] + args.kl_loss_coef * (gap.exp() - 1 - gap))
             near = old_values[row] + (new_values[row] - old_values[row]).clamp(
                 -args.cliprange_value, args.cliprange_value
@@ -75,7 +83,8 @@ def written_out(args):
             value_losses.append(torch.max((new_values[row] - returns[row]) ** 2, (near - returns[row]) ** 2) / 2)
         optimizer.zero_grad()
         ((0 if args.value_warmup_steps else mean(policy_losses)) + args.vf_coef * mean(value_losses)).backward()
-        torch.nn.utils.clip_grad_norm_([*policy.parameters(), *critic.parameters()], args.max_grad_norm or torch.inf)
+        for network in (policy, critic):
+            torch.nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm or torch.inf)
         optimizer.step()
     return torch.nn.ModuleDict({"policy": policy, "value_model": critic})
 
@@ -108,6 +117,11 @@ OPTIONS = [
     {"max_grad_norm": 0.5},
     {"value_learning_rate": 0.02},
     {"value_warmup_steps": 1},
+    {"whiten_advantages": False},
+    {"policy_loss": "sao"},
+    {"policy_loss": "dppo"},
+    {"value_bounds": [-0.2, 0.1]},
+    {"freeze_value_attention": True},
 ]
 
 

@@ -1,5 +1,6 @@
 """The statistics of a critic's values against the outcomes that followed them."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -32,19 +33,19 @@ def measure_agreement(prefixes: Sequence[Prefix]) -> Agreement:
 
     def estimates(rows: np.ndarray) -> tuple[float, float, float]:
         if not np.ptp(means[rows]):
-            return 0.0, 0.0, 0.0
-        correlation = np.corrcoef(values[rows], means[rows])[0, 1].item() if np.ptp(values[rows]) else 0.0
+            return math.nan, 0.0, math.nan
+        correlation = np.corrcoef(values[rows], means[rows])[0, 1].item() if np.ptp(values[rows]) else math.nan
         ceiling = max(0.0, 1 - (noise[rows].mean() / means[rows].var(ddof=1)).item()) ** 0.5
-        return correlation, ceiling, min(1.0, max(-1.0, correlation / ceiling)) if ceiling else 0.0
+        return correlation, ceiling, float(np.clip(correlation / ceiling, -1, 1)) if ceiling else math.nan
 
     correlation, ceiling, corrected = estimates(np.arange(len(prefixes)))
     resampled = np.array([estimates(rows) for rows in _resamples(prefixes)])
-    errors, is_corrected = values - means, has_ceiling and ceiling > 0
+    errors, is_corrected = values - means, has_ceiling and not math.isnan(corrected)
     bins = np.array_split(values.argsort(kind="stable"), min(BINS, len(prefixes)))
     return Agreement(
         prefixes=len(prefixes),
-        correlation=correlation,
-        interval=_interval(resampled[:, 0]),
+        correlation=None if math.isnan(correlation) else correlation,
+        interval=None if math.isnan(correlation) else _interval(resampled[:, 0]),
         ceiling=ceiling if has_ceiling else None,
         true_correlation=corrected if is_corrected else None,
         true_interval=_interval(resampled[:, 2]) if is_corrected else None,
@@ -68,5 +69,6 @@ def _resamples(prefixes: Sequence[Prefix]) -> list[np.ndarray]:
 
 
 def _interval(estimates: np.ndarray) -> Interval:
-    low, high = np.quantile(estimates, [0.025, 0.975]).tolist()
+    """Return the middle 95%. A resample in which one side is constant shows no agreement, and counts as 0."""
+    low, high = np.quantile(np.nan_to_num(estimates), [0.025, 0.975]).tolist()
     return low, high

@@ -57,7 +57,7 @@ class CriticEvaluator:
 
         tasks = defaultdict(list)  # an environment with a generator of its own gives a group different prompts
         for number, each in outcomes.items():
-            tasks[number // size, tuple(each.episode.prompt.ids)].append(number)
+            tasks[number // size, tuple(_after(each.episode, 0).tokens)].append(number)
         start = dict(state(own[0], 0, [outcomes[n].targets[0].item() for n in own]) for own in tasks.values())
         middle = dict(state(n, half, followed[row * continuations :][:continuations]) for row, n in enumerate(middles))
         ends = [number for number in in_turn[:prefixes] if number in outcomes]
@@ -102,4 +102,4 @@ class CriticEvaluator:
 
 
 def _after(episode: Episode, tokens: int) -> TokenSequence:
-    return TokenSequence.after(episode.prompt.ids, episode.response[:tokens])
+    return TokenSequence.after(episode.prompt.for_critic, episode.response[:tokens])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -27,37 +28,42 @@ class Example(NamedTuple):
         sequence: Its tokens, with `values_at` where there is a target.
         targets: One for each of those positions.
         origin: What it shares with the episodes that branch from it.
+        has_context: Whether its tokens begin with a `critic_context`.
     """
 
     sequence: TokenSequence
     targets: list[float]
     origin: Hashable
+    has_context: bool = False
 
     @classmethod
     def of(cls, episode: Episode, targets: Tensor, origin: Hashable, skipped: int = 0) -> "Example":
         """Take the target before each token that the policy chose, from `skipped` on, and after the last token."""
-        ids, mask = episode.prompt.ids, episode.mask or [True] * len(episode.response)
+        ids, mask = episode.prompt.for_critic, episode.mask or [True] * len(episode.response)
         columns = [*(column for column, is_state in enumerate(mask) if is_state and column >= skipped), len(mask)]
         sequence = TokenSequence(ids + episode.response, (), [len(ids) - 1 + column for column in columns], len(ids))
-        return cls(sequence, targets[columns].tolist(), origin)
+        return cls(sequence, targets[columns].tolist(), origin, episode.prompt.critic_ids is not None)
 
     @property
     def prompt(self) -> tuple[int, ...]:
         return tuple(self.sequence.prompt)
 
 
-def scored_examples(dataset: Any, name: str, encoder: PromptEncoder, end: ResponseEnd) -> list[Example]:
+def scored_examples(
+    dataset: Any, name: str, encoder: PromptEncoder, end: ResponseEnd, use_context: bool
+) -> list[Example]:
     """Read rows of a prompt, a response and its score. Each position aims at the score."""
     examples, tokenizer = [], encoder.tokenizer
     for index, row in each_row(dataset):
         what, [prompt] = f"The example in {place_of(index, row, name)}", encoder.encode([(index, row)], name)
+        prompt = prompt if use_context else replace(prompt, critic_ids=None)
         response, score = (row[find_column(row, names, what)] for names in (RESPONSE_COLUMNS, SCORE_COLUMNS))
         text = check_text(_response_text(response, what), what)
         if not isinstance(score, Real) or not math.isfinite(score):
             raise ValueError(f"{what} has the score {quote(score)}. Give a finite number, or remove the row.")
         ids = end.finished(tokenizer.encode(text, add_special_tokens=False, verbose=False), text, prompt.is_chat)
         ids = token_ids(ids, encoder.vocabulary_size, f"The response in {place_of(index, row, name)}")
-        length = encoder.positions_needed(len(prompt.ids), len(ids))
+        length = encoder.positions_needed(len(prompt.for_critic), len(ids))
         if length > (encoder.context_window or length):
             raise ValueError(f"{what} needs {length} positions of the model's {encoder.context_window}. Shorten it.")
         examples.append(Example.of(Episode(prompt, ids), torch.full([len(ids) + 1], float(score)), index))

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from transformers import TrainerState
 
-from ...algorithm.advantages import generalized_advantages
+from ...algorithm.advantages import discounted_returns
 from ...config.bounds import at_least
 from ...config.checks import MIN_FIT_EPISODES
 from ...config.stages import ReturnSettings
 from ...data.datasets import MAX_CHECKED_ROWS, each_row, is_stream
-from ...modeling.critics import critic_metadata, returns_meaning, value_meaning
+from ...modeling.critics import critic_metadata, recorded, returns_meaning, value_meaning
 from ...modeling.parts import has_trainable_weights
 from ...reports import CriticFit, CriticReport, Target
 from ...run.rollouts import Rollouts
@@ -74,12 +74,13 @@ class CriticFitter:
         critic_metadata(critic)["value_meaning"] = (
             "score" if target == "score" else returns_meaning(backend.args.kl_coef)
         )
+        critic_metadata(critic)["needs_context"] = any(each.has_context for each in examples)
         return result
 
     def check_held_out(self, dataset: Any) -> None:
         """Raise if `evaluate` would refuse a row. Those of a dataset that is no stream were checked with the run."""
         if not self.has_reward:
-            self._scored(dataset, "eval_dataset", "score")
+            self._scored(dataset, "eval_dataset", "score", use_context=True)
         elif is_stream(dataset):
             self.rollouts.check(list(itertools.islice(each_row(dataset), MAX_CHECKED_ROWS)), "eval_dataset")
 
@@ -90,16 +91,17 @@ class CriticFitter:
             at_least(2).check(name, count)
         TARGET.check("target", target)
         evaluator = CriticEvaluator(self.networks, self.rollouts.backend)
+        use_context = recorded(self.networks.value_model, "needs_context") is not False
         if not self.has_reward:
-            return evaluator.on_examples(self._scored(dataset, "eval_dataset", target or "score"))
+            return evaluator.on_examples(self._scored(dataset, "eval_dataset", target or "score", use_context))
         target = target or ("score" if value_meaning(self.networks.value_model) == "score" else "returns")
-        sampler = self.outcome_sampler(target, (Purpose.CRITIC_REPORT, 0))
+        sampler = self.outcome_sampler(target, (Purpose.CRITIC_REPORT, 0), use_context)
         try:
             return evaluator.on_prompts(sampler, dataset, target, prefixes, continuations)
         finally:
             self.rollouts.world.close()
 
-    def outcome_sampler(self, target: Target, key: tuple[Purpose, int]) -> OutcomeSampler:
+    def outcome_sampler(self, target: Target, key: tuple[Purpose, int], use_context: bool = True) -> OutcomeSampler:
         update, args = copy.copy(self.update), self.rollouts.args  # a copy, so that training's statistics stay
 
         def targets(rollout: Rollout) -> Tensor:
@@ -108,14 +110,14 @@ class CriticFitter:
             if target == "returns":
                 scores, old = update.observe(rollout, scores, settings), update.evaluator.evaluate(rollout, settings)
                 rewards = update.rewards(rollout, scores, old, settings, self.compute_rewards)
-                returns = generalized_advantages(rewards, rollout.zeros(), rollout.value_mask, args.gamma, 1.0)
+                returns = discounted_returns(rewards, rollout.value_mask, args.gamma)
                 outcomes = torch.where(rollout.value_mask, returns, scores.final[:, None])  # after a cut-off response
             return torch.where(rollout.scored, outcomes, torch.nan)
 
-        return OutcomeSampler(self.rollouts, targets, key)
+        return OutcomeSampler(self.rollouts, targets, key, use_context)
 
     def _examples(self, dataset: Any, target: Target, settings: FitSettings, rng: np.random.Generator) -> list[Example]:
-        sampler = self.outcome_sampler(target, (Purpose.CRITIC_FIT, self.state.global_step))
+        sampler = self.outcome_sampler(target, (Purpose.CRITIC_FIT, self.state.global_step), settings.use_context)
         episodes = settings.episodes or DEFAULT_EPISODES
         if settings.exploration_temperature is not None:
             needs = {
@@ -131,14 +133,13 @@ class CriticFitter:
             return sampler.examples(dataset, episodes, rng, branches=target == "score")
         if settings.episodes is not None:
             raise ValueError("There is no reward to score new episodes with. Remove `episodes`, or give a reward.")
-        return self._scored(dataset, "the dataset", target)
+        return self._scored(dataset, "the dataset", target, settings.use_context)
 
-    def _scored(self, dataset: Any, name: str, target: Target) -> list[Example]:
+    def _scored(self, dataset: Any, name: str, target: Target, use_context: bool) -> list[Example]:
         if target != "score":
             raise ValueError("PPO's returns need a reward source. For scored responses, use target='score'.")
         encoder = self.rollouts.encoder
-        if not (
-            examples := scored_examples(dataset, name, encoder, self.rollouts.stops.response_end(encoder.tokenizer))
-        ):
+        end = self.rollouts.stops.response_end(encoder.tokenizer)
+        if not (examples := scored_examples(dataset, name, encoder, end, use_context)):
             raise ValueError(f"{name} has no rows.")
         return examples

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median_low
 from typing import Any, NamedTuple
@@ -59,6 +59,7 @@ class OutcomeSampler:
     rollouts: Rollouts
     targets: Callable[[Rollout], Tensor]
     key: tuple[Purpose, int]  # of its random numbers
+    use_context: bool = True
 
     @property
     def args(self) -> PPOConfig:
@@ -156,7 +157,8 @@ class OutcomeSampler:
         return outcomes
 
     def _outcomes(self, rollout: Rollout) -> list[Outcome]:
-        rows = zip(rollout.episodes, self.targets(rollout), strict=True)
+        plain = (replace(each, prompt=replace(each.prompt, critic_ids=None)) for each in rollout.episodes)
+        rows = zip(rollout.episodes if self.use_context else plain, self.targets(rollout), strict=True)
         return [Outcome(episode, targets[: len(episode.response) + 1]) for episode, targets in rows]
 
 

@@ -22,6 +22,7 @@ class FitSettings:
     held_out_share: float = 0.05
     exploration_temperature: float | None = None
     layer_decay: float = 1.0
+    use_context: bool = True
 
     def __post_init__(self) -> None:
         bounds = {
