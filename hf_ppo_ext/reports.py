@@ -1,4 +1,4 @@
-"""What fitting a critic and measuring it return. Its card shows both."""
+"""The results of fitting and of evaluating a critic. Its model card shows both."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ TARGET_NAMES = {"score": "the final score, without the KL penalty", "returns": "
 
 
 def kept_step(errors: Mapping[int, float]) -> int:
-    """Return the last step of a fit whose held-out error is within a tenth of the least, and no worse than the first.
+    """Return the step to keep: the last whose held-out error is within 10% of the lowest, and no worse than step 0.
 
-    A smaller gap is within the noise of a held-out share, and later weights have settled at a lower learning rate.
+    A smaller gap is within the noise of the held-out set, and later weights have settled at a lower learning rate.
     """
     limit = min(1.1 * min(errors.values()), errors[0])
     return max(step for step, error in errors.items() if error <= limit)
@@ -68,7 +68,7 @@ class Agreement:
         true_correlation: `correlation / ceiling`, which estimates r with the true values. None without a ceiling.
         true_interval: Its 95% bootstrap interval.
         mean_error: The mean of value − outcome.
-        mean_absolute_error: The mean of its size.
+        mean_absolute_error: The mean of |value − outcome|.
         beats_constant: Whether the squared error is below that of the best constant.
         calibration: The prefixes in up to five bins, from low values to high.
     """

@@ -54,9 +54,9 @@ class Transcript(NamedTuple):
         messages: The assistant's chat messages, and the replies to them.
         turns: How many turns the policy took.
         calls: How many tool calls were answered.
-        errors: What each of those that failed was told.
-        rewards: For each token of the response, what a gym paid there.
-        is_finished: Whether the episode came to its natural end, and not to a limit.
+        errors: The error message that each failed call returned to the policy.
+        rewards: The gym's reward at each token of the response.
+        is_finished: Whether the episode ended by itself, and not at a limit.
         overflowed: Whether that limit was `response_length`.
     """
 
@@ -81,10 +81,10 @@ class Episode:
         logprobs: The policy's own log-probability of each response token, if sampling gave them.
         sampler_logprobs: The same from an outside sampler, whose distribution may differ from the policy's.
         misses_eos: Whether `missing_eos_penalty` applies.
-        group: The number that it shares with the other responses to its prompt, on any process.
+        group: The id that it shares with the other responses to its prompt, on any process.
         is_trained: False if `mask_truncated_completions` leaves it out of the policy's loss.
         transcript: Its turns, in a run with tools or a gym.
-        is_scored: False if every reward source abstained. It then counts for nothing.
+        is_scored: False if every reward source returned None. It is then left out of both losses.
     """
 
     prompt: Prompt
@@ -106,7 +106,7 @@ class CachedPrefix:
 
     Attributes:
         layers: For each layer, `[positions, heads, head size]` keys and values.
-        length: How many of those positions hold.
+        length: How many of those positions, from the first, are valid.
     """
 
     layers: Sequence[tuple[Tensor, Tensor]]
@@ -121,7 +121,7 @@ class TokenSequence(NamedTuple):
         logprobs_at: Ascending positions at which to take the log-probability of the next token.
         values_at: Ascending positions at which to take the value.
         prompt_length: How many of the tokens an encoder-decoder gives to its encoder. None is all.
-        cached: What the engine kept when it sampled the last turn of these tokens.
+        cached: The key-value cache from sampling the previous turn, if the engine kept one.
     """
 
     tokens: list[int]
@@ -136,7 +136,7 @@ class TokenSequence(NamedTuple):
         return cls([*prompt, *response], (), [len(prompt) + len(response) - 1], len(prompt))
 
     def extended(self, tokens: Sequence[int]) -> "TokenSequence":
-        """Return the same for a response that has gone on with `tokens`."""
+        """Return the input that `after` would give with `tokens` appended to the response."""
         return self.after(self.prompt, [*self.response, *tokens])
 
     @property
@@ -239,9 +239,9 @@ class Scores:
         final: `[episodes]`, earned at the end of each response.
         per_token: `[episodes, tokens]`, earned along the way.
         given: `[episodes]`, False where every source abstained.
-        logged: Samples of further metrics, by name.
+        logged: Values of extra metrics by name, which are averaged for the log.
         extra_columns: Columns that reward functions added to the table of completions.
-        by_source: `[episodes]` for each source's name, its weighted total.
+        by_source: Each source's weighted total reward, `[episodes]`, by the source's name.
     """
 
     final: Tensor
@@ -253,13 +253,13 @@ class Scores:
 
     @property
     def totals(self) -> Tensor:
-        """`[episodes]`, all that each episode earned."""
+        """`[episodes]`, each episode's total: its final score plus its per-token scores."""
         return self.final + self.per_token.sum(dim=1)
 
 
 @dataclass(frozen=True)
 class RolloutEvaluation:
-    """A rollout as the networks saw it before the update. Tensors are `[episodes, tokens]`, and 0 where masked.
+    """The networks' outputs on a rollout before the update. Tensors are `[episodes, tokens]`, and 0 where masked.
 
     Attributes:
         logprobs: The policy's log-probabilities, at the sampling temperature.

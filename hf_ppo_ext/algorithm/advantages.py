@@ -29,12 +29,12 @@ def generalized_advantages(rewards: Tensor, values: Tensor, mask: Tensor, gamma:
 
 
 def discounted_returns(rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:
-    """Return what really followed each position, `R[t] = r[t] + γ R[t']`, which owes nothing to a critic."""
+    """Return the Monte Carlo return at each position, `R[t] = r[t] + γ R[t']`. It uses no value estimates."""
     return generalized_advantages(rewards, torch.zeros_like(rewards), mask, gamma, 1.0)
 
 
 def _accumulate_backwards(terms: Tensor, factors: Tensor) -> Tensor:
-    """Solve `x[t] = terms[t] + factors[t] × x[t + 1]`, in rounds that each double the positions that a sum covers."""
+    """Solve `x[t] = terms[t] + factors[t] × x[t + 1]` with a parallel scan, in log₂(tokens) rounds."""
     sums, factors, reach = terms.clone(), factors.clone(), 1
     while reach < terms.shape[1]:
         sums[:, :-reach] += factors[:, :-reach] * sums[:, reach:]
@@ -56,6 +56,6 @@ def move_to_unmasked(rewards: Tensor, mask: Tensor) -> Tensor:
 
 
 def at_last_token(scores: Tensor, mask: Tensor) -> Tensor:
-    """Spread `[episodes]` scores into rewards that are 0 but for each episode's last unmasked position."""
+    """Turn `[episodes]` scores into per-token rewards: the score at the last unmasked position, and 0 elsewhere."""
     is_last = mask & (mask.cumsum(dim=1) == mask.sum(dim=1, keepdim=True))
     return torch.where(is_last, scores[:, None], 0)

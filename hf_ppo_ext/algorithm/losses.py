@@ -8,7 +8,10 @@ from .statistics import Total, local
 
 
 def probability_ratio(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
-    """Return `exp(new − old)`, capped far above any clip range. An infinite one has a NaN gradient, even if clipped."""
+    """Return the probability ratio `exp(new − old)`.
+
+    It is capped far above any clip range, since an infinite ratio has a NaN gradient even when clipped.
+    """
     return (logprobs - old_logprobs).clamp(max=MAX_LOG_RATIO).exp()
 
 
@@ -26,7 +29,7 @@ def policy_loss(
         advantages: Shaped like `ratio`.
         clip_low: How far the ratio may fall below 1.
         clip_high: How far it may rise above 1.
-        dual_clip: If `c`, the loss of a negative advantage is at most `−A c` (arXiv 1912.09729).
+        dual_clip: A constant `c` that caps the loss at `−A c` where the advantage is negative (arXiv 1912.09729).
 
     Returns:
         The loss per token, and True where the clip was active.

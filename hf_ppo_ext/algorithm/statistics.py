@@ -55,7 +55,7 @@ def whiten(
 ) -> Tensor:
     """Return `(x − mean) / sqrt(variance + 1e-8)` at the entries that `mask` keeps, and 0 elsewhere.
 
-    The mean and the variance are those of the same entries, or of the `counted` ones. Without any, nothing changes.
+    The mean and variance are computed over `counted`, or by default over `mask`. If that is empty, nothing is whitened.
     """
     moments = Moments.of(values[mask if counted is None else counted], total)
     if not moments.size:

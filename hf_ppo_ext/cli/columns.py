@@ -1,4 +1,4 @@
-"""Fitting a dataset's columns to the trainer and the rewards: other names, and texts as chats."""
+"""Adapting a dataset for the trainer and the rewards: renaming columns, and turning texts into chats."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -27,7 +27,7 @@ OWN_FLAGS: dict[str, tuple[Any, Any]] = {
 
 
 def _flags() -> type:
-    """Make the dataclass of the settings that act on a fit."""
+    """Make the dataclass of this command's flags."""
     shared = {each.name: (each.type, each) for each in fields(PPOConfig) if each.name in SETTINGS}
     flags = shared | OWN_FLAGS
     return make_dataclass("FitFlags", [(name, kind, copy.copy(field)) for name, (kind, field) in flags.items()])

@@ -65,7 +65,7 @@ class _Parser(TrlParser):
         raise ValueError(f"{message}. See {self.prog} --help.")
 
     def read_config(self, path: str) -> list[str]:
-        """Make the values of a YAML file the defaults, read as flags are. Returns its unknown keys, as flags."""
+        """Parse a YAML file's values like flags, and make them the defaults. Returns its unknown keys, as flags."""
         try:
             settings = load_yaml(Path(path).read_text(encoding="utf-8-sig"))
             if not isinstance(settings, dict) or not isinstance(settings.get("env", {}), dict):
@@ -101,7 +101,7 @@ class _Parser(TrlParser):
 
 
 def parse_job(arguments: list[str], command: str, settings: type) -> tuple[JobArguments, Any, ModelConfig]:
-    """Read the flags of a command, whose own are the fields of the dataclass `settings`."""
+    """Parse a command's flags: the shared ones, and the fields of the dataclass `settings`."""
     parser = _Parser((JobArguments, settings, ModelConfig), prog=f"hf-ppo {command}", allow_abbrev=False)
     parser.set_defaults(dtype=None)  # trl's float32 would look like the user's choice
     arguments = [

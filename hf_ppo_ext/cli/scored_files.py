@@ -9,7 +9,7 @@ from ..data.datasets import each_row
 from ..utils.rows import changed_row, place_of
 from ..utils.text import quote
 
-THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")  # or three decimals after a comma
+THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")  # ambiguous: 1,234 may also be 1.234
 FIRST_UNSPACED = 0x0E00  # Thai, Chinese and Japanese come after the alphabets that put spaces between words
 
 
@@ -30,7 +30,7 @@ def scored_rows(rows: Any, name: str) -> list[dict[str, Any]]:
 
 
 def _run_together(prompt: Any, response: str) -> bool:
-    """Tell whether a space belongs before the response. Unquoted cells lose theirs, and some scripts have none."""
+    """Tell whether to restore a space before the response, which an unquoted cell loses. Not for Thai or CJK text."""
     ends_in_word = isinstance(prompt, str) and not prompt[-1:].isspace()
     return ends_in_word and response[:1].isalnum() and ord(response[0]) < FIRST_UNSPACED
 

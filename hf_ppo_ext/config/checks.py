@@ -1,4 +1,4 @@
-"""Early refusals of settings that are out of range, contradictory, outdated or without effect on PPO."""
+"""Up-front checks that reject settings that are out of range, contradictory, outdated or without effect on PPO."""
 
 import warnings
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ ROLLOUT_SIZE = "`per_device_train_batch_size` × `gradient_accumulation_steps` (
 
 NO_PREDICTIONS = "evaluation scores samples and keeps no predictions"
 
-# Trainer settings that PPO cannot honour: the value that is fine, and why.
+# Trainer settings that PPO does not support: the one accepted value, and the reason.
 UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "auto_find_batch_size": (False, "it would change the rollout size, so lower per_device_train_batch_size yourself"),
     "average_tokens_across_devices": (True, "losses are always averaged over all processes"),

@@ -182,7 +182,7 @@ class OnPolicyConfig(TrainingArguments):
         if wants_metric or follows_metric:
             self.metric_for_best_model: str | None = self.metric_for_best_model or "eval_score"
         super().__post_init__()
-        if follows_metric:  # these schedulers take their metric for a loss
+        if follows_metric:  # these schedulers assume by default that a lower metric is better
             mode = "max" if self.greater_is_better else "min"
             self.lr_scheduler_kwargs: Any = {"mode": mode, **(self.lr_scheduler_kwargs or {})}
         switches = {"true": True, "yes": True, "false": None, "no": None, "auto": "auto"}  # a flag's value is a string
@@ -263,7 +263,7 @@ class OnPolicyConfig(TrainingArguments):
 
     @property
     def episodes_per_deal(self) -> int:
-        """How many episodes in a row go to one process: a whole group, if the process's share allows it."""
+        """How many consecutive episodes go to one process: a whole group, if that divides the local batch size."""
         return math.gcd(self.num_generations, self.per_device_train_batch_size * self.gradient_accumulation_steps)
 
     @property
@@ -278,13 +278,13 @@ class OnPolicyConfig(TrainingArguments):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the settings as JSON values, with tokens and passwords masked."""
-        return redact(super().to_dict()) | {"stop_token": self.stop_token}  # which Trainer takes for a secret
+        return redact(super().to_dict()) | {"stop_token": self.stop_token}  # Trainer would mask it as a secret
 
     def __str__(self) -> str:
         return redact(super().__str__())
 
 
-# TRL makes `world_size` a field. transformers reads it before any trainer exists, so it has to stay live as well.
+# TRL makes `world_size` a field, but transformers reads it before any trainer sets it, so it stays a property too.
 OnPolicyConfig.world_size = property(  # type: ignore[assignment]
     TrainingArguments.world_size.fget, lambda config, value: vars(config).update(world_size=value)
 )
@@ -421,7 +421,7 @@ class PPOConfig(OnPolicyConfig):
 
     @property
     def has_outside_engine(self) -> bool:
-        """Whether vLLM or continuous batching samples."""
+        """Whether responses are sampled by vLLM or continuous batching, and not by the built-in engine."""
         return self.use_vllm or self.use_transformers_continuous_batching
 
     @property

@@ -1,6 +1,6 @@
 """The settings of each stage of an update, as small frozen records.
 
-They are read from the config anew for each update, so a callback's change acts. The config explains each field.
+They are read from the config for each update, so a callback's change takes effect. The config explains each field.
 """
 
 from dataclasses import dataclass, fields
@@ -43,7 +43,7 @@ class RewardSettings(StageSettings):
 
 @dataclass(frozen=True)
 class ReturnSettings(StageSettings):
-    """What turns scores into the returns that the critic learns."""
+    """The settings that turn scores into the returns that the critic learns."""
 
     temperature: float
     normalize_scores: bool

@@ -1,1 +1,1 @@
-"""A trained critic, put to use."""
+"""Using, fitting and evaluating a critic."""

@@ -1,4 +1,4 @@
-"""A published critic, put to use."""
+"""`Critic`: score texts, rank responses and guide generation with a trained value model."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -265,7 +265,7 @@ class Critic:
         return _in_context(_each(texts), context)
 
     def _response_end(self, policy: Model | None = None) -> ResponseEnd:
-        """Return how responses ended in training, or if the critic does not record that, how they usually do."""
+        """Return the stop rules that the critic recorded in training, or else the default ones."""
         if stored := recorded(self.model, "response_end"):
             return ResponseEnd(**stored)
         if policy is None:

@@ -34,7 +34,7 @@ class Guidance:
     stop_strings: StopStrings | None
 
     def generate(self, policy: Model, critic: Model, prompts: Sequence[Prompt], batch_size: int) -> list[list[int]]:
-        """Return a response to each prompt. A pass holds `batch_size` candidates, or else those of one prompt."""
+        """Return a response to each prompt. A batch has up to `batch_size` candidates, but at least one prompt's."""
         size, longest = (
             max(1, batch_size // self.num_candidates),
             max((len(each.for_critic) for each in prompts), default=0),

@@ -30,7 +30,7 @@ from ..utils.rows import PlacedRow, place_of
 from .fitting.fitter import CriticFitter
 from .fitting.settings import FitSettings
 
-# The fields of PPOConfig that act on a fit
+# The fields of PPOConfig that affect a fit
 SETTINGS = (
     *("response_length", "temperature", "top_p", "top_k", "min_p", "stop_token", "stop_token_id", "stop_strings"),
     *("max_prompt_length", "chat_template_kwargs", "model_init_kwargs", "seed", "disable_tqdm", "use_cpu"),
@@ -41,7 +41,7 @@ SETTINGS = (
     *("push_to_hub", "hub_model_id", "hub_private_repo", "hub_token", "hub_revision"),
     *(field.name for field in fields(PPOConfig) if "vllm" in field.name and "importance" not in field.name),
 )
-# The arguments of PPOTrainer that act on it
+# The arguments of PPOTrainer that affect a fit
 PARTS = (
     *("processing_class", "reward_model", "reward_funcs", "reward_processing_classes", "value_model"),
     *("value_peft_config", "tools", "environment_factory", "gym_factory"),
@@ -70,7 +70,7 @@ class CriticJob:
     def run(
         self, model: Any, dataset: Any, eval_dataset: Any, parts: Mapping[str, Any], name: str | None = None
     ) -> CardFacts:
-        """Do the job, and return what the card says. `name` is the dataset's, for the card."""
+        """Fit, evaluate and save the critic, and return the facts for its card. `name` is the dataset's name."""
         args = self.args
         has_reward = any(
             parts.get(part) is not None

@@ -1,4 +1,4 @@
-"""From a prompt or a chat to tokens. A chat reaches the model whole, or is refused."""
+"""Tokenizing prompts and chats. A chat is rejected if its template would drop a part of it."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -31,7 +31,7 @@ class TemplateError(ValueError):
 
 @dataclass(frozen=True)
 class ChatFormat:
-    """The one way from a chat to tokens: for the policy, reward models, tools and the published critic.
+    """Renders and tokenizes chats, in the same way for the policy, reward models, tools and the published critic.
 
     Attributes:
         keywords: For the template. A row's own are added to them.
@@ -68,12 +68,12 @@ class ChatFormat:
         return ids[:-1] if was_added else ids  # EOS would close the text that the policy is to continue
 
     def encode(self, chat: Chat, row: Mapping[str, Any], what: str, *, finished: bool = False) -> list[int]:
-        """Tokenize a plain chat that is `finished`, or else so that the assistant can answer or go on."""
+        """Tokenize a chat from `plain_chat`. Unless it is `finished`, it is left open for the assistant to continue."""
         text, escaper = self.render(chat, row, what, finished=finished)
         return escaper.tokenize(self.tokenizer, text)
 
     def render(self, chat: Chat, row: Mapping[str, Any], what: str, *, finished: bool = False) -> tuple[str, Escaper]:
-        """Return the text of a plain chat, and the escaper that marked the control tokens that its messages spell."""
+        """Return the text of a plain chat, and the escaper that marked any literal control tokens in its messages."""
         if self.tokenizer.chat_template is None:
             raise ValueError(f"{what} is a chat, but the tokenizer has no chat template. Set one, or use plain text.")
         keywords = {**self.keywords, **row_keywords(row, what), "tokenize": False}
@@ -91,9 +91,9 @@ class ChatFormat:
         return check_text(apply(escaped, _complete_form(chat, apply, what)), what), escaper
 
     def _kept_as_text(self, message: Message, finished: bool) -> frozenset[str]:
-        """Return the control tokens that a message must not be able to write."""
+        """Return the control tokens to tokenize as ordinary text if they appear in this message."""
         tokens = self.control_tokens
-        if message["role"] == "assistant" and not finished:  # a prompt's author writes the model's markup here
+        if message["role"] == "assistant" and not finished:  # control tokens in a prompt's assistant turns are meant
             return frozenset()
         return tokens.of_turns | tokens.markup if message["role"] == "tool" else tokens.of_turns
 
@@ -125,7 +125,7 @@ def _with_json_arguments(message: Message) -> Message:
 
 
 def _complete_form(chat: Chat, apply: Callable, what: str) -> Callable[[Message], Message]:
-    """Find the form of messages in which the template writes every text and every call of the chat.
+    """Find a message format for which the template renders every text and every tool call of the chat.
 
     It tries placeholders, since a template may rightly trim or quote the real texts.
     """

@@ -13,7 +13,7 @@ CONTEXT = "critic_context"
 
 
 def context_of(row: Mapping[str, Any], what: str) -> str | None:
-    """Return the row's context, whose column may be in any letter case. None is not given, and "" given as empty."""
+    """Return the row's `critic_context`, or None if it has none. The column's name may be in any letter case."""
     context = next((cell for name, cell in row.items() if str(name).strip().lower() == CONTEXT), None)
     if not isinstance(context, str | Real | None):
         raise ValueError(f"{what} has the {CONTEXT} {quote(context)}. Give a text.")

@@ -34,7 +34,7 @@ class ControlTokens:
 
     @cached_property
     def special(self) -> frozenset[str]:
-        """Those that decoding leaves out."""
+        """The special tokens, which `skip_special_tokens` leaves out of decoded text."""
         return frozenset(token.content for token in self._added if token.special)
 
     @cached_property
@@ -51,10 +51,10 @@ class ControlTokens:
 
 
 class Escaper:
-    """Breaks spelled control tokens apart with a mark, and then tokenizes each side of a mark by itself.
+    """Has literal control tokens read as text: it inserts a marker into each, and tokenizes the two sides separately.
 
     Args:
-        content: All that will be escaped. The mark is a character that it does not have.
+        content: Everything that will be escaped. The marker is a character that does not occur in it.
     """
 
     def __init__(self, content: Any) -> None:
@@ -74,7 +74,7 @@ class Escaper:
         return first_characters.sub(rf"\g<0>{self.mark}", value) if isinstance(value, str) else value
 
     def tokenize(self, tokenizer: PreTrainedTokenizerBase, text: str, *, is_inner: bool = False) -> list[int]:
-        """Tokenize a text that has its special tokens already. `is_inner` says that it goes on from other tokens."""
+        """Tokenize a marked text without adding special tokens. `is_inner` says that it continues earlier tokens."""
         first, *others = text.split(self.mark)
         ids = tokenize_inner(tokenizer, first) if is_inner else tokenize(tokenizer, first, is_rendered=True)
         pieces = {piece: tokenize_inner(tokenizer, piece) for piece in set(others)}

@@ -81,7 +81,7 @@ class _Indexed(torch.utils.data.Dataset):
 
 
 def _own_share(rows: Iterable[Any], args: OnPolicyConfig, ranks: Ranks) -> Iterator[Any]:
-    """Repeat each row for its group, and keep those that are dealt to this process."""
+    """Repeat each row `num_generations` times, and keep this process's share."""
     repeated = (row for row in rows for _ in range(args.num_generations))
     per_deal = args.episodes_per_deal
     return (row for number, row in enumerate(repeated) if number // per_deal % ranks.size == ranks.index)
@@ -93,7 +93,7 @@ def rollouts_per_epoch(num_rows: int, args: OnPolicyConfig) -> int:
 
 
 class _EpochOrder:
-    """This process's rows in an epoch of whole rollouts. Fewer prompts than one rollout are repeated."""
+    """This process's row indices for one epoch of whole rollouts. A dataset smaller than one rollout is repeated."""
 
     def __init__(self, num_rows: int, args: OnPolicyConfig, seed: int | None, ranks: Ranks) -> None:
         self.num_rows, self.args, self.seed, self.ranks = num_rows, args, seed, ranks
@@ -142,7 +142,7 @@ class DealtRows(ABC):
 
 
 class _EveryRowOnce(IterableDataset):
-    """This process's batches. All processes get as many, so some of the last may be empty."""
+    """This process's evaluation batches. Every process gets the same number, so the last ones may be empty."""
 
     def __init__(self, dataset: Any, batch_size: int, ranks: Ranks) -> None:
         self.dataset, self.batch_size, self.ranks = dataset, batch_size, ranks

@@ -12,7 +12,7 @@ MEDIA = ("image", "video", "audio")
 
 
 def has_prefill(chat: Chat) -> bool:
-    """Tell whether the chat ends in the start of the assistant's answer."""
+    """Tell whether the chat ends with an assistant message, which the model is to continue."""
     return chat[-1]["role"] == "assistant"
 
 
@@ -66,7 +66,7 @@ def refuse_media_columns(row: Mapping[str, Any], what: str) -> None:
 
 
 def plain_chat(chat: Sequence[Mapping[str, Any]], what: str) -> Chat:
-    """Check a user's chat, and return it with text as every content and a dict as every call's arguments."""
+    """Check a user's chat and normalise it: each `content` becomes a string, and each call's `arguments` a dict."""
     refuse_media(chat, what)
     return [_plain_message(message, what) for message in chat]
 
@@ -107,7 +107,7 @@ def from_json(value: Any, what: str) -> Any:
 
 
 def without_nulls(value: Any, kept: str | None = None) -> Any:
-    """Drop the keys that a `Dataset` adds to a row's dicts because another row has them, but for the key `kept`."""
+    """Drop the None values that a `Dataset` fills in for keys that only other rows have. The key `kept` stays."""
     if isinstance(value, Mapping):
         return {key: without_nulls(item, kept) for key, item in value.items() if item is not None or key == kept}
     return [without_nulls(item, kept) for item in value] if isinstance(value, list) else value

@@ -69,13 +69,13 @@ class PromptEncoder:
 
     Attributes:
         takes_context: Whether the critic can read other tokens than the policy.
-        reported: The values of `max_length` whose cuts were warned of. Copies of the encoder share it.
+        reported: The values of `max_length` that have had a truncation warning. Copies of the encoder share it.
     """
 
     chat_format: ChatFormat
     vocabulary_size: int | None
     context_window: int | None
-    has_encoder: bool = False  # in every model, so that the prompt and the response each have a whole window
+    has_encoder: bool = False  # all models are encoder-decoders, so prompt and response each get a whole window
     collator: Callable | None = None
     takes_context: bool = True
     response_length: int = 0
@@ -129,7 +129,7 @@ class PromptEncoder:
             )
 
     def _collate(self, rows: list[Mapping]) -> list[Mapping]:
-        """Apply the user's collator, and split its batch into rows. One that only pads has nothing to add."""
+        """Apply the user's collator, and split its batch into rows. A collator that only pads is skipped."""
         if not rows or (self.collator is None and not isinstance(rows[0], CollatedRow)):
             return rows
         if self.collator is None or type(self.collator) is DataCollatorWithPadding or isinstance(rows[0], CollatedRow):
@@ -185,7 +185,7 @@ class PromptEncoder:
             return ids[real[0] : real[-1] + 1] if real else []
         if not real:
             return ids[:1]
-        # One such token may be meant, and a run of them is padding. A tokenizer that adds BOS keeps that one.
+        # The pad token is also EOS or BOS: a single one may be real, but several are padding. An added BOS is kept.
         start = real[0] - (added_tokens(self.tokenizer)[0] == [pad]) if real[0] > 1 else 0
         return ids[start : real[-1] + 1 if real[-1] < len(ids) - 2 else None]
 

@@ -53,7 +53,7 @@ def _repaired(value: Any, key: str = "") -> Any:
 
 
 def _keep_whole_values(settings: dict[str, Any]) -> None:
-    """Keep the spaces around an argument, and let it spell its own closing tag."""
+    """Change the parser to keep the spaces around an argument's value, and to allow its closing tag inside it."""
     if settings.get("value_parser", {}).get("name") == "text":
         settings["value_parser"]["args"] = {"strip": False}
     opening, found, _ = settings["tag_pattern"].partition("(?P<key>")
@@ -62,7 +62,7 @@ def _keep_whole_values(settings: dict[str, Any]) -> None:
 
 
 class ResponseReader:
-    """Turns a sampled response into text or a message. No reasoning is joined to the answer without its tags."""
+    """Turns a sampled response into text or a chat message. Reasoning keeps its tags, or goes in a field of its own."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer, self._control_tokens = tokenizer, ControlTokens(tokenizer)
@@ -79,7 +79,7 @@ class ResponseReader:
 
     @cached_property
     def _hidden(self) -> frozenset[int]:
-        """The special tokens, less those that mark up a turn."""
+        """The ids to leave out of decoded text: special tokens, except markup such as reasoning and tool-call tags."""
         tokens = self._control_tokens
         return frozenset(self.tokenizer.convert_tokens_to_ids([*tokens.special - tokens.markup]))
 
@@ -96,7 +96,7 @@ class ResponseReader:
         return {"role": "assistant", **message, "content": content}
 
     def message(self, context: list[int], turn: list[int], stop_ids: Collection[int] = ()) -> Message:
-        """Return the assistant's message. Reasoning between tags stays in its content, and a last of `stop_ids` not."""
+        """Return the assistant's message. Tagged reasoning stays in its content, and a final stop token is dropped."""
         if self._needs_parser:
             try:
                 return self.parse(context, turn)
@@ -108,5 +108,5 @@ class ResponseReader:
         return {"role": "assistant", "content": opened[0] + text if opened else text}
 
     def text(self, response: list[int]) -> str:
-        """Return the response to a prompt that is no chat."""
+        """Decode the response to a plain-text prompt."""
         return self.tokenizer.decode(response, skip_special_tokens=True)

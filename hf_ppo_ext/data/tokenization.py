@@ -57,7 +57,10 @@ def truncate(tokenizer: PreTrainedTokenizerBase, ids: list[int], limit: int | No
 
 
 def extend_text(tokenizer: PreTrainedTokenizerBase, text: str, ids: Sequence[int], response: Sequence[int]) -> str:
-    """Append a response to the `text` that `ids` end in. Decoded alone, it could lose the space between them."""
+    """Append a decoded response to `text`, the text at the end of `ids`.
+
+    The response is decoded together with `ids`, since alone it could lose its leading space.
+    """
     before, whole, alone = (
         tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         for tokens in (list(ids), [*ids, *response], list(response))

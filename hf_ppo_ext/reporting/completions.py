@@ -45,7 +45,7 @@ class CompletionsSchedule(TrainerCallback):
 
 
 def _response_text(episode: Episode, tokenizer: PreTrainedTokenizerBase) -> str:
-    """Decode a response. One of several turns gets a line for each turn, call and reply."""
+    """Decode a response. A multi-turn one gets a line for each turn, tool call and reply."""
     return (
         tokenizer.decode(episode.response)
         if episode.transcript is None

@@ -46,6 +46,6 @@ class LineProgress(ProgressCallback):
 
 
 def print_lines(callbacks: list[Any]) -> None:
-    """Swap Trainer's console callback for its subclass, which `remove_callback` still finds by the stock class."""
+    """Replace Trainer's console callback with our subclass. `remove_callback` still finds it by the base class."""
     ours = {PrinterCallback: LinePrinter, ProgressCallback: LineProgress}
     callbacks[:] = [ours[type(callback)]() if type(callback) in ours else callback for callback in callbacks]

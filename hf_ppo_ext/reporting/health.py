@@ -15,7 +15,7 @@ MAX_SHARE_OUTSIDE = 0.01
 MAX_SHARE_CUT_OFF = 0.9
 MAX_SHARE_FAILED, MIN_CALLS = 0.9, 4
 CONSTANT_UPDATES = 5
-CRITIC_UPDATES = 20  # the later half of so many is judged
+CRITIC_UPDATES = 20  # the critic is judged on the later half of this many updates
 
 
 class HealthChecks:
@@ -55,7 +55,7 @@ class HealthChecks:
             )
 
     def check_tools(self, rollout: Rollout, ranks: Ranks) -> None:
-        """Warn if nearly all tool calls of an update fail. Only the model would hear of it."""
+        """Warn if nearly all tool calls of an update fail. Otherwise only the model would see the errors."""
         own = [(each.transcript.calls, each.transcript.errors) for each in rollout.episodes if each.transcript]
         if not ranks.max(len(own)):
             return
@@ -70,7 +70,7 @@ class HealthChecks:
             )
 
     def check_scores(self, common_score: float | None) -> None:
-        """Warn after several updates in a row whose episodes all had one score. It is None if they differed."""
+        """Warn after several updates in a row with all scores equal. `common_score` is None if the scores differed."""
         self._constant_updates = 0 if common_score is None else self._constant_updates + 1
         if self._constant_updates >= CONSTANT_UPDATES:
             self._warn(

@@ -103,7 +103,7 @@ def rollout_metrics(experience: Experience, scores: Scores, eos_id: int | None, 
 
 
 def _critic_errors(values: Tensor, returns: Tensor, has_signal: bool, total: Total) -> dict[str, float | None]:
-    """Compare values with the returns that followed. Without a signal in the scores, a constant is hard to beat."""
+    """Compare values with Monte Carlo returns. `skill` is None unless the scores vary, as `has_signal` says."""
     real, error = Moments.of(returns, total), Moments.of((values - returns).double().square(), total).mean
     if not real.size:
         return {}
@@ -118,7 +118,7 @@ def _defined(prefix: str, metrics: Mapping[str, float | None]) -> dict[str, floa
 
 
 def critic_metrics(experience: Experience, real_returns: Tensor, has_signal: bool, ranks: Ranks) -> dict[str, float]:
-    """Describe how well the critic foresaw a training rollout, which it had not yet learnt from."""
+    """Measure how well the critic predicted a rollout's returns, before it trained on that rollout."""
     mask = experience.rollout.value_mask & experience.rollout.scored
     values = experience.old.values[mask]
     explained = explained_variance(values, experience.returns[mask], ranks.sum) if has_signal else None
@@ -128,7 +128,7 @@ def critic_metrics(experience: Experience, real_returns: Tensor, has_signal: boo
 
 
 class EvalMetrics:
-    """Collects held-out rollouts, and sums them up."""
+    """Accumulates held-out rollouts, and computes the evaluation metrics."""
 
     def __init__(self, args: PPOConfig, ranks: Ranks) -> None:
         self.args, self.ranks = args, ranks
@@ -168,7 +168,7 @@ class EvalMetrics:
         return {f"pass@{k}": fmean(each) for k, each in rates.items() if each}
 
     def _critic_metrics(self) -> dict[str, float]:
-        """Compare the critic with the returns that really followed, which owe nothing to its own estimates."""
+        """Compare the critic's values with Monte Carlo returns, which do not bootstrap from its own estimates."""
         total, empty = self.ranks.sum, torch.zeros(0)
         rewards = torch.nn.utils.rnn.pad_sequence([empty, *self.rewards], batch_first=True)[1:]
         mask = torch.arange(rewards.shape[1]) < torch.tensor([len(row) for row in self.rewards]).view(-1, 1)

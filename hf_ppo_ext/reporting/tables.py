@@ -13,7 +13,7 @@ def as_json_value(value: Any) -> Any:
 
 
 def of_one_type(column: Sequence[Any]) -> list[Any]:
-    """Return a column of JSON values as it is if it has one simple type, and else as text. W&B takes no mixed one."""
+    """Return a column unchanged if it has one scalar type, and else as strings. W&B rejects mixed types."""
     kinds = {float if type(cell) is int else type(cell) for cell in column if cell is not None}
     if len(kinds) <= 1 and not kinds & {list, dict}:
         return list(column)

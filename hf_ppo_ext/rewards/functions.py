@@ -1,4 +1,4 @@
-"""Calls of reward functions, sync and async, that cannot end the process or change what another sees."""
+"""Calling reward functions, sync and async. Each gets its own copy of the inputs, and cannot exit the process."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ class FunctionCaller:
     def call(
         self, functions: Mapping[str, Callable], per_episode: dict[str, list], extras: dict[str, Any]
     ) -> dict[str, Any]:
-        """Return each function's output, given keywords with a list each, and `extras` that are passed as they are."""
+        """Return each function's output. Its keywords are `per_episode`, with one list each, and `extras`."""
         prompts = per_episode["prompts"]
         if not prompts:
             return {name: [] for name in functions}
@@ -58,7 +58,7 @@ def _call(function: Callable, per_episode: dict[str, list], extras: dict[str, An
     """Call with private copies, and with only the keywords that a function without `**kwargs` names."""
     keywords = private_copy(for_trl_reward(function, per_episode)) | extras
     parameters = inspect.signature(function).parameters
-    # A spreadsheet's `Answer` is the function's `answer`.
+    # A column called `Answer` also fills a parameter called `answer`.
     keywords = {key.lower(): value for key, value in keywords.items() if key.lower() in parameters} | keywords
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         keywords = {key: value for key, value in keywords.items() if key in parameters}

@@ -34,7 +34,7 @@ def has_custom_forward(model: Model) -> bool:
 
 
 class RewardModel:
-    """Scores episodes as the model's own `forward` would, or with `prefers_ids` as TRL did: by `score` at the end."""
+    """Scores episodes like the model's own `forward`, or with `prefers_ids` like TRL: `score` at the last token."""
 
     def __init__(
         self,
@@ -88,13 +88,13 @@ class RewardModel:
 
     @property
     def can_start_critic(self) -> bool:
-        """Whether a copy would serve as a critic. A rule in the form of a module has nothing to train."""
-        if self.is_plain and self.asked_side == "left":  # it counts on a layout that no critic gets
+        """Whether a copy of it can initialise the critic. A module without parameters has nothing to train."""
+        if self.is_plain and self.asked_side == "left":  # it relies on left padding, which a critic does not get
             return False
         return self.shares_tokenizer and len(self.labels) == 1 and next(self.model.parameters(), None) is not None
 
     def choose_label(self, wanted: Sequence[str]) -> str | None:
-        """Settle which of several labels is the reward, and return it."""
+        """Choose which of a classifier's labels is the reward, and return it. Returns None if it has only one."""
         if len(self.labels) == 1:
             return None
         matches = [label for label in wanted if label.lower() in map(str.lower, self.labels)]
@@ -194,7 +194,7 @@ class RewardModel:
             return self._tokenize_text("", "\n\n".join(map(message_text, chat + completion)), ended_in_eos)
         try:
             return self.chat_format.encode(chat + completion, episode.prompt.columns, what, finished=True)
-        except TemplateError:  # the turns are the policy's doing, and must not stop the run
+        except TemplateError:  # the policy wrote these turns, so a malformed one must not stop the run
             one_turn = {"role": "assistant", "content": transcript_text(completion)}
             return self.chat_format.encode([*chat, one_turn], episode.prompt.columns, what, finished=True)
 
@@ -202,7 +202,7 @@ class RewardModel:
         return extend_text(self.policy_tokenizer, text, episode.prompt.ids, episode.response)
 
     def _tokenize_text(self, prompt: str, rest: str, ended_in_eos: bool) -> list[int]:
-        """Tokenize a plain text. Only the user's `prompt` may spell special tokens."""
+        """Tokenize `prompt + rest`. Literal special tokens count as such in `prompt`, but as plain text in `rest`."""
         tokenizer, escaper = self.tokenizer, Escaper([prompt, rest])
         escaped, (opening, closing) = (
             escaper.escape(rest, self.chat_format.control_tokens.special),

@@ -84,7 +84,7 @@ class Scorer:
         for name, source in world.reward_sources:
             self.sources[f"{name}_{len(self.sources)}" if name in self.sources else name] = source
         self._weights(args.reward_weights)
-        self.is_trls = len(self.sources) == (reward_model is not None)  # whose scripts have no other source
+        self.is_trls = len(self.sources) == (reward_model is not None)  # TRL's scripts have no other reward source
 
         used_labels = {model.choose_label(args.reward_label or []) for model in self.models}
         if unused := set(args.reward_label or []) - used_labels:
@@ -161,7 +161,7 @@ class Scorer:
         return self.reader.text(episode.response)
 
     def finish(self, scores: Scores, rollout: Rollout, settings: RewardSettings) -> Scores:
-        """Apply the penalty for not stopping."""
+        """Subtract `missing_eos_penalty` where it applies, and warn once about episodes that have no score."""
         if not scores.given.all() and not self._warned_of_abstention:
             self._warned_of_abstention = True
             prompt = quote(rollout.episodes[int(scores.given.int().argmin())].prompt.content)

@@ -1,4 +1,4 @@
-"""Scores: what reward sources return, checked, and what is done to them before they become rewards."""
+"""Checking what reward sources return, and normalising and clipping those scores."""
 
 import math
 from collections.abc import Sequence
@@ -57,7 +57,7 @@ def check_scores(output: Any, rollout: Rollout, source: str) -> Scores:
 
 
 def refuse_huge_scores(scores: Scores, returns: Tensor, rollout: Rollout, ranks: Ranks) -> None:
-    """Raise on all processes if a score is still too large to train on once it has become `returns`."""
+    """Raise on all processes if a score is so large that its `returns` would overflow the value loss."""
     with ranks.together():
         sizes = scores.final.abs() + scores.per_token.abs().sum(dim=1)
         if (returns.abs() > MAX_RETURN).any() and sizes.max() > MAX_RETURN:

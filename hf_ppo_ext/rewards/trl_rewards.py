@@ -1,4 +1,4 @@
-"""What the functions in `trl.rewards` get. They read only the first message, and count every token."""
+"""Adapting inputs for the functions in `trl.rewards`, which read only the first message and count every token."""
 
 from collections.abc import Callable
 from itertools import compress

@@ -18,7 +18,7 @@ class Call(NamedTuple):
     """A function with its arguments bound.
 
     Attributes:
-        name: What messages call it.
+        name: Its name in error messages and warnings.
         seed: For the global generators while it runs.
     """
 
@@ -35,7 +35,7 @@ class Failure(NamedTuple):
 
 @dataclass(frozen=True)
 class Caller:
-    """Runs sync functions one after another in this thread, or else each in a thread, and async ones at the same time.
+    """Runs users' functions: async ones concurrently, and sync ones in order or, with `in_threads`, a thread each.
 
     Attributes:
         timeout: In seconds. Calls that run at the same time may wait for each other, so their clock starts anew
@@ -99,7 +99,7 @@ class Caller:
             tasks = [self.loop.start(finish(row)) for row in rows]
             results.update(zip(rows, self._wait([outcomes[row] for row in rows]), strict=True))
             late = [task for task, row in zip(tasks, rows, strict=True) if not outcomes[row].done()]
-            # A coroutine that blocks its loop keeps the others from starting, and they are not to blame.
+            # Calls that never started, because another coroutine blocked the loop, are retried on a new loop.
             is_blocked = late and self.timeout and self.loop.replace_if_blocked(min(self.timeout, 1.0))
             rows = list(unstarted) if is_blocked else []
             for task in late:

@@ -35,7 +35,7 @@ class Lease:
 
     Attributes:
         name: The key of its factory.
-        timeout: The limit in seconds that one of its calls ran past, if one did. It is then never leased again.
+        timeout: The timeout in seconds that one of its calls exceeded, if any. The instance is then never reused.
     """
 
     environment: Any
@@ -45,12 +45,12 @@ class Lease:
 
 
 class EnvironmentPool:
-    """Leases to each episode an instance of its own. Training uses its instances again, and shares them with no other.
+    """Leases each episode its own environment. Instances are reused, but training's are kept apart from the others.
 
     Args:
-        factories: By their names, or the only one under None.
-        setting: What errors call them.
-        methods: Those that every instance must have.
+        factories: The factories by name. A single factory has the key None.
+        setting: The argument that gave the factories, for error messages.
+        methods: The names of the methods that every instance must have.
 
     Attributes:
         examples: An instance from each factory.
@@ -98,7 +98,7 @@ class EnvironmentPool:
             self._close([lease.environment for lease in leases if lease.timeout == timeout], timeout)
 
     def close(self, *, also_training: bool) -> None:
-        """Close the instances of evaluations and fits, and with `also_training` all. New ones are built as needed."""
+        """Close the instances used for evaluation and critic fitting, or with `also_training` all of them."""
         leased = [key for key, lease in self._leases.items() if also_training or not lease.for_training]
         free = [key for key in self._free if also_training or not key[1]]
         closing = [self._leases.pop(key).environment for key in leased]

@@ -38,7 +38,7 @@ class Gym(World):
 
     def __init__(self, factory: Any, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
-        ChatFormat(tokenizer).render(THREE_TURNS, {}, "An episode of gym_factory")  # refuses an unfit template
+        ChatFormat(tokenizer).render(THREE_TURNS, {}, "An episode of gym_factory")  # raises if it cannot render turns
         # Stands for an observation when rows are checked. Not every tokenizer can read just any text.
         words = (tokenizer.decode([index], skip_special_tokens=True) for index in range(len(tokenizer)))
         self._any_word = next(filter(str.isalnum, words), "?")
@@ -145,7 +145,7 @@ def _first_chat(index: int, row: Any, dataset: str, observation: str) -> Chat:
 
 
 def _next_message(chat_format: ChatFormat, reply: Chat, row: Mapping[str, Any]) -> list[int]:
-    """Return the template's tokens from the end of the assistant's text, over `reply`, to the start of its next."""
+    """Return the tokens between two assistant turns: the end of the first, `reply`, and the generation prompt."""
     said = PLACEHOLDER.format("")
     chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": said}, *reply]
     text, escaper = chat_format.render(chat, row, "An episode of gym_factory")

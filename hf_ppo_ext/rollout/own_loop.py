@@ -27,7 +27,7 @@ class UserSampling:
 
     Attributes:
         serves_chats: Whether queries are the ids of chats, so that their responses stop at the end of the turn.
-        logprobs: Those of each query and response that was sampled, so that the update need not compute them again.
+        logprobs: The log-probabilities of each sampled (query, response), so that the update need not recompute them.
     """
 
     sampler: Sampler
@@ -75,10 +75,10 @@ class UserSampling:
 
 
 class FunctionSource(EpisodeSource):
-    """Has the user's `rollout_func` sample.
+    """Collects episodes by calling the user's `rollout_func`.
 
     Attributes:
-        sampling: While the function runs, where its calls of `trainer.generate` go.
+        sampling: Handles the function's calls of `trainer.generate` while it runs, and is None otherwise.
     """
 
     can_branch = False

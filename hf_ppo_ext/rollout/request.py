@@ -18,7 +18,7 @@ class EpisodeSeeds:
     Attributes:
         key: The run's seed, the purpose of the rollout, and any further numbers that set it apart.
         first_episode: The number of the first episode.
-        per_deal: Episodes are dealt to the processes in turn, this many at a time.
+        per_deal: Episodes are assigned to the processes round-robin, this many at a time.
     """
 
     key: Seed
@@ -42,7 +42,7 @@ class RolloutRequest:
 
     Attributes:
         rows: This process's rows, each repeated for its group.
-        dataset: What errors call the dataset of the rows.
+        dataset: The dataset's name, for error messages.
         temperature: The temperature to sample at, if not the policy's. 0 is greedy.
     """
 

@@ -15,7 +15,7 @@ from .request import RolloutRequest
 
 @dataclass
 class Sampler:
-    """Every process calls these methods, with or without prompts."""
+    """Samples responses with an engine, and builds episodes. Every process must take part, even with no prompts."""
 
     engine: RolloutEngine
     ranks: Ranks
@@ -49,7 +49,7 @@ class Sampler:
             filters = Filters(top_k=1)
         stop_ids = [stops.ids(is_chat) for is_chat in are_chats]
         samples: dict[int, Completion] = {}
-        for ids in sorted(set().union(*self.ranks.gather({*stop_ids})), key=sorted):  # an engine takes one set for all
+        for ids in sorted(set().union(*self.ranks.gather({*stop_ids})), key=sorted):  # one call per set of stop ids
             rows = [row for row, own in enumerate(stop_ids) if own == ids]
             params = SamplingParams(
                 max_tokens, temperature, ids, stops.strings, filters, request.group_size > 1, keeps_cache
@@ -62,11 +62,11 @@ class Sampler:
         self, request: RolloutRequest, prompt: Prompt, response: list[int], logprobs: Tensor | None, **fields: Any
     ) -> Episode:
         """Make an episode of a response, with the engine's log-probabilities of its tokens if there are any."""
-        if request.temperature in (None, 0, request.settings.temperature):  # at another, they are not the policy's
+        if request.temperature in (None, 0, request.settings.temperature):  # PPO needs them at its own temperature
             fields["logprobs" if self.engine.is_exact else "sampler_logprobs"] = logprobs
         stopped = request.stops.has_stopped(response, prompt.is_chat)
         misses_eos = request.stops.misses_eos(response, prompt.is_chat)
-        if transcript := fields.get("transcript"):  # whose last stop token may only have ended a turn
+        if transcript := fields.get("transcript"):  # a final stop token may have ended only a turn
             stopped, misses_eos = transcript.is_finished, not transcript.is_finished
         is_trained = not (misses_eos and request.settings.mask_truncated_completions)
         return Episode(prompt, response, stopped, misses_eos=misses_eos, is_trained=is_trained, **fields)
@@ -74,7 +74,7 @@ class Sampler:
     def branch(
         self, request: RolloutRequest, episodes: Sequence[Episode], kept: int, seeds: Sequence[Seed]
     ) -> list[Episode]:
-        """Keep the first `kept` tokens of each response, which must not end it, and sample the rest anew."""
+        """Keep the first `kept` tokens of each response, which must not end in a stop, and resample the rest."""
         prompts, begun = [each.prompt for each in episodes], [each.response[:kept] for each in episodes]
         samples = self.sample(request, prompts, seeds, request.settings.response_length - kept, begun)
         branches, strings = [], request.stops.strings

@@ -1,4 +1,4 @@
-"""The source of episodes that the others extend: one response from the engine to each prompt."""
+"""The base class of episode sources, which samples one response to each prompt."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ class EpisodeSource:
     """Turns a request into a rollout. Every process calls `collect`, with or without rows.
 
     Attributes:
-        can_branch: Whether an episode can be taken up again from its middle. It cannot if user code has a state.
+        can_branch: Whether an episode can be resampled from its middle. It cannot if user code may hold state.
     """
 
     can_branch = True

@@ -14,7 +14,7 @@ from ..utils.seeds import Purpose, Seed
 from .request import RolloutRequest
 from .sources import EpisodeSource
 
-MAX_CHARACTERS_PER_TOKEN = 512  # so a reply that is longer than this allows cannot fit, and need not be tokenized
+MAX_CHARACTERS_PER_TOKEN = 512  # an upper bound, to reject a reply that cannot fit without tokenizing it
 
 
 @dataclass
@@ -25,12 +25,12 @@ class Dialogue:
         number: Its place among the episodes of all processes.
         mask: True at the policy's tokens.
         turn_starts: Where in `tokens` each of the policy's turns begins.
-        rewards: What an environment paid, by the place in `tokens` of the turn's last token.
-        errors: What each failed tool call was told.
+        rewards: The environment's reward for each turn, by the index in `tokens` of the turn's last token.
+        errors: The error message that each failed tool call returned to the policy.
         has_stopped: Whether the latest turn ended by itself, and not at a limit.
         is_finished: Whether the episode came to its natural end.
-        overflowed: Whether it ended for lack of room.
-        cached: What the engine kept of the tokens so far.
+        overflowed: Whether it ended because it reached `response_length`.
+        cached: The engine's key-value cache of the tokens so far.
     """
 
     prompt: Prompt
@@ -62,7 +62,7 @@ class Dialogue:
 
     @property
     def lead(self) -> list[int]:
-        """What led up to the latest turn: the prompt, or the reply to the turn before."""
+        """The tokens just before the latest turn: the prompt, or the reply to the previous turn."""
         return self.prompt.ids if self._lead is None else self._lead
 
     def seed_for(self, call: int) -> Seed:
@@ -75,7 +75,7 @@ class Dialogue:
         self.tokens += tokens
         self.logprobs += turn.logprobs[:limit].tolist()
         self.mask += [True] * len(tokens)
-        known = len(self.prompt.ids) + len(self.tokens)  # the engine may have gone on for the sake of other rows
+        known = len(self.prompt.ids) + len(self.tokens)  # the cache may run past this row's stop, if other rows went on
         self.cached = turn.cached and replace(turn.cached, length=min(turn.cached.length, known))
 
     def add_reply(self, messages: Chat, tokens: list[int]) -> None:
@@ -96,7 +96,7 @@ class Dialogue:
 
 
 class TurnSource(EpisodeSource, ABC):
-    """Samples a turn of each open episode, has it answered, and goes on until no process has an open one."""
+    """Alternates policy turns and replies until the episodes of all processes have ended."""
 
     can_branch = False
 
@@ -106,7 +106,7 @@ class TurnSource(EpisodeSource, ABC):
 
     @abstractmethod
     def _replies(self, request: RolloutRequest, dialogues: Sequence[Dialogue]) -> list[Chat]:
-        """Add each latest turn to its `messages`, and act on it. Either end the dialogue, or give its reply."""
+        """Add each dialogue's latest turn to its `messages` and act on it. Return a reply for each, or end it."""
 
     @abstractmethod
     def _reply_tokens(self, request: RolloutRequest, dialogue: Dialogue, reply: Chat) -> list[int]:
@@ -119,7 +119,7 @@ class TurnSource(EpisodeSource, ABC):
         seeds = request.seeds.take(len(prompts))
         dialogues = [Dialogue(each, request.seeds.number(row), seeds[row]) for row, each in enumerate(prompts)]
         most = int(sampler.ranks.max(len(dialogues)))
-        size = sampler.engine.cached_rows or most or 1  # only so many are under way at once, since each holds a cache
+        size = sampler.engine.cached_rows or most or 1  # limits memory: each open episode holds a cache
         for first in range(0, most, size):
             self._play(request, dialogues[first : first + size])
         return [
@@ -132,7 +132,7 @@ class TurnSource(EpisodeSource, ABC):
     def _play(self, request: RolloutRequest, dialogues: Sequence[Dialogue]) -> None:
         ranks, window = self.sampler.ranks, request.encoder.context_window
         while length := int(ranks.max(max((_limit(request, each) for each in dialogues if each.is_open), default=0))):
-            # An engine takes one length for all. A row that it would take past the window waits for a shorter one.
+            # All rows share one `max_tokens`. A row that could overrun the context window waits for a smaller one.
             due = [
                 d
                 for d in dialogues
@@ -156,7 +156,7 @@ class TurnSource(EpisodeSource, ABC):
     def _answer(self, request: RolloutRequest, dialogue: Dialogue, reply: Chat) -> None:
         """Append the reply, or end the episode if it would leave the policy no room."""
         room, characters = _room(request, dialogue), sum(len(message["content"]) for message in reply)
-        if characters < min(room * MAX_CHARACTERS_PER_TOKEN, MAX_CHARACTERS // 8):  # a template may escape each
+        if characters < min(room * MAX_CHARACTERS_PER_TOKEN, MAX_CHARACTERS // 8):  # escaping can lengthen the text
             tokens = self._reply_tokens(request, dialogue, reply)
             if len(tokens) < room:
                 return dialogue.add_reply(reply, tokens)
@@ -174,7 +174,7 @@ def _limit(request: RolloutRequest, dialogue: Dialogue) -> int:
 
 
 def after_turn(tokens: list[int], end: int, last_token: int, stop_ids: Collection[int]) -> list[int]:
-    """Cut from a template's `tokens` what follows a turn that ends at `end`, less the policy's own stop token."""
+    """Return the template's `tokens` after a turn that ends at `end`, without repeating the policy's stop token."""
     # The stop token closes the turn in most templates, and opens the reply in a few.
     stop = next((at for at in (end - 1, end) if 0 <= at < len(tokens) and tokens[at] in stop_ids), None)
     return tokens[end if stop is None else stop + (last_token in stop_ids) :]

@@ -13,7 +13,7 @@ EMPTY_PROMPT = [{"role": "user", "content": ""}]  # for an environment's observa
 
 
 class World:
-    """A world in which a response is the whole episode. The subclasses answer the policy.
+    """The single-turn case, where one response is the whole episode. Subclasses reply to the policy's turns.
 
     Attributes:
         loop: Where all of the user's async code runs.
@@ -43,11 +43,11 @@ class World:
         return EpisodeSource(sampler)
 
     def release(self, rollout: Rollout) -> None:
-        """Take back the environments of a rollout that is scored."""
+        """Return a scored rollout's environments to the pool."""
         if self.pool is not None:
             self.pool.release([each.prompt.columns["environments"] for each in rollout.episodes])
 
     def close(self, *, also_training: bool = False) -> None:
-        """Close the environments of evaluations and fits, and with `also_training` all."""
+        """Close the environments used for evaluation and critic fitting, or with `also_training` all of them."""
         if self.pool is not None:
             self.pool.close(also_training=also_training)

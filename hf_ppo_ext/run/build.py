@@ -71,7 +71,7 @@ class Run:
     fixed_settings: FixedSettings
 
     def follow_settings(self) -> None:
-        """Refuse a change of a setting that cannot act, and pass the others on to the exports."""
+        """Raise if a fixed setting has changed, and copy the current settings to the exporter and critic metadata."""
         self.fixed_settings.check(self.args)
         check_world_settings(self.rollouts.world, self.args)
         self.exporter.with_critic, self.exporter.max_shard_size = self.args.save_value_model, self.args.max_shard_size

@@ -1,4 +1,4 @@
-"""Early refusals of a run's parts that do not fit together."""
+"""Up-front checks that the parts of a run fit together."""
 
 import copy
 import itertools
@@ -102,7 +102,7 @@ def check_datasets(
 
 
 class FixedSettings:
-    """Remembers the settings that shape what the trainer builds. A callback or a script may change all the others."""
+    """Detects changes to the settings that are fixed once the trainer is built. All others may change during a run."""
 
     NAMES = (
         *("reward_label", "reward_padding_side", "router_aux_loss_coef", "keep_model_dtype", "num_generations"),

@@ -1,4 +1,4 @@
-"""Which critic a run gets."""
+"""Choose and load the critic."""
 
 import copy
 import warnings
@@ -44,7 +44,7 @@ def choose_critic(
 ) -> Model:
     """Return the shared head, the user's critic, or a copy of a reward model or else of the policy's backbone.
 
-    `adapters` are those that the policy and the critic are to get.
+    `adapters` holds the PEFT configs of the policy and of the critic.
     """
     peft_config, value_peft_config = adapters
     if shared_head is not None:
@@ -119,7 +119,7 @@ def _accept_if_frozen(critic: nn.Module, args: PPOConfig) -> None:
 
 
 def _can_share_base(policy: Model, adapters: Sequence[PeftConfig | None], args: PPOConfig) -> bool:
-    """Tell whether both networks are adapters that leave one base as it is, and no shard would belong to both."""
+    """Tell whether policy and critic can share base weights: both use adapters that keep them fixed, unsharded."""
     if will_shard_weights(args):
         return False
     if is_quantized(policy) and not getattr(policy, "is_loaded_in_4bit", False):  # an 8-bit layer moves its weight

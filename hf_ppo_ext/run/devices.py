@@ -36,7 +36,7 @@ def use_one_device(args: PPOConfig, trained: Sequence[Model | None]) -> None:
 
 
 def apply_liger(args: PPOConfig, models: Sequence[Model | None]) -> None:
-    """Put Liger's layer kernels into `models`, if asked. The vocabulary head stays ours."""
+    """Apply Liger's layer kernels to `models`, if asked. Its cross-entropy kernels are left off."""
     settings = args.liger_kernel_config or {}
     if not args.use_liger_kernel:
         return
@@ -60,7 +60,7 @@ def apply_checkpointing(args: PPOConfig, networks: PolicyAndValueWrapper) -> Non
 def choose_engine(
     policy: Model, tokenizer: PreTrainedTokenizerBase, backend: Backend, args: PPOConfig
 ) -> RolloutEngine:
-    """Start the engine that `args` asks for, and say which path the policy's passes take."""
+    """Start the sampling engine that `args` asks for, and log how the policy's forward passes will run."""
     builtin = BuiltinEngine(policy, backend, args.local_rollout_sampling_batch_size)
     if not backend.needs_wrapping:
         _ = builtin.uses_generate

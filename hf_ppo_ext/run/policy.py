@@ -78,7 +78,7 @@ def check_adapters(policy: Model, peft_config: Any, value_peft_config: Any, args
 def adapt_policy(policy: Model, peft_config: Any, args: PPOConfig) -> Model:
     """Put the adapter on the policy, or activate the one to train."""
     if peft_config is not None:
-        if peft_config.task_type in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):  # flags give the first whatever the model
+        if peft_config.task_type in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):  # the CLI says CAUSAL_LM for any model
             peft_config = copy.copy(peft_config)
             peft_config.task_type = adapter_for(policy).peft_task
         policy = get_peft_model(policy, peft_config, args.model_adapter_name or "default")
@@ -120,7 +120,7 @@ def choose_reference(ref_model: Model, policy: Model, args: PPOConfig, *, sharde
         return None
     if ref_model is not None:
         if sharded and not (args.bf16 or args.fp16) and should_widen(ref_model, policy):
-            widen(ref_model)  # for good, since shards cannot change their dtype for one pass
+            widen(ref_model)  # permanently, since shards cannot change their dtype for one pass
         return ref_model
     # A sharded weight belongs to one model.
     return frozen_snapshot(policy, adapter=args.ref_adapter_name, share_base=not sharded)

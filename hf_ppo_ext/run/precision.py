@@ -53,5 +53,5 @@ def _accept_half_precision(dtypes: set[torch.dtype], args: PPOConfig) -> None:
 
 
 def mixed_dtype(args: PPOConfig) -> torch.dtype | None:
-    """Return the dtype of mixed precision, or None. Autocast would cast a frozen weight of another at every use."""
+    """Return the mixed-precision dtype, or None. Frozen weights are loaded in it to save a cast at every use."""
     return MIXED_DTYPES.get(args.mixed_precision)

@@ -29,7 +29,7 @@ from .checks import check_rows
 
 
 class Rollouts:
-    """Makes requests from the config as it is now, and has them sampled and scored. Every process calls it."""
+    """Builds rollout requests from the current config, and samples and scores them. Every process calls it."""
 
     def __init__(
         self,
@@ -54,12 +54,12 @@ class Rollouts:
         return StopRules(self._encoder.tokenizer, self._policy, RolloutSettings.of(self.args), self.scorer.is_trls)
 
     def prompt_format(self) -> dict[str, Any]:
-        """Return, as JSON values, what shapes a prompt beside its row, so that a published critic can do the same."""
+        """Return the prompt-formatting settings as JSON values, so that a published critic formats prompts alike."""
         keywords = {
             **self.encoder.chat_format.keywords,
             **({"tools": self.world.schemas} if self.world.schemas else {}),
         }
-        # As text, since a config sorts its keys, and templates write them in their order
+        # Stored as a string, since a saved config sorts its keys, and templates depend on their order
         stored = json.dumps(keywords, default=lambda value: get_json_schema(value) if callable(value) else str(value))
         return {
             "chat_template_kwargs": json.dumps(redact(json.loads(stored))),
@@ -94,7 +94,7 @@ class Rollouts:
     # Training
 
     def begin_update(self, step: int) -> None:
-        """Take up the seeds of the update after `step` earlier ones, with the weights that those left."""
+        """Switch to the seeds of update `step`, counted from 0, and tell the engine that the weights have changed."""
         self._step = step
         self._own_loop = UserSampling(self.source.sampler, self.training_request([]))
         self.weights_changed()
@@ -111,7 +111,7 @@ class Rollouts:
         self._own_loop.request = self.training_request([])
         return getattr(self.source, "sampling", None) or self._own_loop
 
-    # Rollouts that leave no trace in training
+    # Rollouts that do not affect training
 
     def held_out(
         self,

@@ -33,7 +33,7 @@ class BuiltinEngine:
     def generate(
         self, inputs: Sequence[TokenSequence], params: SamplingParams, seeds: Sequence[Seed]
     ) -> list[Completion]:
-        """Go on with each input. For an encoder-decoder, the responses so far must be of one length."""
+        """Sample a continuation of each input. For an encoder-decoder, all partial responses must be equally long."""
         completions = self._decode(inputs, params, seeds, self.uses_generate)
         if not all(completion.logprobs.isfinite().all() for completion in completions):
             raise FloatingPointError("The policy's logits are not finite. Lower the learning rate, or avoid fp16.")
@@ -66,7 +66,7 @@ class BuiltinEngine:
 
     @cached_property
     def uses_generate(self) -> bool:
-        """Whether to sample with the model's `generate`. A model that we do not know is tried out, once."""
+        """Whether to sample with the model's `generate`. A model of an unlisted family is tested once to decide."""
         if adapter_for(self.policy).is_fast:
             return False
         with global_random_state_kept(next(self.policy.parameters()).device):

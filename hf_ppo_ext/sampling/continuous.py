@@ -35,7 +35,7 @@ class ContinuousBatchingEngine:
         }
         if backend.sharded:
             raise ValueError("Continuous batching cannot read sharded weights. Use DDP, ZeRO-2 or use_vllm.")
-        if not backend.needs_wrapping:  # a family that it cannot run shows only by trying
+        if not backend.needs_wrapping:  # an unsupported model family can only be found by trying it
             try:
                 self.generate([TokenSequence.after([0])], SamplingParams(2, 1.0), [(0,)])
             except Exception as error:
@@ -59,7 +59,7 @@ class ContinuousBatchingEngine:
             eos_token_id=sorted(params.stop_ids) or -1,
         )
         memory: dict[str, Any] = {"max_memory_percent": MEMORY_SHARE}
-        if device.type == "cpu":  # where it would take that share of the machine, however little it needs
+        if device.type == "cpu":  # there it would reserve that share of all RAM, however little it needs
             pages = sum(math.ceil((len(ids) + params.max_tokens) / CPU_PAGE) + 1 for ids in prompts)
             memory = {"num_blocks": 2 * pages + 1, "max_batch_tokens": CPU_BATCH_TOKENS}
         with (

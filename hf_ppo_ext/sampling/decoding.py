@@ -27,7 +27,7 @@ def draw(logits: Tensor, temperature: float, noise: Tensor, filters: Filters = N
 
     It inverts the cumulative distribution in two stages, a block and then a token in it, one column of `noise`
     each. That keeps the running sums short and exact, and is several times faster than `torch.multinomial`.
-    `filters` narrow the draw and leave the log-probability alone, so that it is the one that training computes.
+    `filters` limit which tokens can be drawn. The log-probability is the unfiltered one, as training computes it.
     """
     rows, size = logits.shape
     shifted = functional.pad(logits.float(), (0, -size % DRAW_BLOCK), value=-torch.inf)
@@ -64,14 +64,14 @@ def _invert(weights: Tensor, uniform: Tensor) -> Tensor:
 def decode_stepwise(
     policy: Model, inputs: Sequence[TokenSequence], noise: Tensor, params: SamplingParams, max_across_ranks: Callable
 ) -> list[Completion]:
-    """Go on with each input, keep no logits, and drop rows as they finish.
+    """Sample a continuation of each input. Logits are not stored, and finished rows are dropped from the batch.
 
     Args:
         policy: The model, in `ppo_mode`.
         inputs: The rows.
         noise: `[rows, max_tokens, 2]`, which decides the tokens.
         params: How to sample.
-        max_across_ranks: Gives the largest of a count over the processes that must decode in step.
+        max_across_ranks: Returns the maximum of a count over the processes that must decode in lockstep.
     """
     adapter, length = adapter_for(policy), params.max_tokens
 
@@ -103,7 +103,7 @@ def decode_stepwise(
             if max_across_ranks(len(running)) == 0:
                 break
             if len(rows) > 1 and len(running) <= len(rows) * (1 - DROP_SHARE):
-                running = running or [0]  # a process that is done goes on serving its shards to the others
+                running = running or [0]  # a finished process must keep decoding, since others need its shards
                 if keeps_cache:
                     cached |= state.prefixes({place: row for place, row in enumerate(rows) if place not in running})
                 kept = index.new_tensor(running)

@@ -32,9 +32,9 @@ class SamplingParams:
         temperature: Logits are divided by this.
         stop_ids: A response ends with the first of these tokens.
         stop_strings: It also ends with the token that completes one of these.
-        filters: They act after the temperature. An exact engine's log-probabilities are from before them.
+        filters: Applied after the temperature. An exact engine returns the unfiltered log-probabilities.
         grouped: Whether prompts repeat, so that it pays to prefill each once.
-        keeps_cache: Whether responses will go on in another turn, so that it pays to return their keys and values.
+        keeps_cache: Whether to return each response's key-value cache, because another turn will follow.
     """
 
     max_tokens: int
@@ -66,7 +66,7 @@ class Completion(NamedTuple):
 
 
 def cut_at_stops(rows: Iterable[tuple[Sequence[int], Sequence[float]]], params: SamplingParams) -> list[Completion]:
-    """Make completions of sampled tokens and their log-probabilities, which may run on beyond a stop."""
+    """Cut each row of sampled tokens and log-probabilities after its first stop, and return them as completions."""
     completions = []
     for tokens, logprobs in rows:
         length = params.kept_length(list(tokens))
@@ -85,12 +85,12 @@ class RolloutEngine(Protocol):
 
     @property
     def cached_rows(self) -> int | None:
-        """For how many episodes at a time it returns keys and values, or None if it never does."""
+        """The most episodes whose key-value caches it keeps at once, or None if it returns no cache."""
 
     def generate(
         self, inputs: Sequence[TokenSequence], params: SamplingParams, seeds: Sequence[Seed]
     ) -> list[Completion]:
-        """Go on with each input, which is a prompt and any response so far. There may be no inputs."""
+        """Sample a continuation of each input, which is a prompt and any response so far. `inputs` may be empty."""
 
     def weights_changed(self) -> None:
-        """Take note that the policy will have other weights at the next `generate`."""
+        """Tell the engine that the policy's weights have changed since the last `generate`."""

@@ -19,7 +19,7 @@ from ..types import CachedPrefix, TokenSequence
 
 
 class DecodingState:
-    """Reads every row from its start for each output. That is slow, and right for any model in `ppo_mode`.
+    """Decodes without a cache, by running every row from its start. Slow, but correct for any model in `ppo_mode`.
 
     The subclasses keep a cache instead.
     """
@@ -39,16 +39,16 @@ class DecodingState:
         self.sequences = [each.extended([token]) for each, token in zip(self.sequences, tokens.tolist(), strict=True)]
 
     def select(self, rows: list[int], index: Tensor) -> None:
-        """Go on with `rows`, which may repeat. `index` holds the same numbers on the model's device."""
+        """Keep only `rows`, which may repeat. `index` holds the same numbers on the model's device."""
         self.sequences = [self.sequences[row] for row in rows]
 
     def prefixes(self, rows: Mapping[int, int]) -> dict[int, CachedPrefix]:
-        """Return what a later state could start from, if anything, given the key for each wanted row."""
+        """Return the key-value caches of some rows, if there are any. `rows` maps each row to its key in the result."""
         return {}
 
 
 class _ReservedLayer(DynamicLayer):
-    """A layer's keys and values, with memory reserved for the response, so that no token copies the old ones."""
+    """A layer's key-value cache, preallocated for the response so that appending a token copies nothing."""
 
     def __init__(self, keys: Tensor, values: Tensor, reserve: int) -> None:
         super().__init__()
@@ -92,7 +92,7 @@ class PackedCacheState(DecodingState):
             self._prefill(sequences, reserve, grouped)
 
     def _resume(self, sequences: Sequence[TokenSequence], unread: int, reserve: int) -> None:
-        """Read the last `unread` tokens of every row. Some are cached already, but so all rows end in one column."""
+        """Run the last `unread` tokens of every row. Some are cached already, but this keeps the rows right-aligned."""
         device, kept = self.positions.device, [max(0, length - unread) for length in self.lengths]
         layers = []
         for rows in zip(*(each.cached.layers for each in sequences if each.cached), strict=True):
@@ -143,7 +143,7 @@ class PackedCacheState(DecodingState):
         inputs = {
             "input_ids": tokens[:, None],
             "position_ids": self.positions[:, None],
-            "attention_mask": visible[:, None, None],  # of a 2D mask, transformers would ask the device whether it pads
+            "attention_mask": visible[:, None, None],  # 4D, since transformers syncs the device to inspect a 2D mask
         }
         self.logits = self.model(**self._with_cache(inputs, self.cache), return_dict=True).logits[:, -1]
         self.positions, self.lengths = self.positions + 1, [length + 1 for length in self.lengths]

@@ -44,7 +44,7 @@ def end_of_turn_ids(tokenizer: PreTrainedTokenizerBase, policy: Model) -> frozen
 
 @dataclass(frozen=True)
 class ResponseEnd:
-    """How a policy's finished responses end, so that one given as text can be read as it was sampled.
+    """How a policy's responses end, so that a response given as text can get back the stop token it was sampled with.
 
     Attributes:
         text_ids: The stop tokens after a plain prompt, with the usual one first.
@@ -60,7 +60,7 @@ class ResponseEnd:
 
     @classmethod
     def usual(cls, tokenizer: PreTrainedTokenizerBase) -> "ResponseEnd":
-        """Return the end of responses that stop where the tokenizer says."""
+        """Return the default: stop at the tokenizer's EOS, and in a chat also at its end-of-turn token."""
         eos = as_list(tokenizer.eos_token_id)
         return cls(eos, list(dict.fromkeys(turn_closers(tokenizer) + eos)))
 
@@ -85,7 +85,7 @@ class StopStrings:
 
     @cached_property
     def _lead(self) -> tuple[list[int], int]:
-        """Some ids and the length of their text. After them, a first token keeps its leading space."""
+        """Ids to decode in front of a response so that it keeps its leading space, and the length of their text."""
         ids = self.tokenizer.encode(any_token(self.tokenizer), add_special_tokens=False)
         return ids, len(self.tokenizer.decode(ids))
 
@@ -103,7 +103,7 @@ class StopRules:
     """The stop tokens and stop strings of a run, from its settings, its tokenizer and its policy.
 
     Args:
-        is_trls: Whether the run is as TRL's were, with no reward but a `reward_model`. Only there do responses to
+        is_trls: Whether the run has no reward source other than a `reward_model`, as in TRL. Only then do responses to
             plain text run on past EOS by default.
     """
 
@@ -135,7 +135,7 @@ class StopRules:
         return self._chat_ids if is_chat else self._text_ids
 
     def response_end(self, tokenizer: PreTrainedTokenizerBase) -> ResponseEnd:
-        """Return these rules in the form that a critic keeps."""
+        """Return these rules in the form that is saved with a critic."""
         usual = ResponseEnd.usual(tokenizer)
         text_ids, chat_ids = (
             [*(token for token in first if token in ids), *sorted(ids.difference(first))]
@@ -153,5 +153,5 @@ class StopRules:
         return response[-1] in self.ids(is_chat) or (self.strings is not None and self.strings.end(response))
 
     def misses_eos(self, response: list[int], is_chat: bool) -> bool:
-        """Tell whether `missing_eos_penalty` applies. As in TRL, without stop tokens an EOS anywhere will do."""
+        """Tell whether `missing_eos_penalty` applies. As in TRL, with no stop tokens any EOS avoids the penalty."""
         return not self.has_stopped(response, is_chat) and bool(self.ids(is_chat) or self.eos not in response)

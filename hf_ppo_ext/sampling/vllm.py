@@ -29,7 +29,7 @@ class VLLMEngine:
     cached_rows: int | None = None
 
     def __init__(self, policy: Model, tokenizer: PreTrainedTokenizerBase, backend: Backend, args: PPOConfig) -> None:
-        from trl.generation import vllm_generation  # which imports vLLM, and that takes seconds
+        from trl.generation import vllm_generation  # imported late, since importing vLLM takes seconds
 
         has_named_adapter = isinstance(policy, PeftModel) and policy.active_adapter != "default"
         if has_named_adapter and policy.active_peft_config.modules_to_save:

@@ -1,4 +1,4 @@
-"""The seam to `transformers.Trainer`: how an update runs inside its loop, and how two networks pass through its saving.
+"""The bridge to `transformers.Trainer`: it runs PPO updates in Trainer's loop, and checkpoints both networks.
 
 Trainer draws `gradient_accumulation_steps` batches for each of its steps, and those are one rollout. The update runs
 with the last of them, and leaves its final gradient in place. Trainer then steps, schedules, logs, evaluates and saves.
@@ -57,7 +57,7 @@ class TrainerParts(NamedTuple):
 
     Attributes:
         prepare_models: Makes the models ready to run outside `train()`.
-        take_step: Runs an update for a user's loop, with all that Trainer's loop does around one.
+        take_step: Runs an update for `step()`, with Trainer's callbacks, optimizer step, logging and saving.
         optimizer_step: Takes one of the optimizer steps inside an update.
         announce_push: Tells the callbacks that a push begins.
     """
@@ -96,7 +96,7 @@ class TrainerBridge(Trainer):
     Args:
         args: The settings.
         build: Builds the run, given a `start_trainer` as for `build_run`.
-        update: Trains on some rows, but for the last optimizer step.
+        update: Runs an update on some rows, except for its last optimizer step.
         final_fit: Fits the critic when training has ended.
         stock: For Trainer's constructor.
     """
@@ -108,10 +108,10 @@ class TrainerBridge(Trainer):
     lr_scheduler: Any = _BuiltOnFirstUse()
     _is_building = True  # the trainer, its optimizer or its scheduler is being made
     _was_read = False  # a script has read the optimizer or the scheduler before any run
-    _read_schedule: tuple[Any, int] | None = None  # the optimizer and the length of the scheduler that it got
+    _read_schedule: tuple[Any, int] | None = None  # the optimizer and run length of the scheduler a script read
     _prepared = False  # the model is wrapped, and there is an optimizer
     _started = False  # a run has begun, by `train` or by `step`
-    _resumed_from: str | None = None  # what `resume` loaded, until an update moves on from it
+    _resumed_from: str | None = None  # the checkpoint that `resume` loaded, until the next update
 
     def __init__(
         self, args: PPOConfig, build: Callable[..., Run], update: Callable, final_fit: Callable, **stock: Any
@@ -122,7 +122,7 @@ class TrainerBridge(Trainer):
             return self.accelerator
 
         run = build(start_trainer=start_trainer)
-        self.train_dataset = run.train_dataset  # Trainer would demand max_steps of a stream, and total_episodes will do
+        self.train_dataset = run.train_dataset  # set late: Trainer would demand max_steps for a stream
         self.state.episode, self._run_update, self._run_final_fit = 0, update, final_fit
         self._step_loop: ExitStack | None = None  # while a user's loop of `step` calls is under way
         storage = Storage(args, run.exporter, run.reference if run.owns_reference else None, run.backend.name)
@@ -174,7 +174,7 @@ class TrainerBridge(Trainer):
             checkpoint = self._resumed_from or (None if self._started else self.args.resume_from_checkpoint)
         checkpoint = self.parts.storage.find_checkpoint(checkpoint) if checkpoint else None
         choose_best_metric(self.args, self.callback_handler.callbacks, self.eval_dataset)
-        self.parts.averaging.switch(training=False)  # as a checkpoint has the weights
+        self.parts.averaging.switch(training=False)  # checkpoints hold the weights in this mode
         self._leave_step_loop()
         self.parts.run.backend.before_training()
         try:
@@ -222,7 +222,7 @@ class TrainerBridge(Trainer):
         raise NotImplementedError("PPO has no labels to predict. Use generate() or evaluate().")
 
     def set_initial_training_values(self, args: Any, dataloader: DataLoader) -> tuple[int, ...]:
-        """Size the run. An epoch is as many whole rollouts as the prompts fill."""
+        """Compute the run's epochs and steps. An epoch is as many whole rollouts as the prompts fill."""
         updates, rows = args.num_total_batches, count_rows(self.train_dataset)
         per_epoch = updates if rows is None or is_stream(self.train_dataset) else rollouts_per_epoch(rows, args)
         episodes = updates * args.batch_size
@@ -302,7 +302,7 @@ class TrainerBridge(Trainer):
     # A user's loop
 
     def resume(self, checkpoint: str | os.PathLike | bool = True) -> None:
-        """Take up a loop of `generate` and `step` where a checkpoint left it.
+        """Resume a loop of `generate` and `step` calls from a checkpoint.
 
         Args:
             checkpoint: Its folder, or True for the newest whole one in `output_dir`. `"auto"` is that too, but starts
@@ -418,11 +418,11 @@ class TrainerBridge(Trainer):
             return super().create_scheduler(num_training_steps, optimizer)
 
     def _build_for_script(self) -> None:
-        """Prepare as `train()` would. If a subclass has a `train()` of its own, also set things up as TRL had them."""
+        """Build the optimizer and scheduler for a script. If `train()` is overridden, also apply TRL's behaviour."""
         updates, self._was_read = self.args.num_total_batches or UNKNOWN_LENGTH, True
         self._prepare_models()
         if not self._prepared:
-            self._read_schedule = self.optimizer, updates  # one that the script asked `create_scheduler` for stays
+            self._read_schedule = self.optimizer, updates  # keeps a scheduler that the script already created
             self._prepare(updates)
         self._read_schedule = None if self._started else (self.optimizer, updates)
         if getattr(self.train, "__func__", None) is not TrainerBridge.train:
@@ -444,7 +444,7 @@ class TrainerBridge(Trainer):
             self.lr_scheduler = self.parts.run.backend.wrap_with_trainer(wrap)
             self.callback_handler.lr_scheduler = self.create_scheduler(max_steps)
             self._created_lr_scheduler |= keeps
-            for group in self.optimizer.param_groups:  # most schedulers do this. It shows a changed rate on resuming.
+            for group in self.optimizer.param_groups:  # so that resuming can detect a changed learning rate
                 group.setdefault("initial_lr", group["lr"])
         self._prepared, self._read_schedule = True, None
         self.callback_handler.model = self.model.view_for_callbacks()
@@ -506,4 +506,4 @@ class TrainerBridge(Trainer):
                 verified_state(Path(self.state.best_model_checkpoint))
         self._load_from_checkpoint(self.state.best_model_checkpoint, resumes=False)
         self.parts.storage.best_model_loaded(self.state)
-        ranks.gather(None)  # the first process goes on to delete checkpoints
+        ranks.gather(None)  # a barrier, since the first process goes on to delete checkpoints

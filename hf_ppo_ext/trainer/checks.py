@@ -1,4 +1,4 @@
-"""Early refusals of the arguments of the trainer and of its methods."""
+"""Up-front checks of the arguments of the trainer and of its methods."""
 
 import warnings
 from collections.abc import Collection, Mapping
@@ -65,7 +65,7 @@ def check_step(args: PPOConfig, episodes: int) -> None:
 def check_generation_keywords(
     keywords: Mapping[str, Any], max_new_tokens: int | None, args: PPOConfig, stop_ids: Collection[int]
 ) -> dict[str, Any]:
-    """Return the filters among `keywords`. The rest may only spell out our own sampling, as old scripts do."""
+    """Return `top_k`, `top_p` and `min_p` from `keywords`. Raises if another keyword would change the sampling."""
     filters = {name: value for name, value in keywords.items() if name in Filters._fields}
     check_bounds(filters, PPOConfig)
     COUNT.check("max_new_tokens", max_new_tokens)

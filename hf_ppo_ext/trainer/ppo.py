@@ -126,7 +126,7 @@ class PPOTrainer(TrainerBridge):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in FIXED_MODELS and vars(self).get(name, value) is not value:  # the new model would be ignored
             raise AttributeError(f"{name} cannot be replaced. Build a new PPOTrainer with it.")
-        if name == "stop_token_id" and vars(self).get(name, value) != value:  # which TRL's loop read anew each time
+        if name == "stop_token_id" and vars(self).get(name, value) != value:  # scripts may set it, as TRL allowed
             self.args.stop_token, self.args.stop_token_id = None, value
         super().__setattr__(name, value)
 
@@ -171,7 +171,7 @@ class PPOTrainer(TrainerBridge):
     def compute_advantages(self, rollout: Rollout, rewards: Tensor, old: RolloutEvaluation) -> tuple[Tensor, Tensor]:
         """Estimate advantages and returns with GAE(γ, λ), and whiten the advantages.
 
-        If every episode earned the same, there is nothing to tell apart, and the whitened advantages are 0.
+        If all episodes have the same return, there is no learning signal, and the whitened advantages are 0.
 
         Args:
             rollout: This process's episodes.
@@ -301,7 +301,7 @@ class PPOTrainer(TrainerBridge):
         return self.parts.take_step(lambda: self._learn(rollout, checked)) | {"episode": self.state.episode}
 
     def weights_changed(self) -> None:
-        """Have the engine take up the policy's weights again. Call it if you change them between updates yourself."""
+        """Make the sampling engine reload the policy's weights. Call it if you change them between updates yourself."""
         self.parts.run.rollouts.weights_changed()
 
     # Evaluation and sampled completions
@@ -382,9 +382,9 @@ class PPOTrainer(TrainerBridge):
             max_epochs: The most passes. The fit ends early once its held-out error has been clearly worse for a pass.
             held_out_share: The share of the episodes that decides when to stop, and which weights to keep.
             exploration_temperature: Most episodes sample their first tokens at this temperature, and only what follows
-                is learnt. One above the policy's shows the critic states that are rare. Default: no such starts.
+                is learnt. A value above the policy's shows the critic rare states. Default: off.
             layer_decay: Each layer's learning rate, as a share of that of the layer above it.
-            use_context: Whether the critic reads `critic_context`. False makes one that does without, for publishing.
+            use_context: Whether the critic reads `critic_context`. False fits one that needs none, for publishing.
 
         Returns:
             The held-out errors. They also go on the critic's card.
@@ -416,7 +416,7 @@ class PPOTrainer(TrainerBridge):
         Args:
             eval_dataset: The prompts, or the name of one of the trainer's sets. Default: its only or first one. For a
                 trainer with no reward source, scored responses, all of which are used.
-            prefixes: The most at each of the start, the middle and the end of a response.
+            prefixes: The most prefixes to measure at each place: the start, the middle and the end of a response.
             continuations: How many are sampled from each prefix.
             target: The outcome, as for `fit_critic`. Default: what the critic has last learnt.
 
@@ -442,7 +442,7 @@ class PPOTrainer(TrainerBridge):
             yield CriticFitter(run.networks, run.rollouts, run.update, self.state, self.compute_rewards)
 
     def _final_fit(self) -> None:
-        """Fit and measure the critic on `final_value_episodes`. Each may fail, so what there is gets saved first."""
+        """Fit the critic on `final_value_episodes`, and evaluate it. Either may fail, so save before each."""
         episodes = self.args.final_value_episodes
         self.save_model()
         self.fit_critic(episodes, target="score")
@@ -531,7 +531,7 @@ class PPOTrainer(TrainerBridge):
         with self.parts.storage.keeping_repos():
             try:
                 self.init_hf_repo(**access)  # again: access and privacy may have changed
-            except (OSError, RuntimeError) as error:  # the second is how the other processes hear of it
+            except (OSError, RuntimeError) as error:  # the other processes get a RuntimeError
                 if raises:
                     raise
                 warn_of_failed_push(error)

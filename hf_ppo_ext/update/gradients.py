@@ -28,8 +28,8 @@ def accumulate_gradient(
 
     Args:
         passes: Each takes the rows of a micro-batch, and returns their share of the loss of all processes.
-        micro_batches: This process's. Back ends communicate in every pass, so one with fewer also runs fillers:
-            a pass gets no rows, runs on any input, and counts for nothing.
+        micro_batches: This process's. Back ends communicate in every pass, so a process with fewer adds dummy ones:
+            the pass then gets an empty list, must run on some input anyway, and has its result multiplied by 0.
         ranks: The processes.
         backward: Backpropagates a loss, and averages the gradient over the processes.
         around: Wraps each forward and backward pass, given whether it is the last.
@@ -57,7 +57,7 @@ class GradientNorms:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Wrap the backward passes. DeepSpeed steps or skips inside them, and leaves no gradient to look at."""
+        """Record gradient norms during backward passes if the back end steps in them, as DeepSpeed does."""
         with ExitStack() as hooks:
             for role, network in self.networks.items() if self.in_backward else ():
                 for weight in network.parameters():

@@ -1,4 +1,4 @@
-"""What an update minimises: the two loss hooks and the further terms, as a micro-batch's share of their means."""
+"""The loss of an update: the two loss hooks plus any extra terms, weighted so that micro-batches add up to a mean."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Hooks(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """What each token counts for, as `[episodes, tokens]`. They sum to 1 over a minibatch on all processes."""
+    """Per-token loss weights, `[episodes, tokens]`. Each tensor sums to 1 over a minibatch on all processes."""
 
     policy: Tensor
     value: Tensor
@@ -54,7 +54,7 @@ class Objective:
     further_terms: Sequence[LossTerm]
 
     def begin(self, minibatch: Tensor, total: Total) -> Weights:
-        """Start on the minibatch of these rows, and return weights under which its split changes no result."""
+        """Begin a minibatch, and return weights that make its loss independent of the split into micro-batches."""
         rollout, aggregation = self.experience.rollout, self.settings.loss_aggregation
         weights = Weights(rollout.zeros(), rollout.zeros())
         masks = rollout.policy_mask & rollout.trained, rollout.value_mask & rollout.scored
@@ -121,7 +121,7 @@ def _checked(result: TokenLoss | Tensor, mask: Tensor, hook: str) -> TokenLoss:
         raise ValueError(f"{hook} must return one term per token, shaped like batch.mask. The trainer averages them.")
     taken = {
         name for name in metrics if name in OWN_METRICS and not name.endswith("clipfrac_avg")
-    }  # those are a hook's
+    }  # the hooks themselves report the clip fractions
     return TokenLoss(loss, {users_name(name, taken): tensor for name, tensor in metrics.items()})
 
 

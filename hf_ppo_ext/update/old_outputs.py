@@ -22,7 +22,7 @@ class RolloutEvaluator:
         self.networks, self.kl_transform, self.backend = networks, kl_transform, backend
 
     def evaluate(self, rollout: Rollout, settings: ReturnSettings) -> RolloutEvaluation:
-        """Return the rollout as the networks see it now. Raises if one of them gives a non-finite number."""
+        """Return the networks' current outputs on the rollout. Raises if one of them gives a non-finite number."""
         transform, logprobs = self.kl_transform, self._logprobs(rollout, settings.temperature)
         values = rollout.scatter(self.backend.values_of(self.networks, rollout.critic_sequences), rollout.value_mask)
         ref_logprobs, kl, kl_coef = None, rollout.zeros(), 0.0
@@ -42,7 +42,7 @@ class RolloutEvaluator:
         return RolloutEvaluation(logprobs, values, sampler_logprobs, ref_logprobs, kl, kl_coef)
 
     def _logprobs(self, rollout: Rollout, temperature: float) -> Tensor:
-        """Take what sampling gave, and run the policy over episodes that came from elsewhere."""
+        """Return the old log-probabilities: those from sampling where there are any, and else from a forward pass."""
         unknown = [rollout.sequences[row] for row, episode in enumerate(rollout.episodes) if episode.logprobs is None]
         computed = iter(self.backend.logprobs(self.networks.policy, unknown, temperature))
         rows = [

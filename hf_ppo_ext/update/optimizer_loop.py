@@ -51,7 +51,7 @@ class OptimizerLoop:
         steps: list[dict[str, float]] = []
         norms = GradientNorms(self.networks, self.backend)
         with torch.enable_grad(), ppo_mode(self.networks), norms.watching():
-            # The critic's own passes come first, so that the gradient that is left for Trainer is the policy's too.
+            # Critic-only epochs come first, so that the last step, which Trainer takes, trains both networks.
             for minibatch in self._minibatches(episodes, settings.extra_value_epochs, Purpose.VALUE_MINIBATCHES):
                 self._reduce(self._accumulate_gradient(objective, minibatch, critic_alone=True), norms.take())
                 self.optimizer_step()
@@ -75,7 +75,7 @@ class OptimizerLoop:
             yield from torch.from_numpy(shuffle.permutation(episodes)).tensor_split(self.settings.num_mini_batches)
 
     def _forwards(self, with_router: bool) -> list[Forward]:
-        """List the passes over a micro-batch. Where critic and policy take turns, only one holds activations."""
+        """List the forward passes of a micro-batch. Running critic and policy separately saves activation memory."""
         networks = self.networks
         options: dict[str, Any] = {"temperature": self.settings.temperature, "with_router": with_router}
         has_own_gradient = not networks.shares_backbone and has_trainable_weights(networks.value_model)

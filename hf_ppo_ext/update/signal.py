@@ -1,4 +1,4 @@
-"""Telling a rollout with nothing to learn from. Whitening and Adam would blow its rounding noise up to whole steps."""
+"""Detecting a rollout with no learning signal, whose rounding noise whitening and Adam would amplify to full steps."""
 
 import torch
 from torch import Tensor
@@ -8,12 +8,12 @@ from ..algorithm.statistics import Moments
 from ..distributed.ranks import Ranks
 from ..types import Rollout, RolloutEvaluation, Scores
 
-# How far two passes of one model differ in a log-probability, at most: in steps of the dtype, and in fp32
+# The most that rounding changes a log-probability between two passes: in machine epsilons, and a floor for fp32
 ROUNDING_STEPS, MIN_ROUNDING = 4, 1e-4
 
 
 def all_alike(rollout: Rollout, rewards: Tensor, gamma: float, ranks: Ranks) -> bool:
-    """Tell whether the trained episodes of all processes have one return. A single episode counts only with 0."""
+    """Tell whether the trained episodes of all processes have the same return. With only one, that must be 0."""
     first = rollout.value_mask.int().argmax(dim=1, keepdim=True)
     returns = discounted_returns(rewards, rollout.value_mask, gamma).gather(1, first)
     moments = Moments.of(returns[rollout.trained], ranks.sum)

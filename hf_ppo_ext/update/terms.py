@@ -31,7 +31,10 @@ class LossTerm:
         """Look at this process's share of a minibatch, before its micro-batches."""
 
     def __call__(self, batch: PolicyBatch, outputs: TokenOutputs, mean: Callable[[Tensor], Tensor]) -> Terms:
-        """Return the micro-batch's share of the `loss`, and of any metrics. `mean` gives that of a per-token tensor."""
+        """Return the micro-batch's share of the `loss` and of any metrics.
+
+        `mean` turns a per-token tensor into this micro-batch's share of the minibatch mean.
+        """
         raise NotImplementedError
 
 
@@ -99,7 +102,7 @@ def loss_terms(settings: UpdateSettings, router_coef: float, policy: Model, back
 
 
 def balancing_coef(policy: Model, asked: float | None) -> float:
-    """Return the weight of the loss: `asked`, or else the config's if that has `output_router_logits` on."""
+    """Return the load-balancing loss's weight: `asked`, or else the model's if `output_router_logits` is on."""
     adapter = adapter_for(policy)
     is_on = getattr(adapter.config, "output_router_logits", False)
     coef = getattr(adapter.config, "router_aux_loss_coef", 0.0) if asked is None and is_on else asked

@@ -26,11 +26,11 @@ from .terms import loss_terms
 
 @dataclass
 class Update:
-    """Learns from one rollout after another, and holds the running statistics that outlast each.
+    """Runs a PPO update on each rollout, and holds the running statistics that carry over between updates.
 
     Attributes:
         router_coef: The weight of a mixture of experts' balancing loss.
-        score_moments: Those of all training scores so far, for `normalize_scores`.
+        score_moments: The running mean and variance of the training scores, for `normalize_scores`.
         window: The metrics of the updates since the last log line.
         has_seen_context: Whether the critic has trained on any `critic_context`.
     """
@@ -125,7 +125,7 @@ class Update:
         return state | {"unlogged_metrics": self.window.history, "has_seen_context": self.has_seen_context}
 
     def load_state_dict(self, state: dict[str, Any], kl_coef: float) -> None:
-        """Take up what `state_dict` returned. An empty one starts afresh, at the config's `kl_coef`."""
+        """Restore what `state_dict` returned. An empty `state` starts afresh, at the config's `kl_coef`."""
         self.window.history = state.get("unlogged_metrics", {})
         self.has_seen_context = state.get("has_seen_context", False)
         if self.has_seen_context:

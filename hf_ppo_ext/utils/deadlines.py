@@ -1,4 +1,4 @@
-"""Waiting for users' code, so that a run never hangs in silence."""
+"""Timeouts and "still waiting" warnings for users' code, so that a run never hangs silently."""
 
 import logging
 import signal
@@ -14,12 +14,12 @@ logger = logging.getLogger(__name__)
 
 
 class Overdue(BaseException):
-    """Raised inside a function that has run past its deadline. It is no `Exception`, which the function may catch."""
+    """Raised inside a function that has timed out. It is a `BaseException`, so `except Exception` does not catch it."""
 
 
 @contextmanager
 def _every(seconds: float, action: Callable[[int], Any]) -> Iterator[None]:
-    """Call `action` in another thread whenever `seconds` more have passed in the block, with how often they have."""
+    """While the block runs, call `action` every `seconds` in another thread, with the number of periods so far."""
     done = threading.Event()
 
     def watch() -> None:
@@ -39,7 +39,7 @@ def _report(what: str, seconds: float) -> None:
 
 
 def watched(what: str) -> Any:
-    """Return a context that says, for as long as it lasts, that the run is waiting for `what`."""
+    """Return a context manager that logs "Still waiting for `what`" every `PATIENCE` seconds until it exits."""
     return _every(PATIENCE, lambda periods: _report(what, periods * PATIENCE))
 
 
@@ -61,7 +61,7 @@ def call_within(seconds: float, function: Callable[[], Any], what: str) -> Any:
             raise Overdue
 
     def remind(periods: int) -> None:
-        if periods > 1:  # it is in compiled code, or it catches everything
+        if periods > 1:  # the first signal did not stop it: it is in compiled code, or catches everything
             _report(what, periods * seconds)
         is_due.set()
         signal.pthread_kill(thread, signal.SIGURG)

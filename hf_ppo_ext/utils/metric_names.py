@@ -5,7 +5,7 @@ from collections.abc import Container
 
 
 class _OwnMetrics:
-    """Contains each key that the trainer logs. Those of evaluation are without their `eval_`."""
+    """Supports `name in ...` for every key that the trainer logs. Evaluation keys also match without `eval_`."""
 
     PATTERN = re.compile(
         r"loss|aux_loss|lr|learning_rate|grad_norm|episode|epoch|step|eps|optimizer_steps|frac_reward_zero_std"

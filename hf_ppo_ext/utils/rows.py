@@ -13,7 +13,7 @@ class PlacedRow(dict):
 
 
 def place_of(index: int, row: Any, source: str) -> str:
-    """Name the row at `index` of the dataset called `source`."""
+    """Describe where a row came from, for error messages: its `place`, or else its `index` in `source`."""
     return row.place if isinstance(row, PlacedRow) else f"row {index} of {source}"
 
 

@@ -15,7 +15,7 @@ _known: set[str] = set()  # the tokens that were passed as settings
 
 
 class Secret(str):
-    """A text that works as usual, but whose pickle and `repr` show only `masked`."""
+    """A string that works as usual, except that its pickle and `repr` hold `masked` in place of the text."""
 
     masked: str | None
 
@@ -51,7 +51,7 @@ def redact(value: Any) -> Any:
     for secret in (*_known, get_token() or ""):
         text = text.replace(secret, REDACTED) if len(secret) >= MIN_LENGTH else text
     text = trl_utils.redact_secrets(_URL_CREDENTIALS.sub(REDACTED, text))
-    return value if text == value else text  # an enum stays one
+    return value if text == value else text  # so that a string enum keeps its type
 
 
 def protect(value: Any, name: str) -> Any:

@@ -28,13 +28,13 @@ class Purpose(IntEnum):
 
 
 def uniform_noise(seed: Seed, tokens: int) -> Tensor:
-    """Return the `[tokens, 2]` numbers in [0, 1) that decide a response."""
+    """Return the `[tokens, 2]` uniform numbers in [0, 1) from which a response's tokens are sampled."""
     return torch.from_numpy(np.random.default_rng(seed).random((tokens, 2), dtype=np.float32))
 
 
 @contextmanager
 def global_random_state_kept(device: torch.device) -> Iterator[None]:
-    """Undo what users' reward and rollout functions draw from the global generators within the block."""
+    """Restore the global random states of Python, NumPy and torch when the block ends."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     on_cpu = device.type == "cpu"
     try:

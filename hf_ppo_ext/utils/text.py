@@ -9,7 +9,7 @@ _MARKDOWN = re.compile(r"[\\`*_\[\]<>|#&!~$]")
 
 
 def for_console(text: str) -> str:
-    """Spell out the control characters, which a terminal would obey."""
+    """Escape control characters, so that a terminal prints them and does not act on them."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 

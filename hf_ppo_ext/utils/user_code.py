@@ -1,4 +1,4 @@
-"""What keeps a user's reward function, tool, rollout function or collator from harming the run."""
+"""Helpers that isolate the run from a user's reward function, tool, rollout function or collator."""
 
 import asyncio
 import copy
@@ -35,7 +35,11 @@ def private_copy(value: Any) -> Any:
 
 
 class EventLoop:
-    """One loop for the whole run, since clients bind to it, on its own thread, since notebooks run one."""
+    """An asyncio event loop for users' async code.
+
+    It lasts for the whole run, since async clients bind to one loop. It has its own thread, since a notebook already
+    runs a loop in the main thread.
+    """
 
     def start(self, awaitable: Awaitable) -> Future:
         async def wait() -> Any:
@@ -44,7 +48,7 @@ class EventLoop:
         return asyncio.run_coroutine_threadsafe(wait(), self._loop)
 
     def replace_if_blocked(self, seconds: float) -> bool:
-        """Give up a loop that does not answer within `seconds`, since some coroutine blocks it. Tells if it did."""
+        """Replace the loop if a coroutine keeps it from responding within `seconds`. Returns whether it did."""
         answered = threading.Event()
         self._loop.call_soon_threadsafe(answered.set)
         if answered.wait(seconds):

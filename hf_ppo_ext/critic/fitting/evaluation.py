@@ -1,4 +1,4 @@
-"""A critic's values of held-out prefixes, against what followed them."""
+"""Evaluating a critic: its values of held-out prefixes, against the outcomes of their continuations."""
 
 import math
 from collections import defaultdict
@@ -29,7 +29,7 @@ class CriticEvaluator:
         self, sampler: OutcomeSampler, dataset: Any, target: Target, prefixes: int, continuations: int
     ) -> CriticReport:
         """Sample a group from each prompt, and `continuations` more from the middle of `prefixes` of those episodes."""
-        draws_tasks = sampler.rollouts.world.pool is not None  # so one row serves for any number of them
+        draws_tasks = sampler.rollouts.world.pool is not None  # an environment draws any number of tasks from one row
         prompts = prefixes if draws_tasks else min(prefixes, count_rows(dataset) or prefixes)
         per_prompt = math.ceil(prefixes / prompts)
         size = max(continuations, per_prompt)
@@ -90,7 +90,7 @@ class CriticEvaluator:
         return CriticReport(target, continuations, half, start, middle, end)
 
     def _agreement(self, states: dict[int, tuple[TokenSequence, list[float]]]) -> Agreement | None:
-        """Measure the numbered states of all processes, each with its outcomes."""
+        """Compare values with outcomes over all processes. `states` maps a number to a prefix and its outcomes."""
         values = self.backend.values_of(self.networks, [sequence for sequence, _ in states.values()])
         prefixes = {
             number: Prefix(value.item(), scored, tuple(sequence.prompt))

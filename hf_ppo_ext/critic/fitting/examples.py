@@ -22,12 +22,12 @@ RESPONSE_COLUMNS, SCORE_COLUMNS = ("completion", "response"), ("score", "reward"
 
 
 class Example(NamedTuple):
-    """An episode as the critic learns it.
+    """One training example for the critic.
 
     Attributes:
         sequence: Its tokens, with `values_at` where there is a target.
         targets: One for each of those positions.
-        origin: What it shares with the episodes that branch from it.
+        origin: An id shared with the episodes that branch from it, so that they stay on one side of the split.
         has_context: Whether its tokens begin with a `critic_context`.
     """
 
@@ -52,7 +52,7 @@ class Example(NamedTuple):
 def scored_examples(
     dataset: Any, name: str, encoder: PromptEncoder, end: ResponseEnd, use_context: bool
 ) -> list[Example]:
-    """Read rows of a prompt, a response and its score. Each position aims at the score."""
+    """Read rows of a prompt, a response and its score. The score is the target at every position."""
     examples, tokenizer = [], encoder.tokenizer
     for index, row in each_row(dataset):
         what, [prompt] = f"The example in {place_of(index, row, name)}", encoder.encode([(index, row)], name)

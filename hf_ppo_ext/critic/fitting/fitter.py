@@ -78,7 +78,7 @@ class CriticFitter:
         return result
 
     def check_held_out(self, dataset: Any) -> None:
-        """Raise if `evaluate` would refuse a row. Those of a dataset that is no stream were checked with the run."""
+        """Raise now if `evaluate` would reject a row. `build_run` has checked the prompts, unless they are a stream."""
         if not self.has_reward:
             self._scored(dataset, "eval_dataset", "score", use_context=True)
         elif is_stream(dataset):

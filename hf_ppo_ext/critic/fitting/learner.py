@@ -1,4 +1,4 @@
-"""The loss of a fit, and its optimizer. It is not PPO's, whose state stays as it is."""
+"""The loss and the optimizer of a critic fit. PPO's own optimizer is not touched."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -29,13 +29,13 @@ RATE_TIMES_WIDTH = 0.12  # Adam's best rate falls with a network's width
 ADAPTER_FACTOR, HEAD_FACTOR = 5, 3  # on that rate, for the parts that start from zero
 EMBEDDING_SCALE = 0.01  # embeddings of a larger root mean square get a rate that is as many times higher
 RANK_WEIGHT = 2
-FIRST_WEIGHT = 0.3  # of the first state. It rises to 1 at the mean length, since later targets are less noisy
-END_SHARE = 1 / 12  # the state after the last token counts as this much of a response, however long
+FIRST_WEIGHT = 0.3  # the first position's loss weight. It rises to 1 at the mean length, as targets get less noisy
+END_SHARE = 1 / 12  # the last position's loss weight, as a share of the mean response length
 
 
 @contextmanager
 def moving_weights(networks: PolicyAndValueWrapper) -> Iterator[list[nn.Parameter]]:
-    """Yield the critic's trainable weights, with whatever is also the policy's frozen meanwhile."""
+    """Yield the critic's trainable weights. Those that it shares with the policy are frozen until the block ends."""
     critic, fixed = networks.value_model, {*networks.policy.parameters()}
     with ExitStack() as undo:
         for weight in critic.parameters():
@@ -58,7 +58,7 @@ def layers_above(critic: nn.Module) -> dict[Tensor, int]:
 
 
 def _adam(factors: dict[Tensor, float], rate: float, epsilon: float) -> torch.optim.Optimizer:
-    """Return an optimizer whose groups hold, as `peak`, the rate times their weights' factor."""
+    """Return AdamW with one parameter group per factor. A group's `peak` is its peak learning rate, `rate × factor`."""
     groups = [
         {"params": [weight for weight in factors if factors[weight] == factor], "peak": rate * factor}
         for factor in dict.fromkeys(factors.values())
@@ -68,7 +68,7 @@ def _adam(factors: dict[Tensor, float], rate: float, epsilon: float) -> torch.op
 
 
 class Learner:
-    """Minimises the squared error of the values, plus that of a second head, which is thrown away afterwards.
+    """Minimises the squared error of the values, plus that of an auxiliary head, which is discarded afterwards.
 
     That head learns the rank of an episode's outcome, as a normal quantile. Where most scores are nearly equal, as
     under a trained policy, their order still tells the backbone what the reward looks for.
@@ -109,7 +109,7 @@ class Learner:
         self.scaler = torch.amp.GradScaler(device.type, enabled=backend.accelerator.mixed_precision == "fp16")
 
     def step(self, batch: Sequence[Example], rate_share: float) -> None:
-        """Take one optimizer step on `batch`, which is all processes', at this share of the peak rate."""
+        """Take one optimizer step on the global `batch`, at `rate_share` times the peak learning rate."""
         backend, networks, ranks = self.backend, self.networks, self.backend.ranks
         own = batch[ranks.index :: ranks.size]
         split = self.limits.split([each.sequence.length for each in own], padded=not is_packed(networks))
@@ -139,7 +139,7 @@ class Learner:
         self.scaler.update()
 
     def error(self, examples: Sequence[Example]) -> float:
-        """Return the mean squared error of the values of `examples`, which are all processes'. NaN is infinite."""
+        """Return the weighted mean squared error on `examples`, which all processes pass. NaN counts as infinity."""
         ranks = self.backend.ranks
         own = examples[ranks.index :: ranks.size]
         values = self.backend.values_of(self.networks, [each.sequence for each in own])
@@ -149,7 +149,7 @@ class Learner:
         return total / count if math.isfinite(total) else math.inf
 
     def constant_error(self, examples: Sequence[Example]) -> float:
-        """Return what `error` would for the best constant."""
+        """Return the `error` of the best constant prediction."""
         targets, weights, _ = self._positions(examples).double()
         weights = weights / weights.sum()
         return ((targets - targets @ weights).square() @ weights).item()

@@ -14,7 +14,7 @@ from .sampling import progress_bar
 from .settings import FitSettings
 
 CHECKS_PER_EPOCH, WARMUP_STEPS = 2, 10
-MIN_PROMPTS = 100  # with fewer, a held-out prompt would be missed in the fit, so episodes are held out instead
+MIN_PROMPTS = 100  # with fewer, the fit cannot spare whole prompts, so episodes are held out instead
 
 
 def fit(
@@ -25,7 +25,7 @@ def fit(
     settings: FitSettings,
     rng: np.random.Generator,
 ) -> CriticFit:
-    """Fit the critic, and leave it with the weights of the `kept_step`. All processes pass the same."""
+    """Fit the critic, and leave it with the weights of `kept_step`. All processes must pass the same examples."""
     (training, held_out), size = split(examples, settings.held_out_share, rng), settings.batch_size
     epochs = [[training[row] for row in rng.permutation(len(training))] for _ in range(settings.max_epochs)]
     batches = [epoch[first : first + size] for epoch in epochs for first in range(0, len(epoch), size)]

@@ -23,7 +23,7 @@ BRANCH_SHARE, CUTS = 0.4, 5
 
 
 class Outcome(NamedTuple):
-    """A sampled episode, and `[tokens + 1]` targets: what followed the state before each token, and the last state."""
+    """A sampled episode and its `[tokens + 1]` value targets: one before each token, and one after the last."""
 
     episode: Episode
     targets: Tensor
@@ -49,7 +49,7 @@ def draw_rows(dataset: Any, count: int, rng: np.random.Generator) -> Iterator[Ro
 
 @dataclass(frozen=True)
 class OutcomeSampler:
-    """Samples without a trace in training. The episodes are the same on any number of processes.
+    """Samples scored episodes without affecting training. They are the same on any number of processes.
 
     Attributes:
         targets: Scores a rollout, and returns the `[episodes, tokens]` targets of its states. Those of an episode
@@ -78,10 +78,10 @@ class OutcomeSampler:
         return iter(rows)
 
     def examples(self, dataset: Any, episodes: int, rng: np.random.Generator, *, branches: bool) -> list[Example]:
-        """Sample so many episodes, and return those of all processes.
+        """Sample `episodes` episodes, and return the examples of all processes.
 
-        With `branches`, some start again from an early token of an episode with an unusual outcome, where more of
-        those are to be found. Only what follows the cut is learnt, so each target is still a fair sample.
+        With `branches`, some are resampled from an early token of an episode with an unusual outcome, to find more
+        such outcomes. Only the positions after the branch point are trained on, so each target is still unbiased.
         """
         ranks, rows = self.rollouts.backend.ranks, self.checked_rows(dataset, "the dataset", episodes, rng)
         count = int(episodes * BRANCH_SHARE) if branches and self.rollouts.source.can_branch else 0
@@ -103,10 +103,10 @@ class OutcomeSampler:
     def exploring_starts(
         self, dataset: Any, episodes: int, rng: np.random.Generator, temperature: float
     ) -> list[Example]:
-        """Sample so many episodes, most of which start at `temperature`, and return those of all processes.
+        """Sample `episodes` episodes, most with their first tokens at `temperature`. Returns those of all processes.
 
-        Only what follows the start is learnt, so the values are still the policy's. Some episodes are the policy's
-        throughout, to teach the first states.
+        Only the positions after those tokens are trained on, so the targets are still on-policy. Some episodes are
+        on-policy throughout, so that the first positions get targets too.
         """
         ranks, rows = self.rollouts.backend.ranks, self.checked_rows(dataset, "the dataset", episodes, rng)
         shares = (itertools.islice(rows, len(range(turn, episodes, CUTS + 1))) for turn in range(CUTS + 1))
@@ -144,7 +144,7 @@ class OutcomeSampler:
         return outcomes
 
     def branch(self, parents: Sequence[tuple[int, Episode]], kept: int, bar: tqdm) -> list[Outcome]:
-        """Sample anew all but the first `kept` tokens of each of this process's episodes. Its number seeds each."""
+        """Resample each parent episode after its first `kept` tokens. The number paired with it sets its seed."""
         counts, size, outcomes = self.rollouts.backend.ranks.gather(len(parents)), self._batch_size, []
         request = self.rollouts.request([], "", self.key, 0, group_size=2)  # so that equal rows share a prefill
         for first in range(0, max(counts), size):
@@ -163,7 +163,7 @@ class OutcomeSampler:
 
 
 def _cuts(lengths: Iterable[int]) -> list[int]:
-    """Return numbers of tokens that rise evenly to half of the median response."""
+    """Return `CUTS` evenly spaced prefix lengths, up to half of the median response length."""
     half = half_length(lengths)
     return [math.ceil(half * (turn + 1) / CUTS) for turn in range(CUTS)]
 
@@ -173,7 +173,7 @@ def _plan_branches(
 ) -> list[tuple[int, int]]:
     """Choose `count` of the episodes, given as length and outcome, each with how many of its tokens to keep.
 
-    The chance of each is its share of the outcomes' variance. Returns none where that leaves nothing to choose.
+    Each is drawn in proportion to its outcome's squared deviation from the mean. Returns [] if none can be drawn.
     """
     if not (episodes and count):
         return []
