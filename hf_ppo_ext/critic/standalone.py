@@ -60,7 +60,7 @@ class CriticJob:
         self.folder, self.given = Path(output_dir), settings.keys()
         _refuse_other_model(self.folder)
         self.fitting = FitSettings(**{name: settings[name] for name in own & settings.keys()}, target="score")
-        config: dict[str, Any] = {"stop_token": None if settings.get("stop_token_id") else "eos"}
+        config: dict[str, Any] = {"stop_token": "eos" if settings.get("stop_token_id") is None else None}
         config |= {name: value for name, value in settings.items() if name not in own}
         self.pushes = config.pop("push_to_hub", False)  # the trainer would push the policy
         if not self.pushes and (idle := [name for name in config if name.startswith("hub_")]):

@@ -101,6 +101,8 @@ class ChatFormat:
 def row_keywords(row: Mapping[str, Any], what: str) -> dict[str, Any]:
     """Return what a row has for the chat template: its `chat_template_kwargs`, and the schemas in its `tools`."""
     keywords = from_json(row.get("chat_template_kwargs"), f"{what} has `chat_template_kwargs`") or {}
+    if not isinstance(keywords, Mapping):
+        raise ValueError(f"{what} has the `chat_template_kwargs` {quote(keywords)}. Give a dict, or its JSON.")
     keywords = {name: value for name, value in keywords.items() if value is not None}
     tools = from_json(row.get("tools"), f"{what} has `tools`")
     if tools and isinstance(tools, list) and all(isinstance(tool, Mapping) or callable(tool) for tool in tools):

@@ -17,7 +17,8 @@ def context_of(row: Mapping[str, Any], what: str) -> str | None:
     context = next((cell for name, cell in row.items() if str(name).strip().lower() == CONTEXT), None)
     if not isinstance(context, str | Real | None):
         raise ValueError(f"{what} has the {CONTEXT} {quote(context)}. Give a text.")
-    return None if context is None else check_text(str(context), f"The {CONTEXT} of {what[0].lower()}{what[1:]}")
+    is_missing = context is None or context != context  # pandas writes an empty cell as NaN
+    return None if is_missing else check_text(str(context), f"The {CONTEXT} of {what[0].lower()}{what[1:]}")
 
 
 def with_context(chat_format: ChatFormat, ids: list[int], context: str) -> list[int]:

@@ -103,9 +103,13 @@ class FunctionSource(EpisodeSource):
             if not isinstance(output, Mapping) or any(key not in output for key in ROLLOUT_KEYS):
                 raise ValueError(f"rollout_func must return a dict with {ROLLOUT_KEYS}, but gave {quote(output)}.")
             for key, values in output.items():
-                if prompts and (isinstance(values, list) or key.endswith("_ids")) and len(values) != len(prompts):
+                if prompts and (_is_per_prompt(values) or key.endswith("_ids")) and len(values) != len(prompts):
                     raise ValueError(f"rollout_func gave {len(values)} `{key}` for {len(prompts)} prompts.")
             return [_read_episode(sampling, prompt, output, row) for row, prompt in enumerate(prompts)]
+
+
+def _is_per_prompt(values: Any) -> bool:
+    return isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
 
 
 def _read_episode(sampling: UserSampling, prompt: Prompt, output: Mapping[str, Any], row: int) -> Episode:
@@ -115,7 +119,7 @@ def _read_episode(sampling: UserSampling, prompt: Prompt, output: Mapping[str, A
         return f"rollout_func's `{key}` for the prompt {quote(prompt.content)}"
 
     encoder = sampling.request.encoder
-    fields = {key: values[row] if isinstance(values, list | Tensor) else values for key, values in output.items()}
+    fields = {key: values[row] if _is_per_prompt(values) else values for key, values in output.items()}
     response = token_ids(fields.pop("completion_ids"), encoder.vocabulary_size, what("completion_ids"))
     seen = encoder.from_ids(fields.pop("prompt_ids"), what("prompt_ids"), response_length=len(response))
     mask, logprobs, width = (

@@ -423,6 +423,9 @@ class PPOTrainer(TrainerBridge):
         Returns:
             The figures, which print as a table. They also go on the critic's card.
         """
+        names = list(self.eval_dataset) if isinstance(self.eval_dataset, dict) else []
+        if isinstance(eval_dataset, str) and eval_dataset not in names:
+            raise ValueError(f"There is no eval set {eval_dataset!r}. Pass a dataset, or one of the names {names}.")
         dataset = self.eval_dataset if isinstance(eval_dataset, str) else eval_dataset
         if eval_dataset is None:
             dataset = self.parts.trl.pooled_eval_rows(self.eval_dataset)

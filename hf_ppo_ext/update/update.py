@@ -32,6 +32,7 @@ class Update:
         router_coef: The weight of a mixture of experts' balancing loss.
         score_moments: The running mean and variance of the training scores, for `normalize_scores`.
         window: The metrics of the updates since the last log line.
+        has_moved_policy: Whether any update gave the policy a reason to move. From then on a small KL may be real.
         has_seen_context: Whether the critic has trained on any `critic_context`.
     """
 
@@ -43,6 +44,7 @@ class Update:
     timer: PhaseTimer = field(default_factory=PhaseTimer)
     health: HealthChecks = field(default_factory=HealthChecks)
     has_seen_context: bool = False
+    has_moved_policy: bool = False
 
     def learn(
         self, rollout: Rollout, scores: Scores, hooks: Hooks, loop: OptimizerLoop, state: TrainerState
@@ -51,7 +53,8 @@ class Update:
         settings, ranks, rollout = loop.settings, self.backend.ranks, rollout.with_scores(scores)
         with self.timer("appraise"):
             old = self.evaluator.evaluate(rollout, settings)
-            if is_only_rounding(rollout, scores, old, self.backend.compute_dtype(loop.networks.policy), ranks):
+            dtype = self.backend.compute_dtype(loop.networks.policy)
+            if not self.has_moved_policy and is_only_rounding(rollout, scores, old, dtype, ranks):
                 old, settings = replace(old, kl=rollout.zeros()), replace(settings, kl_loss_coef=0.0)
             rewards = self.rewards(
                 rollout, self.observe(rollout, scores, settings), old, settings, hooks.compute_rewards
@@ -59,6 +62,7 @@ class Update:
             advantages, returns = hooks.compute_advantages(rollout, rewards, old)
             check_per_token({"compute_advantages": advantages, "compute_advantages (returns)": returns}, rollout, ranks)
             refuse_huge_scores(scores, returns, rollout, ranks)
+            self.has_moved_policy |= bool(ranks.max(bool(advantages.any())) or settings.entropy_coef)
         with self.timer("optimise"):
             experience = Experience(rollout, old, advantages, returns)
             terms = loss_terms(settings, self.router_coef, loop.networks.policy, self.backend)
@@ -122,11 +126,13 @@ class Update:
         """Return what a checkpoint keeps, as JSON values."""
         transform = self.evaluator.kl_transform
         state = {"kl_transform": transform and transform.state_dict(), "score_moments": list(self.score_moments)}
-        return state | {"unlogged_metrics": self.window.history, "has_seen_context": self.has_seen_context}
+        flags = {"has_seen_context": self.has_seen_context, "has_moved_policy": self.has_moved_policy}
+        return state | flags | {"unlogged_metrics": self.window.history}
 
     def load_state_dict(self, state: dict[str, Any], kl_coef: float) -> None:
         """Restore what `state_dict` returned. An empty `state` starts afresh, at the config's `kl_coef`."""
         self.window.history = state.get("unlogged_metrics", {})
+        self.has_moved_policy = state.get("has_moved_policy", bool(state))
         self.has_seen_context = state.get("has_seen_context", False)
         if self.has_seen_context:
             critic_metadata(self.evaluator.networks.value_model)["needs_context"] = True

@@ -1,5 +1,6 @@
 """A critic that knows more than the policy."""
 
+import numpy as np
 import pytest
 from transformers import pipeline
 
@@ -90,8 +91,10 @@ def test_an_environment_or_a_rollout_func_may_give_the_context(tmp_path):
 
     episodes, _ = templates.sampled(gyms.trainer(tmp_path, gym_factory=Hidden))
     assert all(each.prompt.critic_ids == [10 + each.transcript.turns, *each.prompt.ids] for each in episodes)
-    trainer = tiny.trainer(tmp_path, rollout_func=tiny.replay([[8]], critic_context=["w9"]))
-    assert templates.sampled(trainer, [{"prompt": "w7"}])[0][0].prompt.critic_ids == [9, 7]
+    for contexts in (["w9", None], ("w9", float("nan")), np.array(["w9", ""])):
+        trainer = tiny.trainer(tmp_path, rollout_func=tiny.replay([[8]] * 2, critic_context=contexts))
+        episodes, _ = templates.sampled(trainer, [{"prompt": "w7"}] * 2)
+        assert [each.prompt.critic_ids for each in episodes] == [[9, 7], None]
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,7 @@ def test_an_earlier_call_has_its_own_arguments_once(rows, tmp_path):
         ("qwen3", {"prompt": [{"role": "user", "text": "go"}]}, "Give it a `content`"),
         ("qwen3", {"prompt": [{"role": "user", "content": [{"type": "file"}]}]}, "Give it a `content`"),
         ("qwen3", {"prompt": call("{oops")}, "`arguments` that are not valid JSON"),
+        ("qwen3", {"prompt": GO, "chat_template_kwargs": "thinking=false"}, "Give a dict, or its JSON"),
         ("qwen3", {"prompt": GO, "image": object()}, "column `image`"),
         ("qwen3", {"prompt": "go", "Images": [object()]}, "column `Images`"),
         ("qwen3", {"input_ids": [7], "video": "a.mp4"}, "column `video`"),

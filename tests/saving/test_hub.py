@@ -53,7 +53,7 @@ def test_both_repos_load_and_their_cards_snippets_run(family, adapter, tmp_path,
         card = ModelCard(hub.repos[name].files["README.md"].decode())
         assert (card.data.base_model, card.data.datasets, card.data.pipeline_tag) == (base, ["org/prompts"], task)
         assert "ppo" in card.data.tags and f"(https://huggingface.co/{other})" in card.text
-        for fact in ("`kl_coef` | `0.05`", "`objective/scores`", "`eval_value_correlation_end`", torch.__version__):
+        for fact in ("`kl_coef` | `0.05`", "`objective/scores`", "`eval_value_error`", torch.__version__):
             assert fact in card.text
         capsys.readouterr()
         exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], {})

@@ -87,10 +87,17 @@ def test_one_warning_for_a_constant_score_and_one_for_a_useless_critic(settings,
 def test_the_card_warns_of_a_critic_that_is_only_biased(tmp_path):
     """Its values follow the scores exactly, at a distance of 5, so it explains all of their variance."""
     critic = tiny.classifier(num_hidden_layers=0)
-    critic.model.embed_tokens.weight.data, critic.model.norm = torch.eye(32), torch.nn.Identity()
+    critic.model.embed_tokens.weight.data = torch.eye(32)
+    critic.model.norm.weight.data.fill_(32**-0.5)
     critic.score.weight.data = torch.arange(32.0)[None]
     settings = {"response_length": 1, "kl_coef": 0.0, "save_value_model": True, "value_learning_rate": 0.0}
     trainer = tiny.trainer(tmp_path, value_model=critic, **settings)
-    assert trainer.step([[7], [8]], [[9], [9]], [12.0, 13.0])["val/explained_variance"] == 1
+    assert trainer.step([[7], [8]], [[9], [9]], [12.0, 13.0])["val/explained_variance"] > 0.99
     trainer.save_model()
     assert "no better than a constant" in (tmp_path / "_value_model/README.md").read_text("utf-8")
+
+
+def test_a_small_kl_counts_once_the_policy_has_moved(tmp_path):
+    trainer, episodes = tiny.trainer(tmp_path, bf16=True, learning_rate=1e-5), ([[7], [8]], [[9, 10], [11]])
+    kls = [trainer.step(*episodes, scores)["objective/kl"] for scores in ([0.0, 1.0], [0.0, 0.0])]
+    assert 0 < abs(kls[1]) < 0.05

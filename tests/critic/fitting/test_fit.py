@@ -227,7 +227,7 @@ def test_agreement_by_hand():
     assert (found.mean_error, found.mean_absolute_error, found.beats_constant) == (0.25, 0.75, True)
     assert found.calibration == ((0, 0, 1), (2, 1, 1), (2, 3, 1), (5, 4, 1))
     constant = measure_agreement([Prefix(2.0, each[:1], 0) for each in outcomes])
-    assert (constant.correlation, constant.ceiling, constant.beats_constant) == (0, None, False)
+    assert (constant.correlation, constant.ceiling, constant.beats_constant) == (None, None, False)
 
 
 def outcome_sampler(trainer):
@@ -389,3 +389,10 @@ def test_scored_responses_need_no_reward_and_leave_a_half_precision_policy_alone
 def test_a_fit_for_any_policy_builds_no_trainer(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.Trainer, "__init__", None)
     assert tiny.fit(tiny.store(tiny.policy(), tmp_path / "policy"), tmp_path / "critic").score("w7")
+
+
+def test_the_stop_token_0_is_a_stop_token_and_an_unknown_eval_set_is_refused(tmp_path):
+    critic = tiny.fit(tiny.store(tiny.policy(), tmp_path / "policy"), tmp_path / "critic", stop_token_id=0)
+    assert critic.model.config.response_end["text_ids"] == [0]
+    with pytest.raises(ValueError, match="no eval set 'typo'"):
+        tiny.trainer(tmp_path, eval_dataset=tiny.prompts()).evaluate_critic("typo")
