@@ -151,7 +151,7 @@ def load_prompts(
     if is_file(name):
         if job.dataset_config or job.dataset_train_split != "train":
             raise ValueError(f"{name} is one file. Remove --dataset_config and --dataset_train_split.")
-        dataset: Any = read_prompt_file(Path(name), renames)
+        dataset: Any = read_prompt_file(Path(name), renames, needs_prompts=not job.has_environment)
     else:
         options = {"split": split, "streaming": job.dataset_streaming, "num_proc": processes}
         dataset = load_dataset(name, job.dataset_config, **options)

@@ -25,8 +25,11 @@ Renames = Mapping[str, str]
 Records = Iterator[tuple[str, dict[str, Any]]]  # each with its place in the file, such as "line 7"
 
 
-def read_prompt_file(path: Path, renames: Renames | None = None) -> list[PlacedRow]:
-    """Read the file's non-empty rows. After `renames`, the prompts must be in `prompt` or `input_ids`."""
+def read_prompt_file(path: Path, renames: Renames | None = None, *, needs_prompts: bool = True) -> list[PlacedRow]:
+    """Read the file's non-empty rows. After `renames`, the prompts must be in `prompt` or `input_ids`.
+
+    Without `needs_prompts`, JSON and Parquet may have neither. A table's header is found by its `prompt`.
+    """
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise ValueError(f"{path} is not one of {', '.join(SUFFIXES)}. Save it as one of those.")
@@ -39,7 +42,7 @@ def read_prompt_file(path: Path, renames: Renames | None = None) -> list[PlacedR
             records = _read_table(path, renames or {})
         else:
             records = {".txt": _read_lines, ".parquet": _read_parquet}.get(suffix, _read_json)(path)
-        return _as_rows(list(records), renames or {}, path)
+        return _as_rows(list(records), renames or {}, path, needs_prompts)
     except Exception as error:
         advice = " Save it as UTF-8." if isinstance(error, UnicodeError) else ""
         raise ValueError(f"Cannot read {path}: {' '.join(str(error).split()).rstrip('.')}.{advice}") from error
@@ -140,7 +143,9 @@ def _is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and BLANK.fullmatch(cell) is not None)
 
 
-def _as_rows(records: list[tuple[str, dict[str, Any]]], renames: Renames, path: Path) -> list[PlacedRow]:
+def _as_rows(
+    records: list[tuple[str, dict[str, Any]]], renames: Renames, path: Path, needs_prompts: bool
+) -> list[PlacedRow]:
     """Give every record all of the file's columns, under their new names."""
     records = [(place, record) for place, record in records if not all(map(_is_blank, record.values()))]
     if not records:
@@ -149,11 +154,13 @@ def _as_rows(records: list[tuple[str, dict[str, Any]]], renames: Renames, path: 
     if len(matches := [old for old, new in names.items() if _is_prompt_column(new)]) > 1:
         raise ValueError(f"it has the columns {matches}. Keep one spelling")
     names |= dict.fromkeys(matches, "prompt")
-    if (column := next((name for name in PROMPT_COLUMNS if name in names.values()), None)) is None:
+    if (column := next((name for name in PROMPT_COLUMNS if name in names.values()), None)) is None and needs_prompts:
         raise ValueError(f"it has no `prompt` column, only {quote([*names.values()])}. Use --rename_columns")
     rows = []
     for place, record in records:
         rows.append(row := PlacedRow({new: record.get(old) for old, new in names.items()}, f"{place} of {path}"))
+        if column is None:
+            continue
         if _is_blank(row[column]):
             raise ValueError(f"{place} has no prompt: {quote(record)}. Fill it in, or remove it")
         if column == "prompt" and not isinstance(row[column], str | list):

@@ -106,6 +106,8 @@ def check_ppo_settings(config: Any) -> None:
             raise ValueError("hub_value_model_id and hub_model_id must differ: each repo holds one model.")
     if config.policy_loss == "sao" and config.dual_clip is not None:
         raise ValueError("policy_loss='sao' drops the tokens that dual_clip would act on. Remove dual_clip.")
+    if config.lam != type(config).lam and None not in (config.lam_length_alpha, config.lam_value):
+        raise ValueError("lam_length_alpha and lam_value, as some recipes set them, replace lam. Change those instead.")
     if config.extra_value_epochs < 0:
         raise ValueError(f"num_value_epochs must be at least num_ppo_epochs, which is {config.num_ppo_epochs}.")
     if 0 < config.final_value_episodes < MIN_FIT_EPISODES:

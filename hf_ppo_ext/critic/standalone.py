@@ -80,10 +80,11 @@ class CriticJob:
             raise ValueError(f"{idle[0]} acts on sampling, and without a reward nothing is sampled. Remove it.")
         if isinstance(dataset, str | os.PathLike | Mapping):
             raise TypeError("dataset must be one dataset of rows, such as load_dataset(name, split='train').")
-        if eval_dataset is None and (parts.get("gym_factory") or (dataset is None and has_reward)):
-            eval_dataset = dataset or [{"prompt": EMPTY_PROMPT}]  # the environment draws other tasks for the report
+        has_environment = any(parts.get(part) is not None for part in ("environment_factory", "gym_factory"))
+        if eval_dataset is None and dataset is None and has_environment:
+            eval_dataset = [{"prompt": EMPTY_PROMPT}]  # the environment draws other tasks for the report
         if eval_dataset is None:
-            dataset, eval_dataset = _hold_out_prompts(dataset, args.seed)
+            dataset, eval_dataset = _hold_out_prompts(dataset, args.seed, has_environment)
         with ExitStack() as undo:  # the user's policy is frozen only while the run is built
             for weight in model.parameters() if isinstance(model, nn.Module) else ():
                 undo.callback(weight.requires_grad_, weight.requires_grad)
@@ -137,11 +138,14 @@ def _refuse_other_model(folder: Path) -> None:
         )
 
 
-def _hold_out_prompts(dataset: Any, seed: int) -> tuple[Any, Any]:
-    """Set aside all rows of some prompts, for the report."""
+def _hold_out_prompts(dataset: Any, seed: int, has_environment: bool) -> tuple[Any, Any]:
+    """Set aside all rows of some prompts, for the report. An environment's task is the whole row."""
     numbered = () if dataset is None or is_stream(dataset) else each_row(dataset)
     rows = [PlacedRow(row, place_of(n, row, "the dataset")) if isinstance(row, Mapping) else row for n, row in numbered]
-    keys = [repr((row.get("prompt"), row.get("input_ids")) if isinstance(row, Mapping) else row) for row in rows]
+    by_prompt = not has_environment and all(isinstance(row, Mapping) for row in rows)
+    keys = [repr((row.get("prompt"), row.get("input_ids")) if by_prompt else row) for row in rows]
+    if has_environment and len(set(keys)) == 1:  # so the tasks come from the seeds
+        return dataset, dataset
     if len(prompts := list(dict.fromkeys(keys))) < MIN_PROMPTS:
         warnings.warn(
             f"The critic's card gets no report, which needs an eval_dataset or {MIN_PROMPTS} prompts or more.",

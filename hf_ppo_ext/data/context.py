@@ -1,5 +1,6 @@
 """`critic_context`: text that only the critic reads, such as the answer or a hidden state."""
 
+import re
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -14,7 +15,8 @@ CONTEXT = "critic_context"
 
 def context_of(row: Mapping[str, Any], what: str) -> str | None:
     """Return the row's `critic_context`, or None if it has none. The column's name may be in any letter case."""
-    context = next((cell for name, cell in row.items() if str(name).strip().lower() == CONTEXT), None)
+    spellings = {re.sub(r"[ -]", "_", str(name).strip().lower()): cell for name, cell in row.items()}
+    context = row.get(CONTEXT, spellings.get(CONTEXT))
     if not isinstance(context, str | Real | None):
         raise ValueError(f"{what} has the {CONTEXT} {quote(context)}. Give a text.")
     is_missing = context is None or context != context  # pandas writes an empty cell as NaN

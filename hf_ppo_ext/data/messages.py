@@ -76,12 +76,19 @@ def _plain_message(message: Mapping[str, Any], what: str) -> Message:
     plain = {key: value for key, value in message.items() if value is not None}
     content = plain.get("content", "" if message["role"] == "assistant" else None)
     parts = content if isinstance(content, list) else [content]
-    if not all(isinstance(part.get("text") if isinstance(part, Mapping) else part, str) for part in parts):
+    is_data = isinstance(content, Mapping) or not _is_text(parts)
+    if message["role"] == "tool" and content is not None and is_data:  # a result as its data
+        plain["content"] = json.dumps(content, ensure_ascii=False, default=str)
+    elif is_data:
         raise ValueError(f"{what} has the message {quote(plain)}. Give it a `content` of text, or of text parts.")
     plain["content"] = message_text(plain)
     if calls := plain.pop("tool_calls", None):
         plain["tool_calls"] = [_plain_call(call, what) for call in calls]
     return plain
+
+
+def _is_text(parts: Sequence[Any]) -> bool:
+    return all(isinstance(part.get("text") if isinstance(part, Mapping) else part, str) for part in parts)
 
 
 def _plain_call(call: Any, what: str) -> dict[str, Any]:

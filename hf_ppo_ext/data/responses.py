@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +12,8 @@ from transformers import PreTrainedTokenizerBase
 from trl import chat_template_utils
 
 from .control_tokens import ControlTokens
-from .messages import Message, reasoning_of
+from .messages import Message, functions_of, reasoning_of
+from .tokenization import valid_unicode
 
 # What a parser raises on the model's text
 PARSE_ERRORS = (AttributeError, KeyError, RecursionError, TypeError, ValueError)
@@ -36,6 +37,9 @@ def response_template(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any] | No
     except ValueError:
         return None
     template = _repaired(copy.deepcopy(template))
+    for field in template.get("fields", {}).values():  # or only the last piece of a text in several would be kept
+        if field.get("content", "text") == "text" and not field.get("repeats") and "transform" not in field:
+            field.update(repeats=True, join="\n" if field.get("content_args", {}).get("strip", True) else "")
     calls = template.get("fields", {}).get("tool_calls", {})
     if calls.get("content") == "json":  # so that a broken call is left as text, and the others are still read
         calls.setdefault("content_args", {})["allow_non_json"] = True
@@ -61,6 +65,16 @@ def _keep_whole_values(settings: dict[str, Any]) -> None:
         settings["tag_pattern"] += rf"(?=\s*(?:{opening}|</\w+>\s*(?:<[^<>]*>)?\Z|(?:<[^<>]*>)?\Z))"
 
 
+def whole_call(function: Any) -> dict[str, Any] | None:
+    """Return a parsed call's name and arguments, or None if it lacks either or has a lone surrogate."""
+    if not isinstance(function, Mapping):
+        return None
+    call = {"name": function.get("name"), "arguments": function.get("arguments") or {}}
+    text = json.dumps(call, ensure_ascii=False)
+    is_whole = isinstance(call["name"], str) and isinstance(call["arguments"], dict) and valid_unicode(text) == text
+    return call if is_whole else None
+
+
 class ResponseReader:
     """Turns a sampled response into text or a chat message. Reasoning keeps its tags, or goes in a field of its own."""
 
@@ -77,6 +91,10 @@ class ResponseReader:
         fields = (self.template or {}).get("fields", {})
         return bool({"reasoning_content", "thinking"} & {*fields}) and "think>" not in json.dumps(fields)
 
+    @property
+    def _strips_content(self) -> bool:
+        return (self.template or {})["fields"].get("content", {}).get("join") == "\n"
+
     @cached_property
     def _hidden(self) -> frozenset[int]:
         """The ids to leave out of decoded text: special tokens, except markup such as reasoning and tool-call tags."""
@@ -87,6 +105,7 @@ class ResponseReader:
         """Parse a turn that follows `context`. Both are ids, or both are text. Raises one of `PARSE_ERRORS`."""
         message = self.tokenizer.parse_response(turn, self.template, prefix=context, tools=schemas)
         content = message.get("content") or ""
+        content = content.strip() if self._strips_content else content
         if not isinstance(turn, str) and turn[-1] in self._hidden:  # a stop token that the parser does not know
             content = content.removesuffix(self.tokenizer.decode(turn[-1]))
         if reasoning_of(message) is None and "</think>" in (
@@ -97,15 +116,23 @@ class ResponseReader:
 
     def message(self, context: list[int], turn: list[int], stop_ids: Collection[int] = ()) -> Message:
         """Return the assistant's message. Tagged reasoning stays in its content, and a final stop token is dropped."""
-        if self._needs_parser:
-            try:
-                return self.parse(context, turn)
-            except PARSE_ERRORS:
-                pass
+        if self._needs_parser and (message := self._by_channel(context, turn)):
+            return message
         turn = turn[:-1] if turn[-1] in stop_ids else turn
         text = self.tokenizer.decode([token for token in turn if token not in self._hidden])
         opened = OPEN_THOUGHT.search(self.tokenizer.decode(context[-THOUGHT_TOKENS:]))
         return {"role": "assistant", "content": opened[0] + text if opened else text}
+
+    def _by_channel(self, context: list[int], turn: list[int]) -> Message | None:
+        """Parse a turn, less any prefill. Returns None if the parser finds nothing, or a call that is not whole."""
+        try:
+            message = self.parse(context, turn)
+            prefill = self.tokenizer.parse_response("", self.template, prefix=self.tokenizer.decode(context))
+            are_whole = all(map(whole_call, functions_of(message)))
+        except PARSE_ERRORS:
+            return None
+        message["content"] = message["content"].removeprefix(prefill.get("content") or "")
+        return message if are_whole and (message["content"] or message.keys() - {"role", "content"}) else None
 
     def text(self, response: list[int]) -> str:
         """Decode the response to a plain-text prompt."""

@@ -157,7 +157,7 @@ class Scorer:
         if episode.transcript is not None:
             return episode.transcript.messages
         if episode.prompt.is_chat:
-            return [self.reader.message(episode.prompt.ids, episode.response)]
+            return [self.reader.message(episode.prompt.ids, episode.response, self._eos_ids)]
         return self.reader.text(episode.response)
 
     def finish(self, scores: Scores, rollout: Rollout, settings: RewardSettings) -> Scores:

@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent import futures
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -50,7 +51,10 @@ class Caller:
         """Return the result of each call, or its `Failure`."""
         if not calls:
             return []
-        with global_random_state_kept(torch.device("cpu")), watched(calls[0].name):
+        # Threads share the generators, so they cannot be seeded apart. Unseeded calls go on in the run's own stream.
+        calls = [call._replace(seed=None) for call in calls] if self.in_threads else calls
+        is_seeded = any(call.seed is not None for call in calls)
+        with global_random_state_kept(torch.device("cpu")) if is_seeded else nullcontext(), watched(calls[0].name):
             if self.in_threads:
                 results = self._wait([_in_thread(call) for call in calls])
             else:
@@ -96,14 +100,14 @@ class Caller:
 
         rows, results = list(unstarted), dict[int, Any]()
         while rows:
-            tasks = [self.loop.start(finish(row)) for row in rows]
-            results.update(zip(rows, self._wait([outcomes[row] for row in rows]), strict=True))
-            late = [task for task, row in zip(tasks, rows, strict=True) if not outcomes[row].done()]
-            # Calls that never started, because another coroutine blocked the loop, are retried on a new loop.
-            is_blocked = late and self.timeout and self.loop.replace_if_blocked(min(self.timeout, 1.0))
-            rows = list(unstarted) if is_blocked else []
-            for task in late:
-                task.cancel()
+            with ExitStack() as at_end:  # which Ctrl-C reaches too
+                for row in rows:
+                    at_end.callback(self.loop.start(finish(row)).cancel)
+                results.update(zip(rows, self._wait([outcomes[row] for row in rows]), strict=True))
+                is_late = not all(outcomes[row].done() for row in rows)
+                # Calls that never started, because another coroutine blocked the loop, are retried on a new loop.
+                is_blocked = is_late and self.timeout and self.loop.replace_if_blocked(min(self.timeout, 1.0))
+                rows = list(unstarted) if is_blocked else []
         return [results[row] for row in range(len(awaitables))]
 
     def _wait(self, running: Sequence[futures.Future]) -> list[Any]:

@@ -22,7 +22,7 @@ from .calls import Call, Caller
 from .environments import EnvironmentPool
 from .request import RolloutRequest
 from .sampler import Sampler
-from .turns import Dialogue, TurnSource, after_turn
+from .turns import Dialogue, TurnSource
 from .worlds import World
 
 RESULTS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
@@ -64,7 +64,7 @@ class GymSource(TurnSource):
 
     def _begin(self, request: RolloutRequest) -> list[Prompt]:
         seeds, self._reader = request.task_seeds(), self._reader or ResponseReader(request.encoder.tokenizer)
-        environments, calls = self.pool.lease([None] * len(seeds), seeds, request.is_training), []
+        environments, calls = self.pool.lease([None] * len(seeds), request.instance_seeds(), request.is_training), []
         for place, ((_, row), environment, seed) in enumerate(zip(request.rows, environments, seeds, strict=True)):
             options = private_copy({column: cell for column, cell in row.items() if column != "prompt"}) or None
             number = _gym_seed(seed, request.purpose)
@@ -100,8 +100,10 @@ class GymSource(TurnSource):
     def _reply_tokens(self, request: RolloutRequest, dialogue: Dialogue, reply: Chat) -> list[int]:
         tokenizer = request.encoder.tokenizer
         tokens = _next_message(request.encoder.chat_format, reply, dialogue.prompt.columns)
-        end = int(tokenizer.decode(tokens[:1]).isspace() and tokens[1] in request.stops.ids(True))
-        return after_turn(tokens, end, dialogue.tokens[-1], request.stops.ids(True))
+        # The template's first token, or its first after a space, may be the one that the policy stopped with.
+        stop = int(tokenizer.decode(tokens[:1]).isspace())
+        is_written = dialogue.has_stopped and tokens[stop : stop + 1] == dialogue.tokens[-1:]
+        return tokens[stop + 1 :] if is_written else tokens
 
     def _run(self, method: str, calls: Sequence[Call]) -> list[Sequence[Any]]:
         results = self.pool.caller.results(calls)

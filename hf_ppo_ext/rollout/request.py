@@ -68,6 +68,10 @@ class RolloutRequest:
         numbers = map(self.seeds.number, range(len(self.rows)))
         return [(Purpose.TASK, *self.seeds.key, number // self.group_size) for number in numbers]
 
+    def instance_seeds(self) -> list[Seed]:
+        """Return a seed for each row's environment, should one have to be built. No two episodes share one."""
+        return [(Purpose.USER_CODE, *seed) for seed in self.seeds.take(len(self.rows))]
+
     def user_code_seed(self) -> Seed:
         """Return a seed for the global generators that no other rollout or process has."""
         return Purpose.USER_CODE, *self.seeds.key, self.seeds.first_episode, self.seeds.ranks.index

@@ -1,7 +1,7 @@
 """The loop of turns that tools and gyms share. Sampled ids are only appended to, and never tokenized again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -171,10 +171,3 @@ def _limit(request: RolloutRequest, dialogue: Dialogue) -> int:
     """Return the most tokens that the next turn may have."""
     room = _room(request, dialogue)
     return min(room, request.settings.max_turn_length or room)
-
-
-def after_turn(tokens: list[int], end: int, last_token: int, stop_ids: Collection[int]) -> list[int]:
-    """Return the template's `tokens` after a turn that ends at `end`, without repeating the policy's stop token."""
-    # The stop token closes the turn in most templates, and opens the reply in a few.
-    stop = next((at for at in (end - 1, end) if 0 <= at < len(tokens) and tokens[at] in stop_ids), None)
-    return tokens[end if stop is None else stop + (last_token in stop_ids) :]

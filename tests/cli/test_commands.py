@@ -124,6 +124,8 @@ def test_a_config_file_may_name_a_recipe_and_an_unknown_one_is_refused(project):
     assert parse(["--config", str(RECIPES / "rlhf.yaml")])[1].kl_target == 6
     with pytest.raises(ValueError, match=r"no recipe 'grpo'\. Choose one of bpco, rlhf, sao, verifiable"):
         PPOConfig.from_recipe("grpo")
+    with pytest.raises(ValueError, match="replace lam"):
+        PPOConfig.from_recipe("sao", lam=0.5)
 
 
 @pytest.mark.parametrize(

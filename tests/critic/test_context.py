@@ -104,7 +104,7 @@ def test_an_environment_or_a_rollout_func_may_give_the_context(tmp_path):
             {"model": AutoModelForCausalLMWithValueHead(tiny.policy()), "value_model": None},
             "a critic on the policy's backbone",
         ),
-        ({"train_dataset": [{"prompt": "w7", "Critic_Context": "w9 " * 95}]}, "Shorten the context"),
+        ({"train_dataset": [{"prompt": "w7", "Critic Context": "w9 " * 95}]}, "Shorten the context"),
         ({"train_dataset": [{"prompt": "w7", "critic_context": ["w9"]}]}, "Give a text"),
     ],
 )

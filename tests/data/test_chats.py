@@ -154,3 +154,9 @@ def test_a_spelled_token_keeps_its_spaces_under_sentencepiece():
     )
     ids = ChatFormat(tokenizer).encode_prompt([{"role": "user", "content": "a<eos>b"}], {}, "It")
     assert tokenizer.decode(ids) == "a<eos>b<eos>" and ids.count(tokenizer.eos_token_id) == 1
+
+
+@pytest.mark.parametrize("result", [{"temp": 21}, 21, [1, 2]])
+def test_a_result_that_is_data_becomes_json(result, tmp_path):
+    chat, expected = ([*call({"a": 1})[:2], {"role": "tool", "content": each}] for each in (result, json.dumps(result)))
+    assert prompt_text(tmp_path, "qwen3", [{"prompt": chat}]) == rendered("qwen3", expected)

@@ -25,6 +25,12 @@ def given(folder, name, turns, **overrides):
     [
         ("gemma4", f"{THOUGHT}42<turn|>", {"content": "42", "reasoning_content": "perhaps 7"}),
         ("gptoss", f"{HARMONY}42<|return|>", {"content": "42", "thinking": "perhaps 7"}),
+        (
+            "gemma4",
+            f"It is 42.{THOUGHT}Done.<turn|>",
+            {"content": "It is 42.\nDone.", "reasoning_content": "perhaps 7"},
+        ),
+        ("gptoss", "hello<|return|>", {"content": "hello"}),
         ("qwen3", "<think>7</think>42<|im_end|>", {"content": "<think>7</think>42"}),
         ("deepseek_r1_distill", "7</think>42<｜end▁of▁sentence｜>", {"content": "<think>\n7</think>42"}),
         ("mistral_medium_3_5", "[THINK]7[/THINK]42<eos>", {"content": "[THINK]7[/THINK]42"}),
@@ -110,3 +116,21 @@ def test_a_masked_response_moves_neither_the_normalisation_nor_the_policy(tmp_pa
         trainer.step(QUERIES[:3], [[7] * 6, [8, tiny.EOS], [9, tiny.EOS]], [score, 1.0, 2.0])
     assert tiny.distance(*(each.policy_model for each in trainers)) == 0
     assert tiny.distance(*(each.value_model for each in trainers)) > 1e-4  # the critic learns from it
+
+
+@pytest.mark.parametrize(("name", "stop"), [("gemma4", "<turn|>"), ("gptoss", "<|return|>"), ("qwen3", "<|im_end|>")])
+def test_a_completion_leaves_out_the_prefill(name, stop, tmp_path):
+    rows = [{"prompt": [*tools.CHAT, {"role": "assistant", "content": "The answer is"}]}]
+    assert given(tmp_path, name, [f" 42{stop}"], train_dataset=rows)["completions"][0]["content"] == " 42"
+
+
+def test_text_on_both_sides_of_a_call_is_read(tmp_path):
+    turn = "Before\n" + CALL.replace("<|im_end|>", "after<|im_end|>")
+    messages = given(tmp_path, "qwen3", [turn, "<|im_end|>"], tools=[templates.note])["completions"]
+    assert messages[0]["content"] == "Beforeafter"
+
+
+def test_half_an_emoji_in_a_call_does_not_stop_a_run_without_tools(tmp_path):
+    tokenizer, turn = templates.tokenizer("qwen3"), '<|tool_call>call:note{a:"\\ud83d"}<tool_call|><turn|>'
+    judge = {"reward_funcs": templates.model(tokenizer, tiny.classifier), "reward_processing_classes": tokenizer}
+    assert templates.sampled(templates.trainer(tmp_path, "gemma4", [turn], **judge))[1].given.all()

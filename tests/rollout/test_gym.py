@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_ppo_ext import Critic
 from hf_ppo_ext.cli.main import main
+from hf_ppo_ext.critic.fitting.fitter import CriticFitter
 from tests.support import gyms, processes, templates, tiny, tools
 from tests.support.gyms import Counter
 
@@ -304,3 +305,31 @@ def test_gems_guessing_game_through_the_documented_wrapper(tmp_path):
         all((score == 1) == (number <= 4) for score, number in zip(scores.totals, hidden, strict=True))
         and len(set(hidden)) > 3
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "turn", "following"),
+    [
+        ("qwen2_5", "a\n", "<|im_end|>\n<|im_start|>user"),
+        ("glm4moe", "a<eos>", "<|user|>"),
+        ("glm4moe", "a<|user|>", "\nw7"),
+    ],
+)
+def test_another_stop_token_does_not_replace_the_templates_own(name, turn, following, tmp_path):
+    [newline] = templates.tokenizer(name).encode("\n")
+    trainer = templates.trainer(tmp_path, name, [turn] * 3, gym_factory=Fixed, stop_token=None, stop_token_id=newline)
+    [episode], _ = templates.sampled(trainer)
+    assert trainer.processing_class.decode(episode.response).startswith(turn + following)
+
+
+def test_the_command_fits_to_a_file_of_options_and_reports_on_other_rows(tmp_path, monkeypatch):
+    seen, reset = [], Counter.reset
+    monkeypatch.setattr(
+        Counter, "reset", lambda self, seed, options: seen.append(options["n"]) or reset(self, seed, options)
+    )
+    monkeypatch.setattr(CriticFitter.evaluate, "__defaults__", (None, 4, 2))
+    (tmp_path / "options.jsonl").write_text("".join(f'{{"n": {n}}}\n' for n in range(20)))
+    flags = f"--model_name_or_path {tiny.store(tiny.policy(), tmp_path / 'policy')} --output_dir {tmp_path}/critic"
+    flags += f" --gym_factory tests.support.gyms.Counter --dataset_name {tmp_path}/options.jsonl --episodes 18"
+    main(["fit-critic", "--use_cpu", "--max_turn_length", "2", *flags.split()])
+    assert (len(set(seen[:18])), len(set(seen[18:])), len(set(seen))) == (18, 2, 20)

@@ -11,10 +11,8 @@ from trl import chat_template_utils
 
 from ...data.chats import ChatFormat, TemplateError
 from ...data.messages import Chat, Message, functions_of
-from ...data.responses import PARSE_ERRORS, ResponseReader
-from ...data.tokenization import valid_unicode
+from ...data.responses import PARSE_ERRORS, ResponseReader, whole_call
 from ...utils.text import quote
-from ..turns import after_turn
 
 QUESTION: Chat = [{"role": "user", "content": "?"}]
 # Arguments that parsers have changed, by their JSON types, and an answer that they have taken for a call
@@ -77,7 +75,7 @@ class ToolTemplate:
         """Parse a turn into its message, if any, and its calls. A malformed call is None, and not in the message."""
         try:
             message = self.reader.parse(context, turn, schemas)
-            functions = [_checked(function, schemas) for function in functions_of(message)]
+            functions = [_typed(whole_call(function), schemas) for function in functions_of(message)]
         except PARSE_ERRORS:
             return None, [None]
         message.pop("tool_calls", None)
@@ -104,17 +102,17 @@ class ToolTemplate:
             end -= 1
         if after[:end] != before[:end]:
             raise ValueError("The chat template rewrites a turn once a tool answers it. Check chat_template_kwargs.")
-        return after_turn(after, end, last_token, stop_ids)
+        # The stop token closes the turn in most templates, and another special one may do so too. In a few it opens
+        # the result.
+        if after[end - 1] in stop_ids:
+            is_closed = last_token in stop_ids and not self.reader.text([last_token])
+            return after[end if is_closed or last_token == after[end - 1] else end - 1 :]
+        return after[end + (last_token in stop_ids and last_token == after[end]) :]
 
 
-def _checked(function: Any, schemas: list[dict]) -> dict[str, Any] | None:
-    """Return a call's name and arguments, or None if it lacks either or has half of a surrogate pair."""
-    if not isinstance(function, Mapping):
-        return None
-    call: dict[str, Any] = {"name": function.get("name"), "arguments": function.get("arguments") or {}}
-    text = json.dumps(call, ensure_ascii=False)
-    is_whole = isinstance(call["name"], str) and isinstance(call["arguments"], dict) and valid_unicode(text) == text
-    if not is_whole:
+def _typed(call: dict[str, Any] | None, schemas: list[dict]) -> dict[str, Any] | None:
+    """Read the lists and dicts that the parser left as text, where the tool's schema asks for one."""
+    if call is None:
         return None
     schema: dict = next((each["function"] for each in schemas if each["function"]["name"] == call["name"]), {})
     for name, parameter in schema.get("parameters", {}).get("properties", {}).items():

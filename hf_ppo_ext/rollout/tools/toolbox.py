@@ -98,7 +98,7 @@ class Toolbox(World):
         if self.pool is None:
             return self.shown_rows(request.rows, request.dataset)
         names, seeds = self._checked_names(request.rows, request.dataset), request.task_seeds()
-        environments, resets = self.pool.lease(names, seeds, request.is_training), []
+        environments, resets = self.pool.lease(names, request.instance_seeds(), request.is_training), []
         for (index, row), name, environment, seed in zip(request.rows, names, environments, seeds, strict=True):
             self._refuse_unlike_example(name, environment)
             columns = {column: cell for column, cell in row.items() if name is None or column != "environment"}

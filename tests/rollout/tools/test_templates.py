@@ -154,3 +154,10 @@ def test_any_text_comes_out_as_it_went_in(name, tmp_path):
         assert message in tokenizer.decode(episode.prompt.ids) and seen[-1] == argument
         assert result in shown or json.dumps(result, ensure_ascii=False) in shown
         assert control_tokens(episode) == plain
+
+
+def test_a_turn_that_ends_at_an_ordinary_stop_token_is_closed(tmp_path):
+    [mark] = templates.tokenizer("qwen3").encode("!")
+    settings = {"tools": [templates.note], "stop_token": None, "stop_token_id": mark}
+    trainer = templates.trainer(tmp_path, "qwen3", [f"{GOOD}!", "!"], **settings)
+    assert trainer.processing_class.decode(templates.sampled(trainer)[0][0].response).startswith(f"{GOOD}!<|im_end|>\n")

@@ -235,3 +235,27 @@ def test_a_fit_for_any_policy_takes_the_switch_for_threads(tmp_path):
     parts = {"processing_class": tokenizer, "tools": [tool], "reward_funcs": tiny.high_tokens, "temperature": 3.0}
     Critic.fit(tools.policy(), [{"prompt": CHAT}], tmp_path, episodes=16, tools_in_threads=True, use_cpu=True, **parts)
     assert threads and threading.main_thread() not in threads
+
+
+@pytest.mark.parametrize("in_threads", [False, True])
+def test_no_draw_of_a_tool_a_reward_or_a_constructor_is_repeated(in_threads, tmp_path):
+    drawn = []
+
+    class Dice:
+        def __init__(self):
+            self.get_reward()
+
+        def reset(self, **row):
+            pass
+
+        @named_add
+        def add(self, a, b):
+            return self.get_reward()
+
+        def get_reward(self):
+            drawn.append(number := random.random())
+            return number
+
+    settings = {"tools": None, "environment_factory": Dice, "num_generations": 4, "max_steps": 2}
+    tools.trainer(tmp_path, [ONE_CALL[0], *ONE_CALL] * 2, tools_in_threads=in_threads, **settings).train()
+    assert len(set(drawn[1:])) == len(drawn[1:]) == 3 + 2 * 4 * 3
