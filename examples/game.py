@@ -41,7 +41,7 @@ class Lake(gymnasium.Wrapper):
 
 
 def word_player(seed):
-    """A model that starts out with random moves. It reads the squares, and hardly ever says one."""
+    """A random model, nudged so that it says a move more often than a square."""
     model, tokenizer = word_model([*MOVES, *map(str, range(SIZE * SIZE))], seed)
     tokenizer.chat_template = TEMPLATE
     model.model.embed_tokens.weight.data[:, 0] = 0.05
