@@ -50,6 +50,6 @@ def test_the_recipes_for_one_gpu_are_estimated_to_fit():
 
 @pytest.mark.slow
 def test_the_game_example_learns(tmp_path):
-    output = processes.python(EXAMPLES / "game.py", "--output_dir", tmp_path, "--updates", 25).stdout
+    output = processes.python(EXAMPLES / "game.py", "--output_dir", tmp_path, "--updates", 60, "--turns", 6).stdout
     before, after = map(int, re.findall(r"(\d+)%", output.splitlines()[-1]))
     assert after > before + 10 and (tmp_path / "game.png").exists() and (tmp_path / "_value_model/config.json").exists()

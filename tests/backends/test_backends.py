@@ -9,6 +9,7 @@ from peft import PeftModel
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from hf_ppo_ext.backends.replicated import Backend
 from tests.support import distributed_job as job
 from tests.support import extensions, gyms, processes, tiny, tools
 
@@ -27,9 +28,17 @@ def folder(tmp_path_factory):
     return folder
 
 
+@functools.cache
+def observed_alone(scenario, folder, clips_jointly):
+    with pytest.MonkeyPatch.context() as patch:
+        if clips_jointly:  # as DeepSpeed does, and as Trainer does if the back end leaves it to Trainer
+            patch.setattr(Backend, "clip_gradients", lambda *arguments: None)
+        return job.observe("ddp", scenario, folder)
+
+
 @pytest.fixture(scope="module")
-def alone(folder):
-    return functools.cache(lambda scenario: job.observe("ddp", scenario, folder))
+def alone(backend, folder):
+    return lambda scenario: observed_alone(scenario, folder, backend.startswith("zero"))
 
 
 @pytest.fixture(
