@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from ..data.chats import ChatFormat, row_keywords
 from ..data.context import CONTEXT, context_of, with_context
 from ..data.messages import has_prefill
-from ..data.prompts import token_ids
+from ..data.prompts import PromptEncoder, token_ids
 from ..data.tokenization import check_text, truncate
 from ..forward.passes import forward_scores
 from ..forward.runner import Runner
@@ -52,16 +52,6 @@ def _each(texts: Any) -> Sequence[Text]:
 
 def _row(text: Text) -> Mapping[str, Any]:
     return text if isinstance(text, Mapping) else {"prompt": text}
-
-
-def _in_context(texts: Sequence[Text], context: str | Sequence[str] | None) -> Sequence[Text]:
-    """Return the texts as rows with their contexts, if any are given."""
-    if context is None:
-        return texts
-    contexts = [context] * len(texts) if isinstance(context, str) else context
-    if len(contexts) != len(texts):
-        raise ValueError(f"Got {len(contexts)} contexts for {len(texts)} texts. Give one each, or one for all.")
-    return [{**_row(text), CONTEXT: own} for text, own in zip(texts, contexts, strict=True)]
 
 
 def _is_chat(text: Text) -> bool:
@@ -260,9 +250,16 @@ class Critic:
         return [self.tokenizer.decode(response, skip_special_tokens=True) for response in responses]
 
     def _with_context(self, texts: Any, context: str | Sequence[str] | None) -> Sequence[Text]:
-        if context is not None and not recorded(self.model, "needs_context"):
+        """Return the texts as a sequence, and as rows with their contexts if any are given."""
+        texts = _each(texts)
+        if context is None:
+            return texts
+        if not recorded(self.model, "needs_context"):
             raise ValueError("This critic was trained without a critic_context. Remove `context`.")
-        return _in_context(_each(texts), context)
+        contexts = [context] * len(texts) if isinstance(context, str) else context
+        if len(contexts) != len(texts):
+            raise ValueError(f"Got {len(contexts)} contexts for {len(texts)} texts. Give one each, or one for all.")
+        return [{**_row(text), CONTEXT: own} for text, own in zip(texts, contexts, strict=True)]
 
     def _response_end(self, policy: Model | None = None) -> ResponseEnd:
         """Return the stop rules that the critic recorded in training, or else the default ones."""
@@ -277,6 +274,7 @@ class Critic:
         """Tokenize each text as training did, and check that it fits with a response of its length."""
         adapter, stored, sequences = adapter_for(self.model), recorded(self.model, "prompt_format") or {}, []
         chat_format = ChatFormat(self.tokenizer, row_keywords(stored, "The critic"), adapter.has_encoder)
+        encoder = PromptEncoder(chat_format, adapter.vocabulary_size, adapter.context_window, adapter.has_encoder)
         for index, (text, length) in enumerate(zip(texts, response_lengths, strict=True)):
             what, row = f"Text {index}", _row(text)
             ids = token_ids(chat_format.encode_prompt(row.get("prompt"), row, what), adapter.vocabulary_size, what)
@@ -287,8 +285,7 @@ class Critic:
                 if (context := context_of(row, what)) is None:
                     raise ValueError(f"{what} has no context, and this critic was trained with one. Pass `context`.")
                 prompt = replace(prompt, critic_ids=with_context(chat_format, ids, context) if context else None)
-            read = len(prompt.for_critic)
-            needed = max(read, length + 1) if adapter.has_encoder else read + length
+            needed = encoder.positions_needed(len(prompt.for_critic), length)
             if needed > (adapter.context_window or needed):
                 raise ValueError(
                     f"{what} needs {needed} positions of the critic's {adapter.context_window}. Shorten it."

@@ -72,15 +72,12 @@ class CriticJob:
     ) -> CardFacts:
         """Fit, evaluate and save the critic, and return the facts for its card. `name` is the dataset's name."""
         args = self.args
-        has_reward = any(
-            parts.get(part) is not None
-            for part in ("reward_model", "reward_funcs", "environment_factory", "gym_factory")
-        )
+        has_environment = any(parts.get(part) is not None for part in ("environment_factory", "gym_factory"))
+        has_reward = has_environment or any(parts.get(part) is not None for part in ("reward_model", "reward_funcs"))
         if not has_reward and (idle := [name for name in SAMPLING_SETTINGS if name in self.given]):
             raise ValueError(f"{idle[0]} acts on sampling, and without a reward nothing is sampled. Remove it.")
         if isinstance(dataset, str | os.PathLike | Mapping):
             raise TypeError("dataset must be one dataset of rows, such as load_dataset(name, split='train').")
-        has_environment = any(parts.get(part) is not None for part in ("environment_factory", "gym_factory"))
         if eval_dataset is None and dataset is None and has_environment:
             eval_dataset = [{"prompt": EMPTY_PROMPT}]  # the environment draws other tasks for the report
         if eval_dataset is None:

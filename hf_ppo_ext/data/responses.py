@@ -1,6 +1,5 @@
 """From the tokens that the policy sampled to the message that it wrote."""
 
-import copy
 import json
 import re
 from collections.abc import Collection, Mapping
@@ -36,7 +35,7 @@ def response_template(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any] | No
         template = owner.response_template or chat_template_utils.add_response_schema(owner).response_template
     except ValueError:
         return None
-    template = _repaired(copy.deepcopy(template))
+    template = _repaired(template)  # a copy of every dict in it
     for field in template.get("fields", {}).values():  # or only the last piece of a text in several would be kept
         if field.get("content", "text") == "text" and not field.get("repeats") and "transform" not in field:
             field.update(repeats=True, join="\n" if field.get("content_args", {}).get("strip", True) else "")

@@ -136,7 +136,6 @@ class EvalMetrics:
         self.rewards: list[Tensor] = []
         self.values: list[Tensor] = []
         self.scored: list[tuple[int | None, float]] = []
-        self.episodes = 0
 
     def add(self, rollout: Rollout, scores: Scores, old: RolloutEvaluation, rewards: Tensor) -> None:
         samples = _per_episode(rollout, scores, old)
@@ -144,13 +143,12 @@ class EvalMetrics:
         for name, values in {**scores.logged, **samples, **_turns_and_calls(rollout)}.items():
             self.samples[name] += values
         self.scored += _grouped(rollout, scores)
-        self.episodes += len(rollout)
         for row in scores.given.nonzero()[:, 0]:
             self.rewards.append(rewards[row, rollout.value_mask[row]])
             self.values.append(old.values[row, rollout.value_mask[row]])
 
     def count(self) -> int:
-        return int(self.ranks.sum(torch.tensor(self.episodes)))
+        return int(self.ranks.sum(torch.tensor(len(self.samples["response_length"]))))
 
     def metrics(self) -> dict[str, float]:
         return pooled_means(self.samples, self.ranks) | self._pass_rates() | self._critic_metrics()

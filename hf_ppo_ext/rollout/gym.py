@@ -42,11 +42,12 @@ class Gym(World):
         # Stands for an observation when rows are checked. Not every tokenizer can read just any text.
         words = (tokenizer.decode([index], skip_special_tokens=True) for index in range(len(tokenizer)))
         self._any_word = next(filter(str.isalnum, words), "?")
+        self.reader = ResponseReader(tokenizer)
         self.pool = EnvironmentPool({None: factory}, Caller(self.loop), "gym_factory", list(RESULTS))
         self.reward_sources = [(type(self.pool.examples[None]).__name__, lambda step_rewards: step_rewards)]
 
     def source(self, sampler: Sampler) -> "GymSource":
-        return GymSource(sampler, self.pool)
+        return GymSource(sampler, self.pool, self.reader)
 
     def shown_rows(self, rows: Sequence[Row], dataset: str) -> Sequence[Row]:
         return [
@@ -57,34 +58,30 @@ class Gym(World):
 class GymSource(TurnSource):
     """Hands each turn to the episode's environment as an action, and its observation back as the user's message."""
 
-    def __init__(self, sampler: Sampler, pool: EnvironmentPool) -> None:
+    def __init__(self, sampler: Sampler, pool: EnvironmentPool, reader: ResponseReader) -> None:
         super().__init__(sampler)
-        self.pool = pool
-        self._reader: ResponseReader | None = None
+        self.pool, self.reader = pool, reader
 
     def _begin(self, request: RolloutRequest) -> list[Prompt]:
-        seeds, self._reader = request.task_seeds(), self._reader or ResponseReader(request.encoder.tokenizer)
+        seeds = request.task_seeds()
         environments, calls = self.pool.lease([None] * len(seeds), request.instance_seeds(), request.is_training), []
         for place, ((_, row), environment, seed) in enumerate(zip(request.rows, environments, seeds, strict=True)):
             options = private_copy({column: cell for column, cell in row.items() if column != "prompt"}) or None
             number = _gym_seed(seed, request.purpose)
             name = f"{type(environment).__name__}.reset, in episode {request.seeds.number(place)} with seed={number},"
             calls.append(Call(name, partial(environment.reset, seed=number, options=options), seed))
-        rows = []
-        for (index, row), environment, (observation, info) in zip(
-            request.rows, environments, self._run("reset", calls), strict=True
-        ):
-            chat = _first_chat(index, row, request.dataset, observation)
+        rows, started = [], zip(request.rows, environments, calls, self._run("reset", calls), strict=True)
+        for (index, row), environment, call, (observation, info) in started:
+            chat = _first_chat(index, row, request.dataset, _checked_text(observation, call.name))
             hidden = {CONTEXT: info[CONTEXT]} if isinstance(info, Mapping) and CONTEXT in info else {}
             rows.append((index, changed_row(row, {**row, **hidden, "prompt": chat, "environments": environment})))
         return request.encoder.encode(rows, request.dataset)
 
     def _replies(self, request: RolloutRequest, dialogues: Sequence[Dialogue]) -> list[Chat]:
-        assert self._reader is not None
         calls, stop_ids = [], request.stops.ids(True)
         for each in dialogues:
             turn, environment = each.turn, each.prompt.columns["environments"]
-            each.messages.append(self._reader.message(each.lead, turn, stop_ids))
+            each.messages.append(self.reader.message(each.lead, turn, stop_ids))
             action = each.messages[-1]["content"]
             name = f"{type(environment).__name__}.step({quote(action)}), at turn {each.turns} of episode {each.number},"
             calls.append(Call(name, partial(environment.step, action), each.seed_for(0)))
@@ -110,8 +107,6 @@ class GymSource(TurnSource):
         for call, result in zip(calls, results, strict=True):
             if not isinstance(result, tuple | list) or len(result) != len(RESULTS[method]):
                 raise ValueError(f"{call.name} gave {quote(result)}. Return ({', '.join(RESULTS[method])}).")
-            if method == "reset":
-                _checked_text(result[0], call.name)
         return results
 
 
@@ -142,7 +137,7 @@ def _first_chat(index: int, row: Any, dataset: str, observation: str) -> Chat:
     if not chat or chat[-1].get("role") != "user":
         chat = [*chat, {"role": "user", "content": ""}]
     refuse_media(chat, what)
-    content = "\n\n".join(filter(None, [message_text(chat[-1]), valid_unicode(observation)]))
+    content = "\n\n".join(filter(None, [message_text(chat[-1]), observation]))
     return [*chat[:-1], {**chat[-1], "content": content}]
 
 
