@@ -1,132 +1,221 @@
-"""TRL-default PPO, our recipe with and without a stronger critic, and GRPO, on a task with a delayed reward.
+"""PPO against trl's GRPOTrainer, on four small games and on a chat model that learns sums.
 
-    python examples/compare_grpo.py
+    python examples/compare_grpo.py                  # everything, in about two hours on one core
+    python examples/compare_grpo.py --tasks guess    # one task. Several such commands can run side by side.
 
-The task is a walk. The prompt names a goal on a line, each response token steps left, right or not at all, and the
-only reward comes after the last step: 1 at the goal, falling to 0 four places away.
+All sides get the same model, episodes and temperature, a constant learning rate, gradients clipped at 1, and no KL
+term. In the games they also share an entropy bonus and the loop that plays. A GRPO group shares its game's seed.
 
-Every method gets the same model, rollout size, temperature and number of episodes, those of value pre-training
-included. Each is tuned on one seed, on a grid of learning rates that grows until the best is not at its edge. That
-rate is then run on three other seeds. The final reward is the mean of the last tenth of the episodes.
+Each side is tuned for its mean reward, on seeds that are not reported. First comes the learning rate, on a grid that
+extends until the best is not at an edge. Then the games try four passes over a rollout in place of one, at that rate
+and the next lower. Last, GRPO tries other group sizes, and the recipe's side the other recipes.
+Finished runs are kept in `output_dir`, and are not run again.
 """
 
 import argparse
+import itertools
 import json
+import os
 import tempfile
+import time
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
+import torch
+import verifiable_reward
+import word_games
 from datasets import Dataset
-from transformers import PrinterCallback
+from scipy.stats import t as student
+from transformers import PrinterCallback, TrainerCallback, set_seed
 from trl import GRPOConfig, GRPOTrainer
-from word_models import word_model
 
 from hf_ppo_ext import PPOConfig, PPOTrainer
 
-GOALS = [-9, -6, -3, 0, 3, 6, 9]
-STEPS, ROLLOUT, REACH = 16, 32, 4
-LEARNING_RATES, FIRST_RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1), (3e-4, 1e-3, 3e-3)
-TUNING_SEED, SEEDS = 0, (1, 2, 3)
-PRETRAINING_SHARE, VALUE_EPOCHS = 1 / 15, 12
-SMOOTHING = 5  # updates
-CRITIC_RATE_FACTOR = 2  # on the policy's rate, in place of the recipe's own
-DEFAULT, OURS, FITTED, GRPO = "PPO, TRL's defaults", "PPO, verifiable recipe", "PPO, stronger critic", "GRPO"
+GAMES = {
+    "walk": word_games.Walk,
+    "lake": word_games.Lake,
+    "slippery": word_games.SlipperyLake,
+    "guess": word_games.Guess,
+}
+GRPO, DEFAULTS, RECIPE, CONTEXT = "GRPO", "PPO, defaults", "PPO, best recipe", "PPO, with context"
+VARIANTS = {GRPO: (8, 4, 16), DEFAULTS: (None,), RECIPE: ("verifiable", "sao", "bpco"), CONTEXT: (None,)}
+RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+CRITIC_FACTOR = 2  # a recipe's critic gets this times the policy's rate, since its own rates are for large models
+END = 0.2  # the share of a run that counts as its end
 
 
-def learning_curve(method, learning_rate, seed, updates, folder):
-    """The mean reward of each rollout's worth of episodes."""
-    sampled, pretraining = [], max(1, round(updates * PRETRAINING_SHARE)) if method == FITTED else 0
+class Curve(TrainerCallback):
+    """Records each rollout's mean reward, and the processor seconds until it had been trained on."""
 
-    def near_goal(completions, goal, **kwargs):
-        ends = [text.split().count("right") - text.split().count("left") for text in completions]
-        rewards = [max(0.0, 1 - abs(end - target) / REACH) for end, target in zip(ends, goal, strict=True)]
-        sampled.extend(rewards)
+    def __init__(self, passes):
+        self.rewards, self.seconds, self.steps_per_rollout = [], [], passes
+
+    def on_train_begin(self, args, state, control, **kwargs):
+        self.start = time.process_time()
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step % self.steps_per_rollout == 0:
+            self.seconds.append(time.process_time() - self.start)
+
+
+class Game:
+    episodes, passes, first_rate, tuning_seeds, seeds = 64, (1, 4), 3e-3, (100, 101), range(10)
+
+    entropy_coef = 0.03
+
+    def __init__(self, game):
+        self.game, self.length, self.updates = game, 2 * game.turns, 64 if game.turns > 4 else 96
+        self.sides = [GRPO, DEFAULTS, RECIPE, *([CONTEXT] if game.hides else [])]
+
+    def parts(self, side, group_size, seed):
+        model, tokenizer = word_games.player(self.game, seed)
+        games, draws = [self.game() for _ in range(self.episodes)], np.random.default_rng(seed)
+
+        def rollout(prompts, trainer):
+            seeds = draws.integers(2**31, size=self.episodes // group_size).repeat(group_size).tolist()
+            played = word_games.play(model, tokenizer, games, seeds)
+            return played | ({"critic_context": played["hidden"]} if side == CONTEXT else {})
+
+        prompts = Dataset.from_dict({"prompt": ["start"] * self.episodes * self.updates})
+        return {"model": model, "processing_class": tokenizer, "train_dataset": prompts, "rollout_func": rollout}
+
+    def reward(self, outcome, **kwargs):
+        return outcome
+
+
+class Sums:
+    """The task of verifiable_reward.py."""
+
+    updates, episodes, passes, first_rate, tuning_seeds, seeds = 12, 16, (1,), 3e-4, (100,), range(3)
+    length, sides, reward = 12, (GRPO, DEFAULTS), staticmethod(verifiable_reward.right_answer)
+    entropy_coef = 0.0
+
+    def parts(self, side, group_size, seed):
+        set_seed(seed)
+        policy, critic = verifiable_reward.adapters()
+        parts = {"model": verifiable_reward.MODEL, "train_dataset": verifiable_reward.sums()[0], "peft_config": policy}
+        return parts | ({} if side == GRPO else {"value_peft_config": critic})
+
+
+TASKS = {name: Game(game) for name, game in GAMES.items()} | {"sums": Sums()}
+
+
+def train(task, side, rate, passes, variant, seed, folder):
+    curve = Curve(passes if side == GRPO else 1)
+
+    def reward(**kwargs):
+        curve.rewards.append(float(np.mean(rewards := task.reward(**kwargs))))
         return rewards
 
-    model, tokenizer = word_model(["left", "right", "wait", *(f"goal{goal}" for goal in GOALS)], seed)
-    prompts = Dataset.from_list([{"prompt": f"goal{goal}", "goal": goal} for goal in GOALS] * ROLLOUT)
-    shared = {"output_dir": folder, "max_steps": updates - pretraining, "seed": seed, "learning_rate": learning_rate}
-    shared |= {"per_device_train_batch_size": ROLLOUT, "gradient_accumulation_steps": 1, "temperature": 1.0}
+    parts = task.parts(side, variant if side == GRPO else 1, seed) | {"reward_funcs": reward, "callbacks": [curve]}
+    shared = {"output_dir": folder, "seed": seed, "learning_rate": rate, "lr_scheduler_type": "constant"}
+    shared |= {"per_device_train_batch_size": task.episodes, "gradient_accumulation_steps": 1, "temperature": 1.0}
+    shared |= {"entropy_coef": task.entropy_coef}
+    shared |= {"max_steps": task.updates * curve.steps_per_rollout, "max_grad_norm": 1.0, "logging_strategy": "no"}
     shared |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True}
-    parts = {"model": model, "processing_class": tokenizer, "reward_funcs": near_goal, "train_dataset": prompts}
-    if method == GRPO:
-        trainer = GRPOTrainer(
-            args=GRPOConfig(**shared, max_completion_length=STEPS, gradient_checkpointing=False), **parts
-        )
+    if side == GRPO:
+        own = {"max_completion_length": task.length, "num_iterations": passes, "num_generations": variant}
+        trainer = GRPOTrainer(args=GRPOConfig(**shared, **own, gradient_checkpointing=False), **parts)
     else:
-        settings = shared | ({} if method == DEFAULT else {"value_learning_rate": CRITIC_RATE_FACTOR * learning_rate})
-        if method == FITTED:
-            settings |= {"value_warmup_steps": 0, "num_value_epochs": VALUE_EPOCHS}
-        settings |= {"response_length": STEPS, "stop_token": "eos", "num_sample_generations": 0}
-        args = PPOConfig(**settings) if method == DEFAULT else PPOConfig.from_recipe("verifiable", **settings)
-        trainer = PPOTrainer(args=args, **parts)
+        own = {"response_length": task.length, "num_ppo_epochs": passes, "kl_coef": 0.0, "num_sample_generations": 0}
+        if variant is not None:
+            own |= {"value_learning_rate": CRITIC_FACTOR * rate}
+            own |= {"num_value_epochs": 2 * passes} if variant == "sao" else {}
+        args = PPOConfig(**shared, **own) if variant is None else PPOConfig.from_recipe(variant, **shared, **own)
+        trainer = PPOTrainer(args, **parts)
     trainer.remove_callback(PrinterCallback)
-    if pretraining:
-        trainer.fit_critic(pretraining * ROLLOUT)
     trainer.train()
-    return np.reshape(sampled, (updates, ROLLOUT)).mean(axis=1).tolist()
+    return {"rewards": curve.rewards, "seconds": curve.seconds}
 
 
-def tune(method, updates, folder):
-    """The final reward at each rate that was tried."""
-    tried, wanted = {}, FIRST_RATES
-    while rates := [rate for rate in wanted if rate not in tried]:
-        tried |= {rate: float(final(learning_curve(method, rate, TUNING_SEED, updates, folder))) for rate in rates}
-        best = LEARNING_RATES.index(max(tried, key=tried.get))
-        wanted = LEARNING_RATES[max(0, best - 1) : best + 2]
-    return dict(sorted(tried.items()))
+def runs(name, side, choice, seeds, folder):
+    """The curves of one side with `choice`: its rate, passes and variant. Each is trained unless it is on disk."""
+    paths = [folder / name / f"{side} {' '.join(map(str, choice))} {seed}.json" for seed in seeds]
+    for seed, path in zip(seeds, paths, strict=True):
+        if not path.exists():
+            with tempfile.TemporaryDirectory() as scratch:
+                curve = train(TASKS[name], side, *choice, seed, scratch)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(curve))
+            print(f"{name}: {path.stem}: {np.mean(curve['rewards']):.3f} in {curve['seconds'][-1]:.0f} s", flush=True)
+    return [json.loads(path.read_text()) for path in paths]
 
 
-def final(curves):
-    curves = np.asarray(curves)
-    return curves[..., -max(1, curves.shape[-1] // 10) :].mean(axis=-1)
+def tune(name, side, folder):
+    """The rate, passes and variant with the highest mean reward on the tuning seeds."""
+    task, tried = TASKS[name], {}
+
+    def best_after(choices):
+        for choice in choices:
+            tried[choice] = np.mean([run["rewards"] for run in runs(name, side, choice, task.tuning_seeds, folder)])
+        return max(tried, key=tried.get)
+
+    best, previous, first = (task.first_rate,), None, VARIANTS[side][:1]
+    while best != previous:
+        place, previous = RATES.index(best[0]), best
+        best = best_after(itertools.product(RATES[max(0, place - 1) : place + 2], task.passes[:1], first))
+    place = RATES.index(best[0])
+    best = best_after(itertools.product(RATES[max(0, place - 1) : place + 1], task.passes[1:], first))
+    return best_after((*best[:2], variant) for variant in VARIANTS[side] if variant != task.episodes)
 
 
-def smooth(curve):
-    return np.array([np.mean(curve[max(0, end - SMOOTHING) : end]) for end in range(1, len(curve) + 1)])
+def interval(values):
+    """The mean over seeds, and half the width of its 95% interval."""
+    count = len(values)
+    return np.mean(values, axis=0), student.ppf(0.975, count - 1) * np.std(values, axis=0, ddof=1) / count**0.5
 
 
-def report(results, folder):
-    bar = final(results[GRPO]["curves"]).mean()
-    figure, panel = plt.subplots(figsize=(7, 4), layout="constrained")
-    print(f"\nmethod                   rate    final reward by seed   episodes to reach {bar:.2f}")
-    for method, result in results.items():
-        curves = np.array([smooth(curve) for curve in result["curves"]])
-        episodes = ROLLOUT * np.arange(1, curves.shape[1] + 1)
-        reached = episodes[curves.mean(axis=0) >= bar]
-        finals = " ".join(f"{value:.2f}" for value in final(result["curves"]))
-        print(f"{method:24} {result['rate']:<7g} {finals:22} {reached[0] if len(reached) else 'never'}")
-        panel.plot(episodes, curves.mean(axis=0), label=method)
-        panel.fill_between(episodes, curves.min(axis=0), curves.max(axis=0), alpha=0.2)
-    panel.set(xlabel="episodes", ylabel="reward", title="Mean and range of three seeds")
-    panel.legend()
-    figure.savefig(folder / "compare_grpo.png", dpi=100)
+def mean_and_end(curves):
+    means = [np.mean(each) for each in curves], [np.mean(each[-max(1, round(END * len(each))) :]) for each in curves]
+    return " | ".join("{:.2f} ± {:.2f}".format(*interval(each)) for each in means)
+
+
+def smooth(curve, width):
+    return [np.mean(curve[max(0, end - width) : end]) for end in range(1, len(curve) + 1)]
+
+
+def report(name, results, panel):
+    """Print a task's rows of the table, and draw its curves. Equal seconds are those of the quickest side."""
+    task = TASKS[name]
+    seconds = {side: np.mean([run["seconds"] for run in own], axis=0) for side, (_, own) in results.items()}
+    budget, episodes = min(each[-1] for each in seconds.values()), task.episodes * np.arange(1, task.updates + 1)
+    bar = np.mean([run["rewards"][-round(END * task.updates) :] for run in results[GRPO][1]])
+    for side, (choice, own) in results.items():
+        curves = [run["rewards"] for run in own]
+        timed = [curve[: max(1, (seconds[side] <= budget).sum())] for curve in curves]
+        mean, margin = interval([smooth(curve, max(3, task.updates // 10)) for curve in curves])
+        reached = next((f"{count / episodes[-1]:.0%}" for count in episodes[mean >= bar]), "never")
+        setting = ", ".join(str(each) for each in choice if each is not None)
+        cells = name, side, setting, mean_and_end(curves), reached, f"{seconds[side][-1]:.0f}", mean_and_end(timed)
+        print("|", " | ".join(cells), "|")
+        panel.plot(episodes, mean, label=side)
+        panel.fill_between(episodes, mean - margin, mean + margin, alpha=0.15)
+    panel.set(title=name, xlabel="episodes")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output_dir", type=Path, default="outputs/compare_grpo")
-    parser.add_argument("--updates", type=int, default=150)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     options = parser.parse_args()
+    os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"  # trl's rollout_func is experimental
+    torch.set_num_threads(1)
 
-    results = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for method in (DEFAULT, OURS, FITTED, GRPO):
-            tuning = tune(method, options.updates, folder)
-            rate = max(tuning, key=tuning.get)
-            print(
-                f"{method}: final reward by learning rate",
-                {key: round(float(value), 2) for key, value in tuning.items()},
-                flush=True,
-            )
-            results[method] = {
-                "rate": rate,
-                "curves": [learning_curve(method, rate, seed, options.updates, folder) for seed in SEEDS],
-            }
-    options.output_dir.mkdir(parents=True, exist_ok=True)
-    (options.output_dir / "curves.json").write_text(json.dumps(results))
-    report(results, options.output_dir)
+    results = {name: {} for name in options.tasks}
+    for name, own in results.items():
+        for side in TASKS[name].sides:
+            choice = tune(name, side, options.output_dir)
+            own[side] = choice, runs(name, side, choice, TASKS[name].seeds, options.output_dir)
+
+    print("| task | side | rate, passes, variant | mean | end | to GRPO's end | seconds | timed mean | timed end |")
+    figure, panels = plt.subplots(1, len(results), figsize=(3 * len(results), 3.4), layout="constrained", squeeze=False)
+    for (name, own), panel in zip(results.items(), panels[0], strict=True):
+        report(name, own, panel)
+    panels[0, 0].set(ylabel="reward, with its 95% interval")
+    lines = max((panel.get_legend_handles_labels() for panel in panels[0]), key=lambda each: len(each[0]))
+    figure.legend(*lines, loc="outside lower center", ncols=len(lines[0]))
+    figure.savefig(options.output_dir / "compare_grpo.png", dpi=80)
 
 
 if __name__ == "__main__":

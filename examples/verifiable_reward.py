@@ -12,6 +12,7 @@ from peft import LoraConfig
 
 from hf_ppo_ext import PPOConfig, PPOTrainer
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = {"role": "system", "content": "Reply with a number."}
 
 
@@ -33,6 +34,11 @@ def right_answer(completions, answer, **kwargs):
     return rewards
 
 
+def adapters():
+    """The policy's and the critic's."""
+    return LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"), LoraConfig(r=8)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output_dir", default="outputs/verifiable")
@@ -52,14 +58,15 @@ def main():
         num_sample_generations=0,
         save_strategy="no",
     )
+    peft_config, value_peft_config = adapters()
     trainer = PPOTrainer(
         args,
-        model="HuggingFaceTB/SmolLM2-135M-Instruct",
+        model=MODEL,
         reward_funcs=right_answer,
         train_dataset=train_prompts,
         eval_dataset=held_out,
-        peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
-        value_peft_config=LoraConfig(r=8),
+        peft_config=peft_config,
+        value_peft_config=value_peft_config,
     )
     before = trainer.evaluate()["eval_score"]
     trainer.train()

@@ -323,6 +323,7 @@ class ValueBatch:
         old_values: Its values when the rollout was sampled.
         returns: What `compute_advantages` returned.
         episodes: The episode of each row.
+        scale: The unit of `cliprange_value`: the returns' standard deviation for a new head, and otherwise 1.
     """
 
     mask: Tensor
@@ -330,6 +331,7 @@ class ValueBatch:
     old_values: Tensor
     returns: Tensor
     episodes: tuple[Episode, ...] = ()
+    scale: float = 1.0
 
 
 class TokenLoss(NamedTuple):

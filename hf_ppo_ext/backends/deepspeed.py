@@ -14,7 +14,7 @@ from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from trl.models import prepare_deepspeed
 
 from ..config import PPOConfig
-from ..distributed.tensors import full_shape, is_partitioned, overwrite, whole_state, without_zero3
+from ..distributed.tensors import full_shape, is_partitioned, whole_state, without_zero3
 from ..modeling.copies import whole_copy
 from ..modeling.critics import BackboneCritic
 from ..modeling.parts import Model, base_of, is_quantized
@@ -126,8 +126,6 @@ class DeepSpeed(Backend):
 
         The real critic cannot be fitted, since the engine owns its gradients and master weights.
         """
-        from deepspeed.utils import safe_set_full_fp32_param
-
         critic = networks.value_model
         trained = {name: weight for name, weight in critic.named_parameters() if weight.requires_grad}
         if networks.shares_backbone:
@@ -146,11 +144,16 @@ class DeepSpeed(Backend):
         if networks.is_activation_checkpointing and not networks.shares_backbone:
             fitted.activation_checkpointing_enable()
         yield fitted
-        state = {name: critic_copy.get_parameter(name).detach() for name in trained}
-        overwrite(trained, state if self.ranks.index == 0 else {})
         for name, weight in trained.items():
-            if hasattr(weight, "_hp_mapping") or is_partitioned(weight):
-                safe_set_full_fp32_param(weight, state[name])
+            self.overwrite(weight, critic_copy.get_parameter(name).detach())
+
+    def overwrite(self, weight: Tensor, value: Tensor) -> None:
+        """Also set the master weight, which would replace the other at the next step."""
+        from deepspeed.utils import safe_set_full_fp32_param
+
+        super().overwrite(weight, value)
+        if weight.requires_grad and (hasattr(weight, "_hp_mapping") or is_partitioned(weight)):
+            safe_set_full_fp32_param(weight, value.to(weight.device))
 
     def save_optimizer(self, folder: Path, model: Model, optimizer: Any) -> None:
         model.save_checkpoint(str(folder), exclude_frozen_parameters=True)

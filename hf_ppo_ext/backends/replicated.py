@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from ..config import PPOConfig
 from ..distributed.ranks import Ranks
+from ..distributed.tensors import overwrite
 from ..forward.runner import BatchLimits, Result, Runner
 from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model, block_names, is_quantized
@@ -119,6 +120,10 @@ class Backend(Runner):
         ]
         whole = [norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]
         return torch.stack([norm.to(self.accelerator.device, torch.float32) for norm in whole]).norm()
+
+    def overwrite(self, weight: Tensor, value: Tensor) -> None:
+        """Give a weight of the trained model a new `value`, which every process passes."""
+        overwrite({"": weight}, {"": value})
 
     def fitting(self, networks: PolicyAndValueWrapper) -> AbstractContextManager[PolicyAndValueWrapper]:
         """Return a context with networks whose critic a plain optimizer can train, outside Trainer's wrapper."""

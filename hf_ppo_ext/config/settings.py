@@ -324,7 +324,9 @@ class PPOConfig(OnPolicyConfig):
     # Advantages
     gamma: float = setting(1.0, "The discount factor.", UNIT)
     lam: float = setting(0.95, "GAE's λ.", UNIT)
-    lam_value: float | None = setting(None, "A separate λ for the critic's targets. Default: `lam`.", UNIT)
+    lam_value: float | None = setting(
+        None, "A separate λ for the critic's targets. Default: 1 for a new head, else `lam`.", UNIT
+    )
     lam_length_alpha: float | None = setting(
         None, "Give the policy λ = max(0, 1 − 1 / (α × length)), with this α.", LIMIT
     )
@@ -336,7 +338,9 @@ class PPOConfig(OnPolicyConfig):
     dual_clip: float | None = setting(
         None, "Cap the ratio at this (above 1) where the advantage is negative.", Bounds("above 1", lambda x: x > 1)
     )
-    cliprange_value: float = setting(0.2, "Values are clipped to the rollout's ± this in the value loss.", CLIP)
+    cliprange_value: float = setting(
+        0.2, "How far a value may move in an update. For a new head, in standard deviations of the returns.", CLIP
+    )
     vf_coef: float = setting(0.1, "The weight of the value loss.", NOT_NEGATIVE)
     entropy_coef: float = setting(0.0, "The weight of the entropy bonus.", NOT_NEGATIVE)
     router_aux_loss_coef: float | None = setting(

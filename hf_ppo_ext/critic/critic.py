@@ -17,7 +17,7 @@ from ..data.tokenization import check_text, truncate
 from ..forward.passes import forward_scores
 from ..forward.runner import Runner
 from ..modeling.adapter import adapter_for
-from ..modeling.critics import recorded
+from ..modeling.critics import recorded, value_offset
 from ..modeling.loading import as_policy, find_tokenizer, hub_keywords, load_classifier, paired_critic
 from ..modeling.parts import Model, Name, has_score_head
 from ..modeling.precision import compute_in_fp32
@@ -305,7 +305,7 @@ class Critic:
         return [TokenSequence.after(start.for_critic, ids) for start, ids in zip(starts, ends, strict=True)]
 
     def _values(self, sequences: list[TokenSequence]) -> list[Tensor]:
-        offset = getattr(self.model.config, "value_offset", 0.0)
+        offset = value_offset(self.model)
         return self._runner.values(
             self.model, lambda batch: forward_scores(self.model, batch)[:, 0] + offset, sequences
         )

@@ -135,3 +135,8 @@ def value_meaning(critic: Model) -> Meaning | None:
 
 def returns_meaning(kl_coef: float) -> Meaning:
     return "returns_with_kl" if kl_coef else "returns"
+
+
+def value_offset(critic: Model) -> float:
+    """Return the number that is added to each output of the critic's head, since a stock classifier has no bias."""
+    return recorded(critic, "value_offset") or 0.0

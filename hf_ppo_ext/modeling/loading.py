@@ -141,6 +141,8 @@ def load_classifier(name: str, role: str, *, new_head: bool = False, **keywords:
         )
     if new_head:
         inside = f"{model.base_model_prefix}."
+        if "score.weight" in report["missing_keys"]:
+            getattr(model.score.weight, "ds_tensor", model.score.weight).data.zero_()
         report["missing_keys"] = [key for key in report["missing_keys"] if key.startswith(inside)]
         report["mismatched_keys"] = [entry for entry in report["mismatched_keys"] if entry[0].startswith(inside)]
     return _if_complete(name, model, report, role)

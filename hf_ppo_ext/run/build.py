@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
+from torch import nn
 from transformers import set_seed
 
 from ..backends import choose_backend
@@ -28,6 +29,7 @@ from ..rollout.tools.toolbox import Toolbox
 from ..rollout.worlds import World
 from ..sampling.stopping import StopRules
 from ..saving.exports import Exporter
+from ..update.calibration import Calibration
 from ..update.old_outputs import RolloutEvaluator
 from ..update.terms import balancing_coef
 from ..update.update import Update
@@ -77,7 +79,7 @@ class Run:
         self.exporter.with_critic, self.exporter.max_shard_size = self.args.save_value_model, self.args.max_shard_size
         end = asdict(self.rollouts.stops.response_end(self.networks.processing_class))
         metadata = critic_metadata(self.networks.value_model)
-        metadata.update(response_end=end, prompt_format=self.rollouts.prompt_format(), value_offset=0.0)
+        metadata.update(response_end=end, prompt_format=self.rollouts.prompt_format())
 
 
 def build_run(
@@ -113,6 +115,7 @@ def build_run(
     policy, head, tokenizer = open_policy(
         model, processing_class, args, is_frozen=peft_config is not None or not trains
     )
+    may_be_new = not isinstance(value_model, nn.Module)  # a script's own critic trains as it did under TRL
     value_model = load_critic(value_model, args, adapted=value_peft_config is not None)
     use_one_device(args, [policy, value_model])
     check_adapters(policy, peft_config, value_peft_config, args, trains)
@@ -140,6 +143,7 @@ def build_run(
     judges = [source.model for source in scorer.models]
     backend = choose_backend(accelerator, args, [policy, critic, *judges, ref_model])
     exporter = Exporter(policy, critic, tokenizer, backend.ranks, args.save_value_model, args.max_shard_size)
+    calibration = Calibration(networks, backend, may_be_new)
     reference = choose_reference(ref_model, policy, args, sharded=backend.sharded)
     apply_liger(args, [*networks.networks, reference])
     backend.adopt(networks)
@@ -153,7 +157,7 @@ def build_run(
     source = world.source(sampler) if rollout_func is None else FunctionSource(sampler, rollout_func)
     rollouts = Rollouts(args, world, source, scorer, encoder, policy, backend)
     kl_transform = None if reference is None else KLRewardTransform(policy, args.kl_coef, ref_model=reference)
-    update = Update(RolloutEvaluator(networks, kl_transform, backend), backend, router_coef)
+    update = Update(RolloutEvaluator(networks, kl_transform, backend), backend, router_coef, calibration)
     set_seed(args.seed + args.process_index)  # for users' functions that draw random numbers
     parts = train_dataset, backend, rollouts, update, exporter, FixedSettings(args)
     run = Run(args, networks, reference, ref_model is None, *parts)

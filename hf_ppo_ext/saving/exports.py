@@ -30,6 +30,7 @@ from ..modeling.critics import (
     empty_classifier,
     recorded,
     value_meaning,
+    value_offset,
 )
 from ..modeling.loading import source_name, source_revision
 from ..modeling.parts import Model, base_of, has_score_head, is_quantized
@@ -237,7 +238,7 @@ class Exporter:
             config.problem_type = "regression"  # so that pipelines return the raw number
             vars(config).pop("auto_map", None)  # the class is transformers' own
             vars(config).update(critic_metadata(self.value_model), source_repos=self.critic_sources)
-            vars(config).update({"value_offset": self.offset} if self.offset else {})
+            config.value_offset = self.offset or value_offset(self.value_model)
             if (tokenizer := self._critic_tokenizer()) is not None:
                 config.pad_token_id = tokenizer.pad_token_id
                 tokenizer.save_pretrained(folder)
@@ -259,13 +260,12 @@ class Exporter:
         return [CARD, *card.pictures]
 
     def _critic_card(self, facts: CardFacts) -> Card:
-        stored = getattr(getattr(base_of(self.value_model), "config", None), "value_offset", 0.0)
         return critic_card(
             facts,
             source_name(self._backbone_owner),
             meaning=value_meaning(self.value_model),
             needs_context=recorded(self.value_model, "needs_context"),
-            offset=self.offset or critic_metadata(self.value_model).get("value_offset", stored),
+            offset=self.offset or value_offset(self.value_model),
             pads_with_eos=self.tokenizer is not None and self._critic_pad_token() == self.tokenizer.eos_token,
             tags=_tags(self.value_model),
             backbone=self._bare_backbone,

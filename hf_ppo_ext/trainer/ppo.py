@@ -30,6 +30,7 @@ from ..rewards.scores import check_scores
 from ..run.build import build_run
 from ..saving.publisher import warn_of_failed_push
 from ..types import PolicyBatch, Rollout, RolloutEvaluation, Row, Scores, TokenLoss, ValueBatch
+from ..update.calibration import ValueHeadRule
 from ..update.objective import Hooks
 from ..update.optimizer_loop import OptimizerLoop
 from ..update.signal import all_alike
@@ -56,7 +57,7 @@ class PPOTrainer(TrainerBridge):
         reward_model: A sequence classifier, or a module with `base_model_prefix` and `score`.
         train_dataset: Rows with `input_ids`, or with a `prompt` of text or chat messages.
         value_model: The critic. Default: a copy of the reward model if that shares the tokenizer, else of the
-            policy's backbone with a zeroed head.
+            policy's backbone with a new head, which is calibrated on every rollout.
         data_collator: Makes `input_ids`, and optionally `attention_mask`, from a list of rows.
         eval_dataset: Held-out rows, or a dict of such sets.
         optimizers: An optimizer over the policy and the critic, and a scheduler.
@@ -145,10 +146,22 @@ class PPOTrainer(TrainerBridge):
     def _learn(self, rollout: Rollout, scores: Scores) -> dict[str, float]:
         run, step, settings = self.parts.run, self.state.global_step, UpdateSettings.of(self.args)
         hooks = Hooks(self.compute_rewards, self.compute_advantages, self.compute_policy_loss, self.compute_value_loss)
-        loop = OptimizerLoop(run.networks, self.model_wrapped, run.backend, settings, self.parts.optimizer_step, step)
-        metrics = run.update.learn(rollout, scores, hooks, loop, self.state)
+        optimizer = self.parts.optimizer_step, self.parts.averaging.restart
+        loop = OptimizerLoop(run.networks, self.model_wrapped, run.backend, settings, *optimizer, step)
+        head = run.update.calibration if self._calibrates else ValueHeadRule(run.backend)
+        metrics = run.update.learn(rollout, scores, hooks, head, loop, self.state)
         run.rollouts.begin_update(step + 1)
         return metrics
+
+    @property
+    def _calibrates(self) -> bool:
+        """Whether the head is solved for by least squares: it is new, it should learn, and that is its loss."""
+        args, has_own_loss = (
+            self.args,
+            getattr(self.compute_value_loss, "__func__", None) is not PPOTrainer.compute_value_loss,
+        )
+        rate = args.learning_rate if args.value_learning_rate is None else args.value_learning_rate
+        return self.parts.run.update.calibration.is_on and bool(rate and args.vf_coef) and not has_own_loss
 
     # Hooks. docs/extending.md has examples.
 
@@ -185,7 +198,8 @@ class PPOTrainer(TrainerBridge):
         values = old.values if args.value_bounds is None else old.values.clamp(*args.value_bounds) * rollout.value_mask
         gae = partial(generalized_advantages, rewards, values, rollout.value_mask, args.gamma)
         advantages = gae(args.lam if alpha is None else length_adaptive_lambda(rollout.policy_mask.sum(dim=1), alpha))
-        returns = gae(args.lam if args.lam_value is None else args.lam_value) + values
+        default_lam = 1.0 if self._calibrates else args.lam
+        returns = gae(default_lam if args.lam_value is None else args.lam_value) + values
         if not args.whiten_advantages:
             return advantages * mask, returns
         if all_alike(rollout, rewards, args.gamma, self.parts.run.backend.ranks):  # whitening would blow up noise
@@ -226,7 +240,8 @@ class PPOTrainer(TrainerBridge):
         Returns:
             The `[episodes, tokens]` loss, alone or in a `TokenLoss` with metrics.
         """
-        loss, clipped = value_loss(batch.values, batch.old_values, batch.returns, self.args.cliprange_value)
+        clip = self.args.cliprange_value * batch.scale
+        loss, clipped = value_loss(batch.values, batch.old_values, batch.returns, clip)
         return TokenLoss(loss, {"val/clipfrac_avg": clipped})
 
     def whiten(self, values: Tensor, mask: Tensor, keep_mean: bool = False) -> Tensor:

@@ -52,6 +52,7 @@ class Objective:
     settings: UpdateSettings
     hooks: Hooks
     further_terms: Sequence[LossTerm]
+    value_scale: float = 1.0  # the unit in which the critic's errors are measured
 
     def begin(self, minibatch: Tensor, total: Total) -> Weights:
         """Begin a minibatch, and return weights that make its loss independent of the split into micro-batches."""
@@ -76,11 +77,11 @@ class Objective:
     def _value_terms(self, values: Tensor, rows: Tensor, episodes: tuple[Episode, ...], weights: Tensor) -> Terms:
         experience, mask, device = self.experience, self.experience.rollout.value_mask[rows], values.device
         old_values, returns = (tensor[rows].to(device) for tensor in (experience.old.values, experience.returns))
-        batch = ValueBatch(mask.to(device), _unflatten(values, mask), old_values, returns, episodes)
+        batch = ValueBatch(mask.to(device), _unflatten(values, mask), old_values, returns, episodes, self.value_scale)
         loss, metrics = _checked(self.hooks.compute_value_loss(batch), mask, "compute_value_loss")
         mean = partial(_weighted_sum, weights.to(device))
         terms = {name: mean(tensor) for name, tensor in {"loss/value_avg": loss, **metrics}.items()}
-        return {"loss": self.settings.vf_coef * terms["loss/value_avg"], **terms}
+        return {"loss": self.settings.vf_coef / self.value_scale**2 * terms["loss/value_avg"], **terms}
 
     def _policy_terms(self, new: Any, rows: Tensor, episodes: tuple[Episode, ...], weights: Tensor) -> list[Terms]:
         settings, old, device = self.settings, self.experience.old, new.logprobs.device

@@ -1,6 +1,6 @@
 """The evaluate stage: a rollout's old log-probabilities, reference log-probabilities and values."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
@@ -21,10 +21,13 @@ class RolloutEvaluator:
     ) -> None:
         self.networks, self.kl_transform, self.backend = networks, kl_transform, backend
 
-    def evaluate(self, rollout: Rollout, settings: ReturnSettings) -> RolloutEvaluation:
+    def evaluate(
+        self, rollout: Rollout, settings: ReturnSettings, values_of: Callable | None = None
+    ) -> RolloutEvaluation:
         """Return the networks' current outputs on the rollout. Raises if one of them gives a non-finite number."""
         transform, logprobs = self.kl_transform, self._logprobs(rollout, settings.temperature)
-        values = rollout.scatter(self.backend.values_of(self.networks, rollout.critic_sequences), rollout.value_mask)
+        values_of = values_of or self.backend.values_of
+        values = rollout.scatter(values_of(self.networks, rollout.critic_sequences), rollout.value_mask)
         ref_logprobs, kl, kl_coef = None, rollout.zeros(), 0.0
         if transform is not None:
             transform.temperature, transform.estimator = settings.temperature, settings.kl_estimator

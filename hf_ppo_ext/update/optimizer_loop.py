@@ -35,6 +35,7 @@ class OptimizerLoop:
 
     Attributes:
         wrapped: `networks` inside DDP or a DeepSpeed engine.
+        weights_replaced: Tells the optimizer that other code has set some weights.
         update: How many updates came before this one.
     """
 
@@ -43,6 +44,7 @@ class OptimizerLoop:
     backend: Backend
     settings: UpdateSettings
     optimizer_step: Callable[[], None]
+    weights_replaced: Callable[[list[Tensor]], None]
     update: int
 
     def run(self, objective: Objective) -> dict[str, float]:

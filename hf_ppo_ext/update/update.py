@@ -17,6 +17,7 @@ from ..reporting.health import HealthChecks
 from ..reporting.metrics import OUTSIDE, SKILL, MetricWindow, PhaseTimer, critic_metrics, rollout_metrics
 from ..rewards.scores import refuse_huge_scores, scale_scores
 from ..types import Experience, Rollout, RolloutEvaluation, Scores
+from .calibration import Calibration, ValueHeadRule
 from .objective import Hooks, Objective
 from .old_outputs import RolloutEvaluator, check_per_token
 from .optimizer_loop import OptimizerLoop
@@ -39,6 +40,7 @@ class Update:
     evaluator: RolloutEvaluator
     backend: Backend
     router_coef: float
+    calibration: Calibration
     score_moments: Moments = field(default_factory=Moments)
     window: MetricWindow = field(default_factory=MetricWindow)
     timer: PhaseTimer = field(default_factory=PhaseTimer)
@@ -47,28 +49,38 @@ class Update:
     has_moved_policy: bool = False
 
     def learn(
-        self, rollout: Rollout, scores: Scores, hooks: Hooks, loop: OptimizerLoop, state: TrainerState
+        self,
+        rollout: Rollout,
+        scores: Scores,
+        hooks: Hooks,
+        head: ValueHeadRule,
+        loop: OptimizerLoop,
+        state: TrainerState,
     ) -> dict[str, float]:
         """Evaluate the rollout, turn its scores into advantages, and optimise. Returns the update's metrics."""
         settings, ranks, rollout = loop.settings, self.backend.ranks, rollout.with_scores(scores)
         with self.timer("appraise"):
-            old = self.evaluator.evaluate(rollout, settings)
+            old = self.evaluator.evaluate(rollout, settings, head.values_of)
             dtype = self.backend.compute_dtype(loop.networks.policy)
             if not self.has_moved_policy and is_only_rounding(rollout, scores, old, dtype, ranks):
                 old, settings = replace(old, kl=rollout.zeros()), replace(settings, kl_loss_coef=0.0)
             rewards = self.rewards(
                 rollout, self.observe(rollout, scores, settings), old, settings, hooks.compute_rewards
             )
-            advantages, returns = hooks.compute_advantages(rollout, rewards, old)
+            real_returns = discounted_returns(rewards, rollout.value_mask, self.backend.args.gamma)
+            baseline = replace(old, values=head.baseline(rollout, old.values, real_returns))
+            advantages, returns = hooks.compute_advantages(rollout, rewards, baseline)
             check_per_token({"compute_advantages": advantages, "compute_advantages (returns)": returns}, rollout, ranks)
             refuse_huge_scores(scores, returns, rollout, ranks)
             self.has_moved_policy |= bool(ranks.max(bool(advantages.any())) or settings.entropy_coef)
-        with self.timer("optimise"):
-            experience = Experience(rollout, old, advantages, returns)
+        with (
+            self.timer("optimise"),
+            head.training(experience := Experience(rollout, baseline, advantages, returns), loop.weights_replaced),
+        ):
             terms = loss_terms(settings, self.router_coef, loop.networks.policy, self.backend)
-            metrics = loop.run(Objective(experience, settings, hooks, terms))
+            metrics = loop.run(Objective(experience, settings, hooks, terms, head.scale))
         self._record_context(rollout)
-        return self._report(experience, scores, rewards, metrics, state)
+        return self._report(replace(experience, old=old), scores, real_returns, metrics, state)
 
     def observe(self, rollout: Rollout, scores: Scores, settings: ReturnSettings) -> Scores:
         """Add the scores of the trained episodes to the running statistics, and return all scores scaled."""
@@ -97,14 +109,12 @@ class Update:
         critic_metadata(self.evaluator.networks.value_model)["needs_context"] = self.has_seen_context
 
     def _report(
-        self, experience: Experience, scores: Scores, rewards: Tensor, metrics: dict, state: TrainerState
+        self, experience: Experience, scores: Scores, real_returns: Tensor, metrics: dict, state: TrainerState
     ) -> dict[str, float]:
         rollout, ranks, args = experience.rollout, self.backend.ranks, self.backend.args
         metrics |= rollout_metrics(experience, scores, self.evaluator.networks.processing_class.eos_token_id, ranks)
         has_signal = not Moments.of(scores.totals[scores.given], ranks.sum).is_constant
-        metrics |= critic_metrics(
-            experience, discounted_returns(rewards, rollout.value_mask, args.gamma), has_signal, ranks
-        )
+        metrics |= critic_metrics(experience, real_returns, has_signal, ranks)
         counts = [len(rollout), int(rollout.lengths.sum()), sum(len(sequence.tokens) for sequence in rollout.sequences)]
         episodes, response_tokens, tokens = ranks.sum(torch.tensor(counts)).tolist()
         state.episode += episodes
@@ -127,11 +137,13 @@ class Update:
         transform = self.evaluator.kl_transform
         state = {"kl_transform": transform and transform.state_dict(), "score_moments": list(self.score_moments)}
         flags = {"has_seen_context": self.has_seen_context, "has_moved_policy": self.has_moved_policy}
-        return state | flags | {"unlogged_metrics": self.window.history}
+        return state | flags | {"calibration": self.calibration.state_dict(), "unlogged_metrics": self.window.history}
 
     def load_state_dict(self, state: dict[str, Any], kl_coef: float) -> None:
         """Restore what `state_dict` returned. An empty `state` starts afresh, at the config's `kl_coef`."""
         self.window.history = state.get("unlogged_metrics", {})
+        if state:
+            self.calibration.load_state_dict(state.get("calibration"))
         self.has_moved_policy = state.get("has_moved_policy", bool(state))
         self.has_seen_context = state.get("has_seen_context", False)
         if self.has_seen_context:

@@ -15,9 +15,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..distributed.ranks import Ranks
 from ..forward.modes import ppo_mode
-from ..forward.passes import forward_backbone, forward_policy, forward_scores
+from ..forward.passes import forward_backbone, forward_policy, forward_scores, linear_head
 from ..modeling import loading
 from ..modeling.adapter import adapter_for
+from ..modeling.critics import value_offset
 from ..modeling.keywords import current_keywords
 from ..modeling.parts import Model, Name, base_of, block_names
 from ..modeling.sources import SETTINGS_FILE
@@ -67,6 +68,15 @@ class PolicyAndValueWrapper(nn.Module):
         """The module whose hidden states the critic's head reads."""
         return adapter_for(self.policy if self.shares_backbone else self.value_model).backbone
 
+    @property
+    def trained_head(self) -> Any:
+        """The critic's head if it is one linear layer that trains, and otherwise None."""
+        if self.shares_backbone:
+            return self.value_model.summary if self.value_model.summary.weight.requires_grad else None
+        layers = base_of(self.value_model).score.modules() if linear_head(self.value_model) else ()  # PEFT has a copy
+        trained = [layer for layer in layers if type(layer) is nn.Linear and layer.weight.requires_grad]
+        return trained[0] if len(trained) == 1 else None
+
     def forward(self, work: Callable[[], Any] | None = None, **inputs: Any) -> Any:
         """Run both networks.
 
@@ -83,7 +93,8 @@ class PolicyAndValueWrapper(nn.Module):
         output = self.policy(**inputs)
         if self.shares_backbone:
             return output, self.value_model(adapter_for(self.policy).last_hidden_states(output))
-        return output, base_of(self.value_model).score(adapter_for(self.value_model).run_backbone(inputs)[0])
+        hidden = adapter_for(self.value_model).run_backbone(inputs)[0]
+        return output, base_of(self.value_model).score(hidden) + value_offset(self.value_model)
 
     def forward_both(
         self,
@@ -101,7 +112,9 @@ class PolicyAndValueWrapper(nn.Module):
     def forward_critic(self, sequences: Sequence[TokenSequence]) -> TokenOutputs:
         """Return the values of `sequences`. No gradient reaches the policy, even through a shared backbone."""
         if not self.shares_backbone:
-            return TokenOutputs(values=forward_scores(self.value_model, sequences)[:, 0])
+            return TokenOutputs(
+                values=forward_scores(self.value_model, sequences)[:, 0] + value_offset(self.value_model)
+            )
         with torch.no_grad(), ppo_mode(self.policy):
             hidden = forward_backbone(self.policy, sequences)
         return TokenOutputs(values=self.value_model(hidden)[:, 0].float())

@@ -18,6 +18,7 @@ from ...forward.packing import is_packed
 from ...forward.passes import forward_backbone, linear_head
 from ...forward.runner import FILLER, BatchLimits
 from ...modeling.adapter import adapter_for
+from ...modeling.critics import value_offset
 from ...modeling.parts import base_of
 from ...types import TokenSequence
 from ...update.gradients import Terms, accumulate_gradient
@@ -185,4 +186,5 @@ class Learner:
             return cast(Tensor, self.networks.forward_critic(sequences).values)[None]
         critic = self.networks.value_model
         hidden = forward_backbone(critic, sequences)
-        return torch.stack([base_of(critic).score(hidden)[:, 0].float(), (hidden.float() @ self.rank_head).float()])
+        values = base_of(critic).score(hidden)[:, 0].float() + value_offset(critic)
+        return torch.stack([values, (hidden.float() @ self.rank_head).float()])

@@ -1,0 +1,182 @@
+"""Keeping a new value head calibrated, whatever the scale of the rewards.
+
+Adam moves a weight by about the learning rate in each step, so a zero head would need thousands of steps to reach
+returns near 1, and would jump past returns near 0.01. But the head is linear, so it can be solved for. After each
+rollout it takes a step towards the least-squares fit, and the optimizer trains only the backbone below it.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..algorithm.ridge import cross_validated_ridge
+from ..algorithm.statistics import Moments
+from ..backends.replicated import Backend
+from ..distributed.tensors import whole
+from ..forward.runner import FILLER
+from ..modeling.critics import critic_metadata, value_offset
+from ..types import Experience, Rollout, TokenSequence
+from ..wrappers.wrapper import PolicyAndValueWrapper
+
+POSITIONS = 1024  # sampled from a rollout for the fit, which so costs the same at any response length
+MIN_STEP = 1 / 3  # the head averages its first fits, and then follows a changing policy at this pace
+FAR_FROM_ZERO = 4  # in standard deviations. Beyond it, a head with no bias represents the mean too coarsely.
+
+OnChange = Callable[[list[Tensor]], None]  # is told of weights that were set, and not stepped
+
+
+class Sample(NamedTuple):
+    """Some of an episode's valued positions, by their order in `values_at`, and the head's inputs there."""
+
+    places: Tensor
+    features: Tensor
+
+
+class ValueHeadRule:
+    """How a critic's head learns in an update. Here the optimizer trains it with all other weights, as in TRL."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    @property
+    def scale(self) -> float:
+        """The unit of the value loss and its clip range."""
+        return 1.0
+
+    def values_of(self, networks: PolicyAndValueWrapper, sequences: Sequence[TokenSequence]) -> list[Tensor]:
+        """Return the critic's values on a training rollout."""
+        return self.backend.values_of(networks, sequences)
+
+    def baseline(self, rollout: Rollout, values: Tensor, real_returns: Tensor) -> Tensor:
+        """Return the values from which advantages are estimated."""
+        return values
+
+    def training(self, experience: Experience, on_change: OnChange) -> AbstractContextManager:
+        """Return the context in which the optimizer takes its steps on `experience`."""
+        return nullcontext()
+
+
+class Calibration(ValueHeadRule):
+    """Fits a new head to each rollout, and tracks the spread of the returns, in which the value loss is measured.
+
+    Attributes:
+        is_on: Whether the head was new when its run began.
+        returns: The running moments of the critic's targets.
+        fits: How many fits the head has taken.
+    """
+
+    def __init__(self, networks: PolicyAndValueWrapper, backend: Backend, may_be_new: bool) -> None:
+        self.networks, self.backend, self.head = networks, backend, networks.trained_head
+        self.is_on = may_be_new and self.head is not None and self._is_blank()
+        self.returns, self.fits = Moments(), 0
+        self._samples: list[Sample] = []
+
+    @property
+    def scale(self) -> float:
+        """The standard deviation of the targets so far, or 1 if there is none."""
+        return 1.0 if self.returns.is_constant else self.returns.variance**0.5
+
+    def values_of(self, networks: PolicyAndValueWrapper, sequences: Sequence[TokenSequence]) -> list[Tensor]:
+        """Return the critic's values, and keep a sample of the head's inputs."""
+        quota = max(1, POSITIONS // int(self.backend.ranks.sum(torch.tensor(len(sequences)))))
+
+        def work(batch: list[TokenSequence]) -> list[tuple[Tensor, Sample]]:
+            inputs: list[Tensor] = []
+            with self.head.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0])):
+                values: Any = networks.forward_critic(batch).values
+            sizes, places = [len(each.values_at) for each in batch], [_spread_over(each, quota) for each in batch]
+            samples = [
+                Sample(own, features[own.to(features.device)].float().cpu())
+                for own, features in zip(places, inputs[0].split(sizes), strict=True)
+            ]
+            return list(zip(values.cpu().split(sizes), samples, strict=True))
+
+        with self.backend.autocast():
+            results = self.backend.map(networks, work, sequences, [each.length for each in sequences], FILLER)
+        self._samples = [sample for _, sample in results]
+        return [values for values, _ in results]
+
+    def baseline(self, rollout: Rollout, values: Tensor, real_returns: Tensor) -> Tensor:
+        """Return `values`, or the rollout's mean return everywhere if the head has learnt nothing yet."""
+        if not self._is_blank():
+            return values
+        mean = Moments.of(real_returns[rollout.value_mask & rollout.scored], self.backend.ranks.sum).mean
+        return mean * rollout.value_mask.float()
+
+    def _fit(self, experience: Experience) -> None:
+        """Move the head towards the fit to the rollout that `values_of` last saw."""
+        rollout, ranks = experience.rollout, self.backend.ranks
+        latest = Moments.of(experience.returns[rollout.value_mask & rollout.scored], ranks.sum)
+        self.returns = moments = self.returns.merge(latest)
+        if not latest.size:
+            return
+        if self._is_blank():
+            self._set_offset(moments.mean if abs(moments.mean) > FAR_FROM_ZERO * moments.variance**0.5 else 0.0)
+        weight, (features, targets, shares, groups) = whole(self.head.weight).double(), self._gather(experience)
+        residuals = targets - features @ weight[0] - self._offset()
+        if self.returns.is_constant and self._offset():  # the residuals are only rounding
+            return
+        self.fits += 1
+        change = cross_validated_ridge(features * shares[:, None].sqrt(), residuals * shares.sqrt(), groups)
+        self.backend.overwrite(self.head.weight, (weight + max(MIN_STEP, 1 / self.fits) * change).float())
+
+    @contextmanager
+    def training(self, experience: Experience, on_change: OnChange) -> Iterator[None]:
+        """Fit the head, then give it a gradient of zero. It cannot have none, since DDP and ZeRO wait for one."""
+        self._fit(experience)
+        on_change([self.head.weight])
+
+        def without_gradient(head: nn.Linear, arguments: tuple[Tensor], output: Tensor) -> Tensor:
+            weight, bias = (None if each is None else each.detach().float() for each in (head.weight, head.bias))
+            with torch.autocast(output.device.type, enabled=False):
+                return functional.linear(arguments[0].to(output), weight, bias) + 0 * output
+
+        with self.head.register_forward_hook(without_gradient, prepend=True):  # before ZeRO-3 frees the weight
+            yield
+
+    def state_dict(self) -> dict[str, Any] | None:
+        state = {"returns": list(self.returns), "fits": self.fits, "offset": value_offset(self.networks.value_model)}
+        return state if self.is_on else None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        """Restore what `state_dict` returned. A run whose head the optimizer trained goes on in that way."""
+        self.is_on = state is not None and self.head is not None
+        if state is not None:
+            self.returns, self.fits = Moments(*state["returns"]), state["fits"]
+            critic_metadata(self.networks.value_model)["value_offset"] = state["offset"]
+
+    def _is_blank(self) -> bool:
+        return self.backend.ranks.gather(not whole(self.head.weight).any())[0]  # only the first may have weights yet
+
+    def _offset(self) -> float:
+        return value_offset(self.networks.value_model) if self.head.bias is None else whole(self.head.bias).item()
+
+    def _set_offset(self, offset: float) -> None:
+        if self.head.bias is None:
+            critic_metadata(self.networks.value_model)["value_offset"] = offset
+        else:
+            self.backend.overwrite(self.head.bias, torch.tensor([offset]))
+
+    def _gather(self, experience: Experience) -> list[Tensor]:
+        """Return all processes' samples: features, targets, how many positions each stands for, and their groups."""
+        rollout, ranks, own = experience.rollout, self.backend.ranks, []
+        for row, (episode, (places, features)) in enumerate(zip(rollout.episodes, self._samples, strict=True)):
+            targets = experience.returns[row, rollout.value_mask[row]]
+            group = -1 - (row * ranks.size + ranks.index) if episode.group is None else episode.group
+            columns = [torch.full([len(places)], each) for each in (len(targets) / len(places), group)]
+            own += [(features, targets[places], *columns)] if episode.is_scored else []
+        self._samples = []
+        pooled = [episode for process in ranks.gather(own) for episode in process]
+        return [torch.cat(column).double() for column in zip(*pooled, strict=True)]
+
+
+def _spread_over(sequence: TokenSequence, quota: int) -> Tensor:
+    """Choose evenly spaced positions. The tokens decide the first, so that the split over processes plays no part."""
+    size, start = len(sequence.values_at), zlib.crc32(repr(sequence.tokens).encode()) / 2**32
+    count = min(size, quota)
+    return ((torch.arange(count, dtype=torch.float64) + start) * size / count).long()
