@@ -344,3 +344,17 @@ class TokenLoss(NamedTuple):
 
     loss: Tensor
     metrics: Mapping[str, Tensor] = {}
+
+
+class PendingRollout(NamedTuple):
+    """A scored rollout that waits for the next update.
+
+    Attributes:
+        response_length: The limit under which it was sampled.
+        is_restored: Whether it was read from a checkpoint.
+    """
+
+    episodes: tuple[Episode, ...]
+    response_length: int
+    scores: Scores
+    is_restored: bool = False

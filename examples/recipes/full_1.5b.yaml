@@ -13,3 +13,7 @@ num_ppo_epochs: 2
 max_grad_norm: 1.0
 learning_rate: 1.0e-6
 save_value_model: true
+# vLLM's copy fits only if it gives its memory back while the models train.
+use_vllm: true
+vllm_enable_sleep_mode: true
+vllm_max_model_length: 1536

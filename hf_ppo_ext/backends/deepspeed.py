@@ -21,7 +21,7 @@ from ..modeling.parts import Model, base_of, is_quantized
 from ..modeling.precision import compute_in_fp32, upcast_trainable_weights
 from ..wrappers.value_head import ValueHead
 from ..wrappers.wrapper import PolicyAndValueWrapper
-from .replicated import Backend, FrozenRoot
+from .replicated import IN_CRITIC, Backend, FrozenRoot
 
 
 class DeepSpeed(Backend):
@@ -40,14 +40,39 @@ class DeepSpeed(Backend):
         if self.config.get("tensor_parallel", {}).get("autotp_size", 0) > 1:
             raise ValueError("Tensor parallelism is not supported. Use ZeRO-3 for a large model.")
         for block in ("optimizer", "scheduler"):
-            if block in self.config and args.value_learning_rate is not None:
-                raise ValueError(f"value_learning_rate needs Trainer's {block}. Remove DeepSpeed's `{block}` block.")
+            if block in self.config and self.separates_critic:
+                name = "num_value_epochs" if args.value_learning_rate is None else "value_learning_rate"
+                raise ValueError(f"{name} needs Trainer's {block}. Remove DeepSpeed's `{block}` block.")
         if args.optim.value.startswith("schedule_free"):
             raise ValueError("DeepSpeed cannot export a schedule-free optimizer's averaged weights. Change `optim`.")
         if args.value_warmup_steps and args.weight_decay:
             raise ValueError("DeepSpeed would decay the policy during value_warmup_steps. Set weight_decay=0.")
-        if args.extra_value_epochs:
-            raise ValueError("DeepSpeed would move the policy in the critic's extra passes. Remove num_value_epochs.")
+
+    @property
+    def separates_critic(self) -> bool:
+        return super().separates_critic or bool(self.args.extra_value_epochs)
+
+    @contextmanager
+    def policy_held(self) -> Iterator[None]:
+        """Hide the policy's gradients from the optimizer. They are zeros, on which momentum would move it."""
+        optimizer = self.engine_wrapper.engine.basic_optimizer
+        if not any(IN_CRITIC in group for group in optimizer.param_groups):
+            raise ValueError("Under DeepSpeed num_value_epochs cannot be turned on later. Build a new PPOTrainer.")
+        hidden: dict[Tensor, Tensor | None] = {}
+
+        def hide(*_: Any) -> None:
+            for weight in (
+                each for group in optimizer.param_groups if not group[IN_CRITIC] for each in group["params"]
+            ):
+                hidden[weight], weight.grad = weight.grad, None
+
+        def restore(*_: Any) -> None:
+            while hidden:
+                weight, gradient = hidden.popitem()
+                weight.grad = gradient
+
+        with optimizer.register_step_pre_hook(hide), optimizer.register_step_post_hook(restore):
+            yield
 
     def place_frozen(self, model: Model) -> None:
         self.frozen.append(model)  # placed later, once the engine has resolved the config's `auto` entries
@@ -74,7 +99,9 @@ class DeepSpeed(Backend):
             else:
                 super().place_frozen(model)
                 if (engine.bfloat16_enabled() or engine.fp16_enabled()) and not is_quantized(model):
-                    model.to(torch.bfloat16 if engine.bfloat16_enabled() else torch.float16)
+                    # As the engine casts the policy. RoPE's frequencies are buffers, and rounded would show as KL.
+                    for weight in filter(Tensor.is_floating_point, model.parameters()):
+                        weight.data = weight.data.to(torch.bfloat16 if engine.bfloat16_enabled() else torch.float16)
         return self.scheduler
 
     def _restart(self) -> Any:

@@ -21,6 +21,8 @@ from ..modeling.precision import MIXED_DTYPES
 from ..types import TokenSequence
 from ..wrappers.wrapper import PolicyAndValueWrapper
 
+IN_CRITIC = "in_critic"  # the key that says whose weights a parameter group holds, where the two are apart
+
 
 class Backend(Runner):
     """Places and runs the models when every process holds a full copy of the weights."""
@@ -41,6 +43,15 @@ class Backend(Runner):
     def scales_loss(self) -> bool:
         """Whether fp16 loss scaling is on. The scaler expects overflows, and skips the steps that have them."""
         return self.accelerator.scaler is not None or (self.steps_in_backward and self.args.mixed_precision == "fp16")
+
+    @property
+    def separates_critic(self) -> bool:
+        """Whether the critic's weights need parameter groups of their own."""
+        return self.args.value_learning_rate is not None
+
+    def policy_held(self) -> AbstractContextManager:
+        """Return a context for steps that move only the critic. Here it is enough that the policy has no gradient."""
+        return nullcontext()
 
     def values_of(self, networks: PolicyAndValueWrapper, sequences: Sequence[TokenSequence]) -> list[Tensor]:
         """Return the critic's values at each sequence's `values_at`, on the CPU."""

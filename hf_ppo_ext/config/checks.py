@@ -7,6 +7,7 @@ from typing import Any
 from .bounds import check_bounds
 
 MIN_FIT_EPISODES = 8
+MAX_VLLM_TEMPERATURE = 2
 ROLLOUT_SIZE = "`per_device_train_batch_size` × `gradient_accumulation_steps` (× processes)"
 
 NO_PREDICTIONS = "evaluation scores samples and keeps no predictions"
@@ -71,6 +72,10 @@ def check_engine_settings(config: Any) -> None:
     vllm, batching = config.use_vllm, config.use_transformers_continuous_batching
     if vllm and batching:
         raise ValueError("use_vllm and use_transformers_continuous_batching are both set. Keep one engine.")
+    if vllm and max(config.temperature, config.eval_temperature or 0) > MAX_VLLM_TEMPERATURE:
+        raise ValueError(
+            f"vLLM samples at a temperature of at most {MAX_VLLM_TEMPERATURE}. Lower it, or drop use_vllm."
+        )
     colocated = (
         "model_impl",
         "gpu_memory_utilization",
@@ -81,7 +86,10 @@ def check_engine_settings(config: Any) -> None:
     served = ("server_base_url", "server_host", "server_port", "server_timeout", "group_port")
     needs = {
         "vllm_mode": (vllm, "use_vllm=True"),
-        "vllm_importance_sampling_correction": (vllm or batching, "use_vllm=True or continuous batching"),
+        "vllm_importance_sampling_correction": (
+            vllm or batching or getattr(config, "max_staleness", 0),
+            "use_vllm=True, continuous batching or max_staleness=1",
+        ),
         "transformers_continuous_batching_config": (batching, "use_transformers_continuous_batching=True"),
     }
     for mode, names in (("colocate", colocated), ("server", served)):

@@ -357,7 +357,9 @@ class PPOConfig(OnPolicyConfig):
         None, "End an update after the first step whose approximate KL is above.", LIMIT
     )
     importance_weight_cap: float | None = setting(
-        None, "Weigh the policy loss by policy / sampler probability, capped at this. Default with an engine: 2.", LIMIT
+        None,
+        "Weigh the loss by policy / sampler probability, up to this. With an engine or staleness: 2.",
+        LIMIT,
     )
 
     # Critic
@@ -402,6 +404,13 @@ class PPOConfig(OnPolicyConfig):
     )
     freeze_value_attention: bool = setting(False, "Do not train the critic's attention layers.")
 
+    # Rollouts one step ahead
+    max_staleness: int = setting(
+        0,
+        "With 1, each rollout is collected while the update before it trains.",
+        Bounds("0 or 1", lambda x: x in (0, 1)),
+    )
+
     @classmethod
     def from_recipe(cls, name: str, **changes: Any) -> Self:
         """Build the config of a recipe: `rlhf`, `verifiable`, `sao` or `bpco`. `changes` are any of the fields."""
@@ -431,5 +440,5 @@ class PPOConfig(OnPolicyConfig):
     @property
     def applied_weight_cap(self) -> float | None:
         """The cap on importance weights that applies, or None if the loss has no such weights."""
-        corrects = self.has_outside_engine and self.vllm_importance_sampling_correction
+        corrects = (self.has_outside_engine or self.max_staleness) and self.vllm_importance_sampling_correction
         return self.importance_weight_cap or (2.0 if corrects else None)

@@ -175,6 +175,20 @@ def training_loader(dataset: Any, args: OnPolicyConfig, ranks: Ranks) -> DataLoa
     )
 
 
+def rollout_rows(loader: Any, batches: int, skipped: int) -> Iterator[list[Row]]:
+    """Yield the rows of each rollout after the first `skipped`, over all epochs. A rollout is `batches` batches."""
+    first_epoch, skipped = (0, skipped) if is_stream(loader.dataset) else divmod(skipped, len(loader) // batches)
+
+    def all_batches() -> Iterator[list[Row]]:
+        for epoch in itertools.count(first_epoch):
+            loader.set_epoch(epoch)
+            yield from loader
+
+    remaining = itertools.islice(all_batches(), skipped * batches, None)
+    while True:
+        yield [row for batch in itertools.islice(remaining, batches) for row in batch]
+
+
 def evaluation_loader(dataset: Any, batch_size: int, ranks: Ranks) -> DataLoader:
     rows = _EveryRowOnce(dataset, batch_size, ranks)
     return DataLoader(rows, batch_size=None, collate_fn=list, generator=torch.Generator())

@@ -14,11 +14,10 @@ from torch.nn.attention import varlen
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..modeling.parts import compute_dtype
+from ..modeling.parts import compute_dtype, is_ampere_or_later
 
 PACKED = "hf_ppo_ext_packed"
-# The first releases of varlen_attn took no scale, window or grouped heads.
-HAS_VARLEN = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters  # since torch 2.12
 
 
 def packed_config(config: Any) -> Any:
@@ -71,8 +70,10 @@ def _attend_packed(
         return _attend(kind, module, states, None, options | bounds)
     if kind == "sdpa" and takes_varlen(query.device, dtype := compute_dtype(query), query.shape[-1]):
         starts = _sequence_offsets(lengths, query.device)
-        flat: Any = [part[0].transpose(0, 1).to(dtype) for part in states]
-        settings: Any = {"scale": options.get("scaling"), "window_size": ((window or 0) - 1, 0), "enable_gqa": True}
+        heads = states if VARLEN_TAKES_GROUPS else _ungrouped(*states)
+        flat: Any = [part[0].transpose(0, 1).to(dtype) for part in heads]
+        settings: Any = {"scale": options.get("scaling"), "window_size": ((window or 0) - 1, 0)}
+        settings |= {"enable_gqa": True} if VARLEN_TAKES_GROUPS else {}
         output: Any = varlen.varlen_attn(flat[0], flat[1], flat[2], starts, starts, longest, longest, **settings)
         return output[None]
     # Neighbours of equal length are batched together.
@@ -90,18 +91,35 @@ def _attend_packed(
 
 def takes_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     """Tell whether torch's `varlen_attn` (FlashAttention 2) supports this device, dtype and head size."""
-    fits = HAS_VARLEN and dtype in (torch.float16, torch.bfloat16) and head_size % 8 == 0 and head_size <= 128
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    return fits and is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
+    return has_flash_kernel(device, dtype) and torch.version.hip is None and head_size % 8 == 0 and head_size <= 128
+
+
+def has_flash_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    return dtype in (torch.float16, torch.bfloat16) and is_ampere_or_later(device)
+
+
+def needs_equal_heads(query: Tensor) -> bool:
+    """Tell whether SDPA would give grouped heads to its quadratic kernel. On CUDA only flash attention takes them."""
+    return query.is_cuda and not has_flash_kernel(query.device, compute_dtype(query))
+
+
+def _ungrouped(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """Repeat each key and value head for the query heads that share it."""
+    groups = query.shape[1] // key.shape[1]
+    return [query, *(part.repeat_interleave(groups, dim=1) if groups > 1 else part for part in (key, value))]
 
 
 def _attend(kind: str, module: Any, states: Sequence[Tensor], mask: Tensor | None, options: dict[str, Any]) -> Tensor:
     attend = ALL_ATTENTION_FUNCTIONS.get(kind) or sys.modules[type(module).__module__].eager_attention_forward
-    packed, module.config = module.config, module.config.own_config  # it names the flash attention kernel
+    own, groups = vars(module), getattr(module, "num_key_value_groups", 1)
+    saved = {"config": module.config}
+    own["config"] = module.config.own_config  # it names the flash attention kernel
+    if groups > 1 and kind == "sdpa" and mask is None and needs_equal_heads(states[0]):  # with a mask, `attend` does it
+        states, saved["num_key_value_groups"], own["num_key_value_groups"] = _ungrouped(*states), groups, 1
     try:
         return attend(module, *states, mask, **options)[0]
     finally:
-        module.config = packed
+        own.update(saved)
 
 
 @lru_cache(maxsize=1)  # every layer needs the same offsets

@@ -14,13 +14,14 @@ from torch.amp import autocast
 
 from ..distributed.tensors import is_partitioned
 from ..modeling.adapter import adapter_for
-from ..modeling.parts import Model, compute_dtype
+from ..modeling.parts import Model, compute_dtype, is_ampere_or_later
 from ..utils.overrides import overriding
 
 
 def operand_dtype(weight: Tensor) -> torch.dtype:
-    """Return the dtype of the head's inputs. Only CUDA can multiply 16-bit numbers into an fp32 result."""
-    return compute_dtype(weight) if weight.is_cuda else torch.float32
+    """Return the dtype of the head's inputs. Only CUDA multiplies 16-bit numbers into fp32, and bf16 from Ampere on."""
+    dtype = compute_dtype(weight) if weight.is_cuda else torch.float32
+    return torch.float32 if dtype == torch.bfloat16 and not is_ampere_or_later(weight.device) else dtype
 
 
 def fp32_product(rows: Tensor, weight: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ def ppo_mode(model: Model) -> Iterator[None]:
 
     Within the block the model also accepts the inputs of a `PackedBatch`.
     """
-    with overriding() as override:
+    with overriding() as override, _without_cudnn_attention():
         module: Any
         for module in model.modules():
             checkpointed = isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing
@@ -48,6 +48,17 @@ def ppo_mode(model: Model) -> Iterator[None]:
                     if layer.config._attn_implementation != PACKED:
                         override(layer, "config", packed_config(layer.config))
         yield
+
+
+@contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """Keep SDPA from cuDNN, which it prefers on an H100. That plans anew for each shape, and ours seldom repeat."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def _checkpoint_in_eval_mode(layer: nn.Module, checkpoint: Callable, forward: Callable, *inputs: Any) -> Any:

@@ -12,7 +12,7 @@ from .logits import fp32_product, operand_dtype
 # The number of logits in a tile. A CPU's tile should fit in cache, while a GPU is faster with few, large kernels.
 CPU_TILE = 2**18
 ACCELERATOR_TILE = 2**26
-MIN_TILE_WIDTH = 512
+MIN_TILE_WIDTH, TILE_MULTIPLE = 512, 256  # a GPU's fast kernels need aligned widths
 # Up to this many logits (128 MiB) are saved for the backward pass. Above that, they are recomputed.
 MAX_KEPT_LOGITS = 2**25
 # Replaces −inf, which a model may give to forbidden tokens and which would make the entropy NaN.
@@ -32,7 +32,7 @@ class _Logits:
     def tiles(self) -> Iterator[slice]:
         size = self.inputs.shape[1] if self.weight is None else len(self.weight)
         budget = CPU_TILE if self.inputs.device.type == "cpu" else ACCELERATOR_TILE
-        width = max(MIN_TILE_WIDTH, budget // len(self.inputs))
+        width = max(MIN_TILE_WIDTH, budget // len(self.inputs) // TILE_MULTIPLE * TILE_MULTIPLE)
         return (slice(start, min(start + width, size)) for start in range(0, size, width))
 
     def compute(self, tile: slice) -> Tensor:

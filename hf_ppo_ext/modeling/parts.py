@@ -67,3 +67,8 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     """Return the dtype in which a matmul with `tensor` would run: autocast's if that is on, or else the tensor's."""
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
+def is_ampere_or_later(device: torch.device) -> bool:
+    """Tell whether `device` is a GPU with bf16 and FlashAttention kernels, which a T4 or a V100 is not."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

@@ -23,6 +23,7 @@ SCORING_LIMITS = "Lower max_tokens_per_micro_batch or local_rollout_forward_batc
 OUT_OF_MEMORY = {
     "sample": "sampling. Lower local_rollout_sampling_batch_size, response_length or vllm_gpu_memory_utilization",
     "score": f"scoring with the reward models. {SCORING_LIMITS}",
+    "wait": "running the reward functions beside an update. Set max_staleness=0",
     "appraise": f"running the reference and the critic. {SCORING_LIMITS}",
     "optimise": "optimising. Lower max_tokens_per_micro_batch, set gradient_checkpointing=True, or use adapters",
 }
@@ -207,6 +208,7 @@ class PhaseTimer:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
+        self.work = 0, 0
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
@@ -217,7 +219,12 @@ class PhaseTimer:
             raise torch.OutOfMemoryError(f"Out of memory while {OUT_OF_MEMORY[phase]}. {error}") from error
         self.seconds[phase] += time.perf_counter() - start
 
-    def drain(self, episodes: int, response_tokens: int) -> dict[str, float]:
+    def count(self, episodes: int, response_tokens: int) -> None:
+        """Record the work that the phases did, on all processes."""
+        self.work = episodes, response_tokens
+
+    def drain(self) -> dict[str, float]:
+        episodes, response_tokens = self.work
         seconds, self.seconds = self.seconds, defaultdict(float)
         total = sum(seconds.values())
         rates = {"time/tokens_per_second": response_tokens / total, "eps": episodes / total}

@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -38,6 +38,15 @@ def _name_of(source: Any) -> str:
 def _check_one_each(setting: str, values: Sequence[Any], sources: int) -> None:
     if len(values) != sources:
         raise ValueError(f"{setting} has {len(values)} entries for {sources} reward sources. Give one each.")
+
+
+class FunctionOutputs(NamedTuple):
+    """What the reward functions returned and logged for a rollout, and the completions that they were shown."""
+
+    by_name: dict[str, Any]
+    logged: dict[str, list[float]]
+    extra_columns: dict[str, Sequence[Any]]
+    completions: list[Any]
 
 
 class Scorer:
@@ -104,40 +113,39 @@ class Scorer:
         _check_one_each("reward_weights", weights, self._given)
         return [*weights, *[1.0] * (len(self.sources) - self._given)]
 
-    def score(
-        self, rollout: Rollout, trainer_state: TrainerState, backend: Backend, settings: RewardSettings
-    ) -> Scores:
-        """Run every source on the rollout, and return their weighted sum."""
-        episodes = rollout.episodes
-        logged: dict[str, list[float]] = defaultdict(list)
-        extra_columns: dict[str, Sequence[Any]] = {}
-        prompts = [episode.prompt.content for episode in episodes]
-        completions = [self._completion(episode) for episode in episodes]
+    def call_functions(self, rollout: Rollout, trainer_state: TrainerState) -> FunctionOutputs:
+        """Run the reward functions on the rollout. This needs neither a model nor the other processes."""
+        episodes, outputs = rollout.episodes, FunctionOutputs({}, defaultdict(list), {}, [])
+        outputs.completions.extend(map(self._completion, episodes))
+        columns = dict.fromkeys(name for episode in episodes for name in episode.prompt.columns)
+        keywords: dict[str, list] = {name: [each.prompt.columns.get(name) for each in episodes] for name in columns}
+        keywords |= {"prompts": [each.prompt.content for each in episodes], "completions": outputs.completions}
+        keywords["completion_ids"] = [episode.response for episode in episodes]
+        keywords["completion_mask"] = [[*map(int, each.mask or [True] * len(each.response))] for each in episodes]
+        if episodes and episodes[0].transcript is not None:
+            keywords["step_rewards"] = [each.transcript and each.transcript.rewards for each in episodes]
+        extras = {
+            "trainer_state": trainer_state,
+            "log_metric": lambda name, value: outputs.logged[users_name(name)].append(float(value)),
+            "log_extra": lambda column, values: outputs.extra_columns.update({column: list(values)}),
+        }
+        functions = {name: source for name, source in self.sources.items() if not isinstance(source, RewardModel)}
+        outputs.by_name.update(self._caller.call(functions, keywords, extras))
+        return outputs
+
+    def score(self, rollout: Rollout, called: FunctionOutputs, backend: Backend, settings: RewardSettings) -> Scores:
+        """Run the reward models, and return the weighted sum of their outputs and the functions'."""
+        episodes, logged = rollout.episodes, dict(called.logged)
         if settings.stop_token != "none":
             self._warn_of_text_beyond_eos(episodes)
         with backend.ranks.together():
-            pairs = list(zip(episodes, completions, strict=True))
+            pairs = list(zip(episodes, called.completions, strict=True))
             inputs = {model: [model.encode(*pair, self._eos_ids) for pair in pairs] for model in self.models}
         length = settings.response_length
         outputs = {model.name: model.score(backend, ids, episodes, length) for model, ids in inputs.items()}
-        functions = {name: source for name, source in self.sources.items() if not isinstance(source, RewardModel)}
+        outputs |= called.by_name
 
         with backend.ranks.together():
-            columns = dict.fromkeys(name for episode in episodes for name in episode.prompt.columns)
-            keywords: dict[str, list] = {
-                name: [episode.prompt.columns.get(name) for episode in episodes] for name in columns
-            }
-            keywords |= {"prompts": prompts, "completions": completions}
-            keywords["completion_ids"] = [episode.response for episode in episodes]
-            keywords["completion_mask"] = [[*map(int, each.mask or [True] * len(each.response))] for each in episodes]
-            if episodes and episodes[0].transcript is not None:
-                keywords["step_rewards"] = [each.transcript and each.transcript.rewards for each in episodes]
-            extras = {
-                "trainer_state": trainer_state,
-                "log_metric": lambda name, value: logged[users_name(name)].append(float(value)),
-                "log_extra": lambda column, values: extra_columns.update({column: list(values)}),
-            }
-            outputs |= self._caller.call(functions, keywords, extras)
             final, per_token, given = torch.zeros(len(rollout)), rollout.zeros(), torch.zeros(len(rollout)).bool()
             by_source = {}
             for name, weight in zip(self.sources, self._weights(settings.reward_weights), strict=True):
@@ -147,11 +155,8 @@ class Scorer:
                 given |= part.given
                 by_source[name] = weight * part.totals
                 logged[f"rewards/{name}/mean"] = part.totals[part.given].tolist()
-        return self.finish(
-            Scores(final, per_token, given | (not self.sources), dict(logged), extra_columns, by_source),
-            rollout,
-            settings,
-        )
+        scores = Scores(final, per_token, given | (not self.sources), logged, called.extra_columns, by_source)
+        return self.finish(scores, rollout, settings)
 
     def _completion(self, episode: Episode) -> str | list[dict[str, Any]]:
         if episode.transcript is not None:

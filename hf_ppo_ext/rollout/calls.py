@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..utils.deadlines import Overdue, call_within, watched
+from ..utils.deadlines import BACKGROUND, Overdue, call_within, watched
 from ..utils.seeds import Seed, global_random_state_kept, seed_host
 from ..utils.user_code import FAILURES, EventLoop
 
@@ -75,6 +75,8 @@ class Caller:
     def _in_this_thread(self, call: Call) -> Any:
         if call.seed is not None:
             seed_host(call.seed)
+        if self.timeout and threading.current_thread().name == BACKGROUND:  # no signal gets there, so it is abandoned
+            return self._wait([_in_thread(call)])[0]
         try:
             return call_within(self.timeout, call.function, call.name) if self.timeout else call.function()
         except Overdue:

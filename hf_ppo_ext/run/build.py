@@ -35,6 +35,7 @@ from ..update.terms import balancing_coef
 from ..update.update import Update
 from ..utils.user_code import as_list
 from ..wrappers.wrapper import PolicyAndValueWrapper
+from .ahead import RolloutsAhead
 from .checks import (
     FixedSettings,
     check_datasets,
@@ -69,6 +70,7 @@ class Run:
     backend: Backend
     rollouts: Rollouts
     update: Update
+    ahead: RolloutsAhead
     exporter: Exporter
     fixed_settings: FixedSettings
 
@@ -159,7 +161,15 @@ def build_run(
     kl_transform = None if reference is None else KLRewardTransform(policy, args.kl_coef, ref_model=reference)
     update = Update(RolloutEvaluator(networks, kl_transform, backend), backend, router_coef, calibration)
     set_seed(args.seed + args.process_index)  # for users' functions that draw random numbers
-    parts = train_dataset, backend, rollouts, update, exporter, FixedSettings(args)
+    parts = (
+        train_dataset,
+        backend,
+        rollouts,
+        update,
+        RolloutsAhead(rollouts, update.timer),
+        exporter,
+        FixedSettings(args),
+    )
     run = Run(args, networks, reference, ref_model is None, *parts)
     run.follow_settings()
     return run

@@ -108,6 +108,7 @@ class FixedSettings:
         *("reward_label", "reward_padding_side", "router_aux_loss_coef", "keep_model_dtype", "num_generations"),
         *("model_adapter_name", "ref_adapter_name", "use_vllm", "use_transformers_continuous_batching"),
         *("transformers_continuous_batching_config", "local_rollout_sampling_batch_size", "freeze_value_attention"),
+        "max_staleness",
         *(
             field.name
             for field in fields(PPOConfig)

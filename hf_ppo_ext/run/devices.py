@@ -14,7 +14,7 @@ from ..modeling.parts import Model, base_of
 from ..sampling.builtin import BuiltinEngine
 from ..sampling.continuous import ContinuousBatchingEngine
 from ..sampling.engine import RolloutEngine
-from ..sampling.vllm import VLLMEngine
+from ..sampling.vllm import ColocatedVLLMEngine, VLLMServerEngine
 from ..wrappers.wrapper import PolicyAndValueWrapper
 
 logger = logging.getLogger(__name__)
@@ -45,8 +45,11 @@ def apply_liger(args: PPOConfig, models: Sequence[Model | None]) -> None:
     # Trainer then tries the wrapper, and would report that nothing was applied.
     logging.getLogger(apply_liger_kernel.__module__).addFilter(lambda record: "No liger" not in record.getMessage())
     for model in filter(None, models):
-        if isinstance(base_of(model), PreTrainedModel):
-            apply_liger_kernel(model, settings | dict.fromkeys(LIGER_LOSSES, False))
+        # The text backbone, since Liger refuses a classifier or a vision wrapper of some families, such as Gemma 3.
+        if isinstance(backbone := adapter_for(model).backbone, PreTrainedModel):
+            apply_liger_kernel(
+                getattr(backbone, "language_model", backbone), settings | dict.fromkeys(LIGER_LOSSES, False)
+            )
 
 
 def apply_checkpointing(args: PPOConfig, networks: PolicyAndValueWrapper) -> None:
@@ -70,8 +73,6 @@ def choose_engine(
         return builtin
     if adapter_for(policy).has_encoder:
         raise ValueError("vLLM and continuous batching serve no encoder-decoder. Leave both off.")
-    return (
-        VLLMEngine(policy, tokenizer, backend, args)
-        if args.use_vllm
-        else ContinuousBatchingEngine(policy, backend, args)
-    )
+    if not args.use_vllm:
+        return ContinuousBatchingEngine(policy, backend, args)
+    return (VLLMServerEngine if args.vllm_mode == "server" else ColocatedVLLMEngine)(policy, tokenizer, backend, args)

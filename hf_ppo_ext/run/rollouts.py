@@ -16,7 +16,7 @@ from ..data.datasets import evaluation_loader
 from ..data.prompts import PromptEncoder
 from ..modeling.parts import Model
 from ..reporting import completions
-from ..rewards.scorer import Scorer
+from ..rewards.scorer import FunctionOutputs, Scorer
 from ..rollout.own_loop import UserSampling
 from ..rollout.request import EpisodeSeeds, RolloutRequest
 from ..rollout.sources import EpisodeSource
@@ -42,7 +42,7 @@ class Rollouts:
         backend: Backend,
     ) -> None:
         self.args, self.world, self.source, self.scorer, self.backend = args, world, source, scorer, backend
-        self._encoder, self._policy = encoder, policy
+        self._encoder, self.policy = encoder, policy
         self.begin_update(0)
 
     @property
@@ -51,7 +51,7 @@ class Rollouts:
 
     @property
     def stops(self) -> StopRules:
-        return StopRules(self._encoder.tokenizer, self._policy, RolloutSettings.of(self.args), self.scorer.is_trls)
+        return StopRules(self._encoder.tokenizer, self.policy, RolloutSettings.of(self.args), self.scorer.is_trls)
 
     def prompt_format(self) -> dict[str, Any]:
         """Return the prompt-formatting settings as JSON values, so that a published critic formats prompts alike."""
@@ -85,9 +85,13 @@ class Rollouts:
         """Raise if a row cannot be a prompt."""
         check_rows(self.encoder, self.world, self.scorer.models, rows, dataset)
 
-    def score(self, rollout: Rollout, state: TrainerState) -> Scores:
+    def score(self, rollout: Rollout, state: TrainerState, called: FunctionOutputs | None = None) -> Scores:
+        """Score the rollout, and release its environments. `called` is given if the functions have run already."""
         try:
-            return self.scorer.score(rollout, state, self.backend, RewardSettings.of(self.args))
+            if called is None:
+                with self.backend.ranks.together():
+                    called = self.scorer.call_functions(rollout, state)
+            return self.scorer.score(rollout, called, self.backend, RewardSettings.of(self.args))
         finally:
             self.world.release(rollout)
 
@@ -95,9 +99,12 @@ class Rollouts:
 
     def begin_update(self, step: int) -> None:
         """Switch to the seeds of update `step`, counted from 0, and tell the engine that the weights have changed."""
+        self.use_seeds_of(step)
+        self.weights_changed()
+
+    def use_seeds_of(self, step: int) -> None:
         self._step = step
         self._own_loop = UserSampling(self.source.sampler, self.training_request([]))
-        self.weights_changed()
 
     def weights_changed(self) -> None:
         self.source.sampler.engine.weights_changed()

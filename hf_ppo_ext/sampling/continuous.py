@@ -1,11 +1,14 @@
 """Sampling with transformers' continuous batching."""
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available, is_kernels_available
 
 from ..backends.replicated import Backend
 from ..config import PPOConfig
@@ -35,6 +38,12 @@ class ContinuousBatchingEngine:
         }
         if backend.sharded:
             raise ValueError("Continuous batching cannot read sharded weights. Use DDP, ZeRO-2 or use_vllm.")
+        if args.device.type == "cuda" and not _gets_flash_attention(policy, backend.compute_dtype(policy)):
+            warnings.warn(
+                "Without flash attention, continuous batching has no CUDA graphs, and is probably slower than the "
+                "built-in engine. Install flash-attn or kernels and use bf16, or turn it off.",
+                stacklevel=1,
+            )
         if not backend.needs_wrapping:  # an unsupported model family can only be found by trying it
             try:
                 self.generate([TokenSequence.after([0])], SamplingParams(2, 1.0), [(0,)])
@@ -92,3 +101,9 @@ class ContinuousBatchingEngine:
             finally:
                 for weight, data in originals.items():
                     weight.data = data
+
+
+def _gets_flash_attention(policy: Model, dtype: torch.dtype) -> bool:
+    """Tell whether the policy has flash attention, or `generate_batch` can switch to it."""
+    is_installed = is_flash_attn_2_available() or is_flash_attn_3_available() or is_kernels_available()
+    return "flash" in base_of(policy).config._attn_implementation or (is_installed and dtype != torch.float32)

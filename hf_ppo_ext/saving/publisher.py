@@ -12,6 +12,7 @@ from typing import Any
 from ..modeling.critics import CRITIC_FOLDER
 from ..utils.secrets import redact
 from .hub import HubRepos
+from .pending import PENDING_PREFIX
 from .records import STATE_FILE, read_state
 from .repos import PassingFault
 
@@ -34,6 +35,10 @@ def _users_files(output_dir: Path, left_out: Collection[Path]) -> list[str]:
             else:
                 warnings.warn(f"{path} holds a token or a password, so it is not uploaded.", stacklevel=1)
     return names
+
+
+def _checkpoint_files(folder: Path) -> list[str]:
+    return [STATE_FILE, *(name for name in read_state(folder)["files"] if not name.startswith(PENDING_PREFIX))]
 
 
 def _snapshot(folder: Path, names: Iterable[str], beside: Path) -> Path:
@@ -94,7 +99,7 @@ class Publisher:
     def _submit(self, repos: HubRepos, source: Path, names: Iterable[str], message: str, warns: bool) -> Future:
         export = _snapshot(source, names, self.output_dir)
         checkpoints = {
-            place: (folder, _snapshot(folder, [*read_state(folder)["files"], STATE_FILE], self.output_dir))
+            place: (folder, _snapshot(folder, _checkpoint_files(folder), self.output_dir))
             for place, folder in list(self._pending_checkpoints.items())
             if folder.is_dir()
         }

@@ -14,8 +14,9 @@ import xxhash
 
 from ..modeling.critics import CRITIC_FOLDER
 from .folders import CARD, list_files
+from .pending import PENDING_PREFIX
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STATE_FILE = "ppo_state.json"
 FRESH_START = "To start a new run from its weights, pass the folder as `model`."
 
@@ -71,7 +72,7 @@ def verified_state(folder: Path) -> dict[str, Any]:
         )
     sizes, checksums = list_files(folder), state["checksums"]
     for name, size in state["files"].items():
-        if name.endswith(CARD):  # the user may edit it
+        if name.endswith(CARD) or (name.startswith(PENDING_PREFIX) and name not in sizes):  # editable, and optional
             continue
         if sizes.get(name) != size or (name in checksums and checksums[name] != _checksum(folder / name)):
             part = "its critic's " if name.startswith(CRITIC_FOLDER) else ""

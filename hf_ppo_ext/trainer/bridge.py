@@ -10,6 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,14 +27,17 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import TrainOutput
 
 from ..config import PPOConfig
-from ..data.datasets import count_rows, evaluation_loader, is_stream, rollouts_per_epoch, training_loader
+from ..data.datasets import count_rows, evaluation_loader, is_stream, rollout_rows, rollouts_per_epoch, training_loader
 from ..distributed.accelerators import accumulate_over, isolated_accelerator
 from ..forward.cpu import freed_memory_kept
 from ..reporting.trackers import Trackers
+from ..run.ahead import DrawRows
 from ..run.build import Run
+from ..saving.pending import read_pending, write_pending
 from ..saving.records import read_state, verified_state
 from ..saving.resuming import SettingChanges
 from ..saving.storage import Storage
+from ..types import PendingRollout, Row
 from ..utils.overrides import overriding
 from ..wrappers.wrapper import PolicyAndValueWrapper
 from .averaging import WeightAveraging
@@ -96,7 +100,7 @@ class TrainerBridge(Trainer):
     Args:
         args: The settings.
         build: Builds the run, given a `start_trainer` as for `build_run`.
-        update: Runs an update on some rows, except for its last optimizer step.
+        update: Runs an update on the rows that it draws, except for its last optimizer step.
         final_fit: Fits the critic when training has ended.
         stock: For Trainer's constructor.
     """
@@ -111,6 +115,7 @@ class TrainerBridge(Trainer):
     _read_schedule: tuple[Any, int] | None = None  # the optimizer and run length of the scheduler a script read
     _prepared = False  # the model is wrapped, and there is an optimizer
     _started = False  # a run has begun, by `train` or by `step`
+    _feed: Iterator[list[Row]] | None = None  # the rows of this run, where they are drawn ahead of Trainer
     _resumed_from: str | None = None  # the checkpoint that `resume` loaded, until the next update
 
     def __init__(
@@ -234,17 +239,25 @@ class TrainerBridge(Trainer):
         if self.state.global_step >= self.state.max_steps:  # resumed from the last checkpoint
             self.control.should_training_stop = True
             return [], None
-        if (loader := self.parts.trl.assigned_loader) is None:
-            rows = [row for _ in range(num_batches) for row in next(epoch_iterator)]
+        if (loader := self.parts.trl.assigned_loader) is not None:
+            draw: DrawRows = partial(self.parts.trl.draw, loader)
+        elif self.args.max_staleness:  # Trainer's iterator ends with the epoch, so it cannot be read ahead
+            draw = self._rows_ahead
         else:
-            rows = self.parts.trl.draw(loader, self.state.global_step)
+            draw = {self.state.global_step: [row for _ in range(num_batches) for row in next(epoch_iterator)]}.pop
         nothing = torch.zeros(0, dtype=torch.long)  # for Trainer's count of input tokens, which we keep ourselves
         batches = [{"input_ids": nothing, "attention_mask": nothing} for _ in range(num_batches)]
-        return [*batches[:-1], {**batches[-1], "rows": rows}], None
+        return [*batches[:-1], {**batches[-1], "draw": draw}], None
+
+    def _rows_ahead(self, step: int) -> list[Row]:
+        if self._feed is None:
+            skipped = 0 if self.args.ignore_data_skip else step
+            self._feed = rollout_rows(self.get_train_dataloader(), self.args.gradient_accumulation_steps, skipped)
+        return next(self._feed)
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        """Run the update if `inputs` has the rollout's rows, and return its loss."""
-        loss = self._guarded(lambda: self._run_update(inputs["rows"]))["loss"] if "rows" in inputs else 0.0
+        """Run the update if `inputs` can draw the rollout's rows, and return its loss."""
+        loss = self._guarded(lambda: self._run_update(inputs["draw"]))["loss"] if "draw" in inputs else 0.0
         return torch.tensor(loss, device=self.args.device)
 
     def _guarded(self, update: Callable[[], Metrics]) -> Metrics:
@@ -405,7 +418,7 @@ class TrainerBridge(Trainer):
         """Make Trainer's optimizer, with the critic's weights in groups of their own if they have their own rate."""
         with self._building():
             is_new, optimizer = self.optimizer is None, super().create_optimizer(model)
-        if is_new and self.args.value_learning_rate is not None:
+        if is_new and self.parts.run.backend.separates_critic:
             give_critic_its_rate(optimizer, self.model.value_model, self.args)
         return optimizer
 
@@ -453,6 +466,7 @@ class TrainerBridge(Trainer):
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> tuple:
         self.parts.trl.begin_run(self.state.global_step)
+        self._feed = self.parts.run.ahead.pending = None
         self._prepare(max_steps)
         self._started = True
         self.parts.storage.begin_run(resume_from_checkpoint)
@@ -476,7 +490,10 @@ class TrainerBridge(Trainer):
             averaging.restart(self.model.value_model.parameters())
         self.state.compute_steps(self.args, max_steps)  # Trainer would keep the saved logging, eval and save steps
         run.rollouts.begin_update(self.state.global_step)
-        return changes.run_state(read_state(folder)["run"])
+        record = read_state(folder)
+        if self.args.max_staleness:
+            run.ahead.pending = read_pending(folder, record["files"], run.backend.ranks)
+        return changes.run_state(record["run"])
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         run, owners = self.parts.run, (*self.callback_handler.callbacks, self.control)
@@ -489,6 +506,8 @@ class TrainerBridge(Trainer):
                 with run.backend.ranks.together():
                     self._save_rng_state(str(folder))
                     self._save_scaler(str(folder))
+                    if isinstance(run.ahead.pending, PendingRollout):
+                        write_pending(folder, run.ahead.pending, run.backend.ranks)
                     if self.args.should_save:
                         torch.save(self.lr_scheduler.state_dict(), folder / "scheduler.pt")
 

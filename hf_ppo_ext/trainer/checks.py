@@ -58,6 +58,8 @@ def check_optimizer(optimizer: Any, networks: PolicyAndValueWrapper, args: PPOCo
 def check_step(args: PPOConfig, episodes: int) -> None:
     if episodes < args.num_mini_batches:
         raise ValueError(f"step() got {episodes} episodes for {args.num_mini_batches} minibatches.")
+    if args.max_staleness:
+        raise ValueError("max_staleness acts on the rollouts of train(). Remove it for a loop of step() calls.")
     if args.num_generations > 1:
         raise ValueError("num_generations repeats the prompts of train(). Remove it, and repeat your queries yourself.")
 

@@ -27,6 +27,7 @@ from ..reporting import completions
 from ..reporting.metrics import EvalMetrics
 from ..reports import CriticFit, CriticReport, Target
 from ..rewards.scores import check_scores
+from ..run.ahead import DrawRows
 from ..run.build import build_run
 from ..saving.publisher import warn_of_failed_push
 from ..types import PolicyBatch, Rollout, RolloutEvaluation, Row, Scores, TokenLoss, ValueBatch
@@ -133,25 +134,32 @@ class PPOTrainer(TrainerBridge):
 
     # One update
 
-    def _update(self, rows: list[Row]) -> dict[str, float]:
-        """Sample, score and learn from one rollout on this process's rows. Trainer's loop calls this once per step."""
+    def _update(self, draw: DrawRows) -> dict[str, float]:
+        """Sample, score and learn from one rollout of this process's rows. Trainer's loop calls this once per step."""
+        run, state = self.parts.run, self.state
+        run.rollouts.begin_update(state.global_step)
+        rollout, scores = run.ahead.take(draw, state) or self._collect(draw(state.global_step))
+        return self._learn(rollout, scores, run.ahead.collecting(draw, state) if self.args.max_staleness else None)
+
+    def _collect(self, rows: Sequence[Row]) -> tuple[Rollout, Scores]:
         rollouts, timer = self.parts.run.rollouts, self.parts.run.update.timer
-        rollouts.begin_update(self.state.global_step)
         with timer("sample"):
             rollout = rollouts.source.collect(rollouts.training_request(rows))
         with timer("score"):
-            scores = rollouts.score(rollout, self.state)
-        return self._learn(rollout, scores)
+            return rollout, rollouts.score(rollout, self.state)
 
-    def _learn(self, rollout: Rollout, scores: Scores) -> dict[str, float]:
+    def _learn(
+        self, rollout: Rollout, scores: Scores, meanwhile: AbstractContextManager | None = None
+    ) -> dict[str, float]:
         run, step, settings = self.parts.run, self.state.global_step, UpdateSettings.of(self.args)
         hooks = Hooks(self.compute_rewards, self.compute_advantages, self.compute_policy_loss, self.compute_value_loss)
         optimizer = self.parts.optimizer_step, self.parts.averaging.restart
         loop = OptimizerLoop(run.networks, self.model_wrapped, run.backend, settings, *optimizer, step)
         head = run.update.calibration if self._calibrates else ValueHeadRule(run.backend)
-        metrics = run.update.learn(rollout, scores, hooks, head, loop, self.state)
+        with meanwhile or nullcontext():
+            metrics = run.update.learn(rollout, scores, hooks, head, loop, self.state)
         run.rollouts.begin_update(step + 1)
-        return metrics
+        return run.update.finish(metrics)
 
     @property
     def _calibrates(self) -> bool:

@@ -55,8 +55,9 @@ class OptimizerLoop:
         with torch.enable_grad(), ppo_mode(self.networks), norms.watching():
             # Critic-only epochs come first, so that the last step, which Trainer takes, trains both networks.
             for minibatch in self._minibatches(episodes, settings.extra_value_epochs, Purpose.VALUE_MINIBATCHES):
-                self._reduce(self._accumulate_gradient(objective, minibatch, critic_alone=True), norms.take())
-                self.optimizer_step()
+                with self.backend.policy_held():
+                    self._reduce(self._accumulate_gradient(objective, minibatch, critic_alone=True), norms.take())
+                    self.optimizer_step()
             for minibatch in self._minibatches(episodes, settings.num_ppo_epochs, Purpose.MINIBATCHES):
                 if steps:
                     self.optimizer_step()

@@ -128,8 +128,12 @@ class Update:
         if ranks.index == 0:
             self.health.check_scores(None if has_signal or episodes == 1 else metrics.get("objective/scores"))
             self.health.check_critic(metrics.get(SKILL))
-        metrics |= self.timer.drain(episodes, response_tokens)
-        self.window.add(metrics)
+        self.timer.count(episodes, response_tokens)
+        return metrics
+
+    def finish(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Add the timings to the metrics of `learn`, and keep them for the next log line."""
+        self.window.add(metrics := metrics | self.timer.drain())
         return metrics
 
     def state_dict(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+BACKGROUND = "hf_ppo_ext-next-rollout"  # the name of the thread that collects a rollout during an update
 PATIENCE = 300.0  # seconds after which the console says what the run waits for
 
 logger = logging.getLogger(__name__)

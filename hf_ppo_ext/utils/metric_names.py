@@ -13,7 +13,7 @@ class _OwnMetrics:
         r"|objective/(scores?|kl|kl_coef|non_score_reward|rlhf_reward|entropy|response_length|stop_rate)"
         r"|loss/(policy|value|kl)_avg|policy/(approxkl|clipfrac|entropy)_avg"
         r"|val/(clipfrac_avg|ratio|ratio_var|ratio_deviation|ratio_outside_clip|explained_variance|num_eos_tokens)"
-        r"|time/(sample|score|appraise|optimise|tokens_per_second)|tools/(call|failure)_frequency"
+        r"|time/(sample|score|wait|appraise|optimise|tokens_per_second)|tools/(call|failure)_frequency"
         r"|turns|prompts/truncated|sampling/logprob_gap_(mean|max)"
         r"|score|kl|rlhf_reward|response_length|stop_rate|pass@\d+|runtime|(samples|steps)_per_second"
         r"|(val/|value_)(error|constant_error|skill|mean_value|mean_return)"

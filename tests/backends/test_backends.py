@@ -62,6 +62,11 @@ def launched(backend, folder):
     return [torch.load(folder / f"{backend}-{rank}.pt", weights_only=False) for rank in range(2)]
 
 
+@functools.cache
+def once(function, *arguments):
+    return function(*arguments)
+
+
 def scenarios(ranks, having="weights"):
     return [(name, seen) for name, seen in ranks[0].items() if name in job.SCENARIOS and having in seen]
 
@@ -114,11 +119,26 @@ def test_a_fit_without_a_trainer_matches_one_process(name, folder):
     assert all(tiny.distance(rank["critic_alone"], single) < 1e-3 for rank in launched(name, folder))
 
 
-def test_extra_value_epochs_match_one_process_or_are_refused(backend, ranks, folder):
-    if backend.startswith("zero"):
-        assert "Remove num_value_epochs" in ranks[0]["value_epochs"]
-    else:
-        assert tiny.distance(ranks[0]["value_epochs"], job.extra_value_epochs("ddp", folder)) < 1e-5
+def test_extra_value_epochs_match_one_process(ranks, folder):
+    assert tiny.distance(ranks[0]["value_epochs"], once(job.extra_value_epochs, "ddp", folder)) < 1e-5
+
+
+def test_rollouts_one_step_ahead_with_a_new_head_match_one_process_and_resume(ranks, folder):
+    (whole, resumed), (single, _) = ranks[0]["ahead"], once(job.one_step_ahead, "ddp", folder)
+    assert whole["value_model.score.weight"].any()
+    assert tiny.distance(whole, resumed) == 0 and tiny.distance(whole, single) < 1e-4
+
+
+@pytest.mark.parametrize("model_type", job.OTHER_KINDS)
+def test_a_vision_wrapper_and_a_mixture_of_experts_match_one_process(model_type, folder):
+    single = job.other_kind(model_type, folder)
+    assert all(tiny.distance(rank[model_type], single) < 1e-4 for rank in launched("ddp", folder))
+
+
+@pytest.mark.slow
+def test_zero_rounds_the_references_weights_and_not_its_rope_frequencies(folder):
+    pytest.importorskip("deepspeed")
+    assert launched("zero2", folder)[0]["half_reference"] == ({torch.bfloat16}, {torch.float32}, 0.0)
 
 
 def test_each_eval_row_counts_once(ranks, alone):
@@ -200,8 +220,8 @@ def test_fsdp2_gathers_once_for_a_rollout_if_asked(folder):
     assert plain == gathered and tiny.distance(weights, same_weights) == 0
 
 
-def test_groups_of_tool_episodes_that_take_different_numbers_of_turns(folder):
-    (weights, metrics, _), ranks = tools.uneven_turns(folder), [rank["tools"] for rank in launched("ddp", folder)]
+def test_groups_of_tool_episodes_that_take_different_numbers_of_turns(ranks, folder):
+    (weights, metrics, _), ranks = once(tools.uneven_turns, folder), [rank["tools"] for rank in ranks]
     assert ranks[0][2] != ranks[1][2]
     for own_weights, own_metrics, _ in ranks:
         assert tiny.distance(own_weights, weights) < 1e-5 and own_metrics == pytest.approx(metrics, abs=1e-4)

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PPOTrainer
 from hf_ppo_ext.distributed.tensors import whole_state
-from tests.support import extensions, gyms, tiny, tools
+from tests.support import architectures, extensions, gyms, tiny, tools
 
 
 def zero(stage, optimizer_block):
@@ -71,6 +71,7 @@ SETTINGS = {
     "save_steps": 1,
     "save_value_model": True,
 }
+OTHER_KINDS = ("gemma3", "qwen3_moe")
 PROBE = [7, 8, 9, 10]
 
 
@@ -255,9 +256,41 @@ def train_on_a_prepared_loader(folder):
 
 
 def extra_value_epochs(backend, folder):
-    trainer = build(backend, "full", folder, "value-epochs", num_value_epochs=3, max_steps=2, save_strategy="no")
+    settings = {"num_value_epochs": 3, "max_steps": 2, "save_strategy": "no", "max_grad_norm": 0.0, "weight_decay": 0.1}
+    trainer = build(backend, "full", folder, "value-epochs", **settings)
     trainer.train()
     return weights(trainer.model)
+
+
+def shares(backend):
+    """The settings for rollouts of eight episodes, on however many processes."""
+    return {"per_device_train_batch_size": 8 // int(os.environ.get("WORLD_SIZE", 1)), **BACKENDS[backend](False)}
+
+
+def one_step_ahead(backend, folder):
+    """The weights of a whole run and of a resumed one, with a reward that is far from zero."""
+    out, results = folder / f"ahead-{backend}-{os.environ.get('WORLD_SIZE', 1)}", []
+    for checkpoint in (None, str(out / "checkpoint-1")):
+        args = tiny.settings(out, max_staleness=1, max_steps=3, save_steps=1, adam_epsilon=1e-3, **shares(backend))
+        parts = {"reward_funcs": lambda completion_ids: [9 + each for each in tiny.high_tokens(completion_ids)]}
+        trainer = PPOTrainer(args, tiny.tokenizer(), str(folder / "start/full"), train_dataset=tiny.prompts(), **parts)
+        trainer.train(checkpoint)
+        results.append(weights(trainer.model))
+    return results
+
+
+def other_kind(model_type, folder):
+    settings = {"router_aux_loss_coef": 0.01} if "moe" in model_type else {}
+    settings |= {"model": architectures.build(model_type), "response_length": 3, **shares("ddp"), **tiny.SGD}
+    return weights(tiny.trained(folder, **settings).model)
+
+
+def half_reference(folder):
+    """The dtypes of the reference's weights and buffers under bf16, and the first KL from it."""
+    trainer = build("zero2", "full", folder, "half", bf16=True, max_steps=1, save_strategy="no", response_length=1)
+    trainer.train()
+    dtypes = ({each.dtype for each in part} for part in (trainer.ref_model.parameters(), trainer.ref_model.buffers()))
+    return *dtypes, round(tiny.column(trainer, "objective/kl")[0], 2)
 
 
 def count_gathers(folder, once):
@@ -332,10 +365,11 @@ if __name__ == "__main__":
     results["failure"] = fail_on_one_process(backend, folder)
     results["rollout_failure"] = fail_in_rollout_func(backend, folder)
     results["poisoned"] = poison_one_gradient(backend, folder)
-    try:
-        results["value_epochs"] = extra_value_epochs(backend, folder)
-    except ValueError as error:
-        results["value_epochs"] = str(error)
+    results["value_epochs"] = extra_value_epochs(backend, folder)
+    results["ahead"] = one_step_ahead(backend, folder)
+    results["tools"] = tools.uneven_turns(folder, **BACKENDS[backend](False))
+    if backend == "zero2":
+        results["half_reference"] = half_reference(folder)
     if not backend.startswith("zero"):
         results["critic_alone"] = fit_without_a_trainer(backend, folder)
     if backend == "fsdp2":
@@ -344,7 +378,7 @@ if __name__ == "__main__":
         rank = int(os.environ["RANK"])
         share = (slice(0, 1), slice(1, None))[rank]
         results["hooks"] = {name: extensions.stepped(name, folder, share)[0] for name in extensions.SETTINGS}
-        results["tools"] = tools.uneven_turns(folder)
+        results |= {model_type: other_kind(model_type, folder) for model_type in OTHER_KINDS}
         results["gym"] = gyms.two_updates(folder)
         results["own_loader"] = train_on_a_prepared_loader(folder)
         results["minibatches"] = step_on_twins(folder, [rank], num_mini_batches=2, num_ppo_epochs=1)

@@ -5,6 +5,7 @@ import os
 
 import torch
 
+from hf_ppo_ext.distributed.tensors import whole_state
 from hf_ppo_ext.sampling.engine import Completion
 from tests.support import tiny
 
@@ -98,12 +99,16 @@ def played(folder, turns=None, **overrides):
     return result.rollouts[0].episodes, result.state.log_history[0]
 
 
-def uneven_turns(folder):
+def uneven_turns(folder, **backend):
     """The weights and metrics after an update on two groups, and the most messages in an episode of this process."""
     settings = {"per_device_train_batch_size": 4 // int(os.environ.get("WORLD_SIZE", 1)), "num_generations": 2}
-    result = trainer(folder, eval_dataset=[{"prompt": CHAT}], temperature=3.0, **settings, **tiny.SGD)
+    result = trainer(folder, eval_dataset=[{"prompt": CHAT}], temperature=3.0, **settings, **backend, **tiny.SGD)
     result.train()
     metrics = tiny.logs(result)[0] | result.evaluate()  # in which one process has no row
     names = ("frac_reward_zero_std", "tools/call_frequency", "eval_tools/call_frequency", "eval_pass@2", "loss")
     longest = max(len(episode.transcript.messages) for episode in result.rollouts[0].episodes)
-    return tiny.weights(result.model), {name: metrics[name] for name in names}, longest
+    return (
+        whole_state(result.model.state_dict(keep_vars=True), clone=True),
+        {name: metrics[name] for name in names},
+        longest,
+    )

@@ -55,7 +55,7 @@ RECORDS = {
     types.Scores: "final per_token totals given",
     types.RolloutEvaluation: "logprobs values ref_logprobs sampler_logprobs kl kl_coef",
     types.PolicyBatch: "mask logprobs entropy old_logprobs ref_logprobs advantages episodes sampler_logprobs",
-    types.ValueBatch: "mask values old_values returns episodes",
+    types.ValueBatch: "mask values old_values returns episodes scale",
     types.TokenLoss: "loss metrics",
     reports.CriticFit: "target episodes errors error constant_error",
     reports.CriticReport: "target continuations middle_tokens warning start middle end",
@@ -70,7 +70,7 @@ FIELDS_BEYOND_TRL = (
     "keep_model_dtype stop_strings num_generations num_generations_eval eval_temperature pass_threshold top_p top_k "
     "min_p mask_truncated_completions max_tool_calling_iterations tool_timeout tools_in_threads "
     "num_value_epochs final_value_episodes reward_padding_side max_turns max_turn_length "
-    "whiten_advantages policy_loss value_bounds freeze_value_attention"
+    "whiten_advantages policy_loss value_bounds freeze_value_attention max_staleness"
 )
 
 

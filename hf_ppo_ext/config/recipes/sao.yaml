@@ -15,6 +15,7 @@ policy_loss: sao
 cliprange: 0.3
 cliprange_high: 5.0
 lam_length_alpha: 1.5
+max_staleness: 1
 
 lam_value: 1.0
 value_learning_rate: 5.0e-6

@@ -1,0 +1,51 @@
+"""The rollout that a checkpoint of a run with `max_staleness=1` holds for its next update, in a JSON file per process.
+
+These files hold prompts and tools' results, so they are never uploaded, and a checkpoint is whole without them.
+"""
+
+import json
+import warnings
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..distributed.ranks import Ranks
+from ..types import Episode, PendingRollout, Prompt, Scores, Transcript
+from ..utils.secrets import redact
+
+PENDING_PREFIX = "_pending_rollout_"
+
+
+def _as_dict(record: Any) -> dict[str, Any]:
+    return {each.name: getattr(record, each.name) for each in fields(record)}  # `asdict` would copy environments
+
+
+def write_pending(folder: Path, pending: PendingRollout, ranks: Ranks) -> None:
+    """Write this process's part. Arrays become lists, and objects that JSON cannot hold become None."""
+    episodes = [_as_dict(each) | {"prompt": _as_dict(each.prompt)} for each in pending.episodes]
+    record = {"episodes": episodes, "response_length": pending.response_length, "scores": _as_dict(pending.scores)}
+    text = json.dumps(record, skipkeys=True, default=lambda value: getattr(value, "tolist", lambda: None)())
+    (folder / f"{PENDING_PREFIX}{ranks.index}.json").write_text(json.dumps(redact(json.loads(text))), encoding="utf-8")
+
+
+def read_pending(folder: Path, listed: list[str], ranks: Ranks) -> PendingRollout | None:
+    """Return this process's part, or None unless all have theirs. `listed` are the files that were saved."""
+    path = folder / f"{PENDING_PREFIX}{ranks.index}.json"
+    if not all(ranks.gather(path.exists())):
+        if path.name in listed:
+            warnings.warn(
+                f"{folder} lacks its pending rollout, as one from the Hub does. It is sampled anew.", stacklevel=1
+            )
+        return None
+    record = json.loads(path.read_bytes())
+    scores = record["scores"] | {name: torch.tensor(record["scores"][name]) for name in ("final", "per_token", "given")}
+    scores["by_source"] = {name: torch.tensor(totals) for name, totals in scores["by_source"].items()}
+    return PendingRollout(tuple(map(_episode, record["episodes"])), record["response_length"], Scores(**scores), True)
+
+
+def _episode(stored: dict[str, Any]) -> Episode:
+    transcript = stored["transcript"] and Transcript(*stored["transcript"])
+    parts: Any = {"prompt": Prompt(**stored["prompt"]), "sampler_logprobs": torch.tensor(stored["sampler_logprobs"])}
+    return Episode(**stored | parts | {"transcript": transcript})
