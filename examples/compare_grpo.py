@@ -1,10 +1,10 @@
 """PPO against trl's GRPOTrainer, on four small games and on a chat model that learns sums.
 
-    python examples/compare_grpo.py                  # everything, in about two hours on one core
+    python examples/compare_grpo.py                  # everything, in about an hour and a half on one core
     python examples/compare_grpo.py --tasks guess    # one task. Several such commands can run side by side.
 
 All sides get the same model, episodes and temperature, a constant learning rate, gradients clipped at 1, and no KL
-term. In the games they also share an entropy bonus and the loop that plays. A GRPO group shares its game's seed.
+or entropy term. In the games they also share the loop that plays. A GRPO group shares its game's seed.
 
 Each side is tuned for its mean reward, on seeds that are not reported. First comes the learning rate, on a grid that
 extends until the best is not at an edge. Then the games try four passes over a rollout in place of one, at that rate
@@ -62,10 +62,8 @@ class Curve(TrainerCallback):
 class Game:
     episodes, passes, first_rate, tuning_seeds, seeds = 64, (1, 4), 3e-3, (100, 101), range(10)
 
-    entropy_coef = 0.03
-
     def __init__(self, game):
-        self.game, self.length, self.updates = game, 2 * game.turns, 64 if game.turns > 4 else 96
+        self.game, self.length, self.updates = game, 2 * game.turns, 50 if game.turns > 4 else 80
         self.sides = [GRPO, DEFAULTS, RECIPE, *([CONTEXT] if game.hides else [])]
 
     def parts(self, side, group_size, seed):
@@ -87,9 +85,8 @@ class Game:
 class Sums:
     """The task of verifiable_reward.py."""
 
-    updates, episodes, passes, first_rate, tuning_seeds, seeds = 12, 16, (1,), 3e-4, (100,), range(3)
+    updates, episodes, passes, first_rate, tuning_seeds, seeds = 10, 16, (1,), 3e-4, (100,), range(3)
     length, sides, reward = 12, (GRPO, DEFAULTS), staticmethod(verifiable_reward.right_answer)
-    entropy_coef = 0.0
 
     def parts(self, side, group_size, seed):
         set_seed(seed)
@@ -111,7 +108,6 @@ def train(task, side, rate, passes, variant, seed, folder):
     parts = task.parts(side, variant if side == GRPO else 1, seed) | {"reward_funcs": reward, "callbacks": [curve]}
     shared = {"output_dir": folder, "seed": seed, "learning_rate": rate, "lr_scheduler_type": "constant"}
     shared |= {"per_device_train_batch_size": task.episodes, "gradient_accumulation_steps": 1, "temperature": 1.0}
-    shared |= {"entropy_coef": task.entropy_coef}
     shared |= {"max_steps": task.updates * curve.steps_per_rollout, "max_grad_norm": 1.0, "logging_strategy": "no"}
     shared |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True}
     if side == GRPO:
