@@ -8,6 +8,7 @@ from typing import Any
 
 from accelerate import Accelerator
 from accelerate.utils import GradientAccumulationPlugin, ProjectConfiguration
+from peft import PeftModel
 from transformers import PreTrainedTokenizerBase
 
 from ..algorithm.kl import MAX_CONTROL_ERROR
@@ -34,6 +35,8 @@ def check_parts(config: Any, model: Any, ref_model: Any, tokenizer: Any, dataset
             raise ValueError(f"`{name}` must be {wanted}, but is a {type(part).__module__}.{type(part).__name__}.")
     if isinstance(dataset, str | Mapping):
         raise ValueError("`dataset` must be one dataset of rows, such as load_dataset(name, split='train').")
+    if model.is_peft_model and not isinstance(model.pretrained_model, PeftModel):
+        raise ValueError("is_peft_model is True, but the model has no adapter to turn off. Use get_peft_model.")
     if ref_model is model and not model.is_peft_model:
         raise ValueError("ref_model is the policy itself, so the KL would stay 0. Pass None for a frozen copy.")
     if shared is not None and (ref_model is not None or model.is_peft_model):

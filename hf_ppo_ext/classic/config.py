@@ -15,6 +15,7 @@ from ..config.bounds import check_bounds
 from ..utils.secrets import redact
 
 SECRET = re.compile(r"token|key|secret|password", re.IGNORECASE)
+FOLDERS = ("logging_dir", "project_dir")
 COUNTS = ("steps", "batch_size", "mini_batch_size", "gradient_accumulation_steps", "ppo_epochs", "compare_steps")
 
 
@@ -50,7 +51,7 @@ class PPOConfig:
     vf_coef: float = 0.1
     batch_size: int = 128
     forward_batch_size: int | None = None
-    mini_batch_size: int = 128
+    mini_batch_size: int = None  # type: ignore[assignment]
     gradient_accumulation_steps: int = 1
     world_size: int | None = None
     ppo_epochs: int = 4
@@ -76,6 +77,17 @@ class PPOConfig:
     def __post_init__(self) -> None:
         if self.forward_batch_size is not None:
             self.mini_batch_size = self.forward_batch_size
+        if self.mini_batch_size is None:  # 0.11's default where it fits, and else that of earlier versions
+            fits = isinstance(self.batch_size, Integral) and not self.batch_size % (
+                128 * (self.gradient_accumulation_steps or 1)
+            )
+            self.mini_batch_size = 128 if fits else 1
+        # accelerate used to take the folders itself.
+        folders = {name: self.accelerator_kwargs[name] for name in FOLDERS if name in self.accelerator_kwargs}
+        self.accelerator_kwargs = {
+            name: value for name, value in self.accelerator_kwargs.items() if name not in FOLDERS
+        }
+        self.project_kwargs = folders | self.project_kwargs
         self.optimize_device_cache |= bool(self.optimize_cuda_cache)
         self._check()
         derive(self, backward_batch_size=self.mini_batch_size * self.gradient_accumulation_steps)

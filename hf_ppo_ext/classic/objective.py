@@ -29,6 +29,16 @@ class KLController:
             self.value = adapt_kl_coef(self.value, current, self.target, n_steps, self.horizon)
 
 
+class AdaptiveKLController(KLController):
+    def __init__(self, init_kl_coef: float, target: float, horizon: float) -> None:
+        super().__init__(init_kl_coef, target, horizon)
+
+
+class FixedKLController(KLController):
+    def __init__(self, kl_coef: float) -> None:
+        super().__init__(kl_coef, None, math.inf)
+
+
 class Objective:
     """The methods of `PPOTrainer` that need no model. A subclass of the trainer may override each."""
 

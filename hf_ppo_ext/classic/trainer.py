@@ -1,10 +1,12 @@
 """The classic trainer. Its methods have TRL 0.11's signatures, since subclasses override them."""
 
 import math
+import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -30,7 +32,7 @@ from ..wrappers.value_head import PreTrainedModelWrapper
 from . import sequences, trackers
 from .assembly import check_parts, make_accelerator, make_trainable
 from .config import PPOConfig
-from .core import logprobs_from_logits
+from .core import PPODecorators, logprobs_from_logits, stats_to_np
 from .models import create_reference_model, with_value_head
 from .objective import KLController, Objective
 
@@ -80,6 +82,7 @@ class PPOTrainer(Objective, Publishable):
         self.is_encoder_decoder, self.is_peft_model = bool(config.is_encoder_decoder), model.is_peft_model
         self.kl_ctl = KLController(config.init_kl_coef, config.target if config.adap_kl_ctrl else None, config.horizon)
         self.running, self.highest_reward, self.compare_step = Moments(), -math.inf, 0
+        PPODecorators.optimize_device_cache = config.optimize_device_cache
         self.data_collator = training_data_collator or self._pad_episodes
 
         if ref_model is None and not self.is_peft_model:
@@ -202,7 +205,7 @@ class PPOTrainer(Objective, Publishable):
                 data = {"queries": queries, "responses": responses, "scores": scaled, "masks": masks, "kls": kls}
                 data |= {"logprobs": logprobs, "ref_logprobs": ref_logprobs, "non_score_reward": penalties}
                 stats = self.record_step_stats(kl_coef=self.kl_ctl.value, train_stats=train_stats, **data)
-                stats = _to_python(self.gather_stats(stats) if self.is_distributed else stats)
+                stats = stats_to_np(self.gather_stats(stats) if self.is_distributed else stats)
         critic_metadata(_unwrapped(self.model).v_head)["value_meaning"] = returns_meaning(self.kl_ctl.value)
         stats["ppo/learning_rate"] = self.optimizer.param_groups[0]["lr"]
         self.kl_ctl.update(stats["objective/kl"], config.batch_size * self._ranks.size)
@@ -372,7 +375,15 @@ class PPOTrainer(Objective, Publishable):
         facts = CardFacts(hyperparameters=numbers | {"kl_penalty": self.config.kl_penalty}, git=self._git)
         return _unwrapped(self.model), self.tokenizer, facts
 
-    _save_pretrained = Publishable.save_pretrained  # many scripts call it by this name
+    def create_model_card(self, path: str | os.PathLike, model_name: str | None = None) -> None:
+        """Write the policy's card to the folder `path`, with `model_name` as its title."""
+        if exporter := self._exporter(False, "50GB"):
+            facts = self._export_parts()[2]
+            facts.update({"model_name": model_name})
+            Path(path).mkdir(parents=True, exist_ok=True)
+            exporter.write_cards(Path(path), facts)
+
+    _save_pretrained = save_model = Publishable.save_pretrained  # scripts call it by these names too
 
 
 def _unwrapped(model: Any) -> Any:
@@ -387,11 +398,6 @@ def _over_minibatches(minibatches: Sequence[Mapping[str, Any]]) -> dict[str, Ten
         joined = torch.cat([part.flatten() for part in parts])
         merged[name] = joined.mean() if parts[0].shape in ((), (1,)) else joined
     return merged
-
-
-def _to_python(stats: Mapping[str, Any]) -> dict[str, Any]:
-    arrays = {name: value.detach().float().cpu().numpy() for name, value in stats.items() if isinstance(value, Tensor)}
-    return {**stats, **{name: array if array.ndim else array.item() for name, array in arrays.items()}}
 
 
 @contextmanager

@@ -4,10 +4,6 @@ from collections.abc import Iterable
 
 # Keywords of TRL's earlier PPO APIs, and what takes their place.
 OLD_KEYWORDS = {
-    "tokenizer": "`processing_class`",
-    "config": "`args`",
-    "policy": "`model`",
-    "ref_policy": "`ref_model`",
     "dataset": "`train_dataset`",
     "optimizer": "`optimizers=(optimizer, scheduler)`",
     "lr_scheduler": "`optimizers=(optimizer, scheduler)`",
@@ -31,16 +27,14 @@ OLD_KEYWORDS = {
     "reward_model": "the trainer's `reward_model`",
     "query_dataset": "the trainer's `train_dataset`",
     "log_with": "`report_to`",
-    "exp_name": "`run_name`",
     "tracker_project_name": "`project`",
     "accelerator_kwargs": "`accelerator_config`",
     "optimize_cuda_cache": "`torch_empty_cache_steps`",
     "optimize_device_cache": "`torch_empty_cache_steps`",
-    "evaluation_strategy": "`eval_strategy`",
-    "warmup_ratio": "`warmup_steps`, which is a ratio when below 1",
 }
 
 CLASSIC_ADVICE = "For a script of TRL 0.11 or earlier, import PPOConfig and PPOTrainer from hf_ppo_ext.classic."
+FROM_GRPO_ADVICE = "To keep GRPO's names and defaults, import PPOConfig and PPOTrainer from hf_ppo_ext.from_grpo."
 
 # Keywords of GRPO, and their equivalents here
 RENAMED = {
@@ -89,14 +83,14 @@ REMOVED = {
     ),
 }
 
+WHY_REMOVED = {name: reason for reason, names in REMOVED.items() for name in names.split()}
 GRPO_ADVICE = {name: f"`{name}` is {ours} here" for name, ours in RENAMED.items()} | {
-    name: f"remove `{name}`, which {reason}" for reason, names in REMOVED.items() for name in names.split()
+    name: f"remove `{name}`, which {reason}" for name, reason in WHY_REMOVED.items()
 }
 
 
 def refuse_old_keywords(owner: str, keywords: Iterable[str]) -> None:
-    advice = [f"`{name}` is now {OLD_KEYWORDS[name]}" for name in sorted(keywords) if name in OLD_KEYWORDS]
-    if advice:
-        raise TypeError(f"{owner} got keywords of an older API: {'; '.join(advice)}. {CLASSIC_ADVICE}")
     if advice := [GRPO_ADVICE[name] for name in sorted(keywords) if name in GRPO_ADVICE]:
-        raise TypeError(f"{owner} got keywords of GRPO: {'; '.join(advice)}.")
+        raise TypeError(f"{owner} got keywords of GRPO: {'; '.join(advice)}. {FROM_GRPO_ADVICE}")
+    if advice := [f"`{name}` is now {OLD_KEYWORDS[name]}" for name in sorted(keywords) if name in OLD_KEYWORDS]:
+        raise TypeError(f"{owner} got keywords of an older API: {'; '.join(advice)}. {CLASSIC_ADVICE}")

@@ -68,7 +68,7 @@ def check_rollout_settings(config: Any) -> None:
         raise ValueError("generate_completions_strategy='epoch' takes no generate_completions_steps. Remove one.")
 
 
-def check_engine_settings(config: Any) -> None:
+def check_engine_settings(config: Any, accepts_idle: bool) -> None:
     vllm, batching = config.use_vllm, config.use_transformers_continuous_batching
     if vllm and batching:
         raise ValueError("use_vllm and use_transformers_continuous_batching are both set. Keep one engine.")
@@ -96,7 +96,7 @@ def check_engine_settings(config: Any) -> None:
         need = vllm and config.vllm_mode == mode, f"use_vllm=True and vllm_mode={mode!r}"
         needs |= {f"vllm_{name}": need for name in names}
     for name, (acts, condition) in needs.items():
-        if not acts and getattr(config, name) != getattr(type(config), name):
+        if not (acts or accepts_idle) and getattr(config, name) != getattr(type(config), name):
             raise ValueError(f"{name} acts only with {condition}. Set that, or remove it.")
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import torch
 from transformers import TrainingArguments
@@ -33,6 +33,7 @@ from .bounds import (
     setting,
 )
 from .recipes import load_recipe
+from .transformers4 import Transformers4Fields, apply_older_fields
 
 if TYPE_CHECKING:
     TokenIds = int | list[int]
@@ -56,6 +57,8 @@ class OnPolicyConfig(TrainingArguments):
         "chat_template_kwargs",
         "transformers_continuous_batching_config",
     )
+
+    accepts_idle_engine_settings: ClassVar[bool] = False  # such as vLLM's, without `use_vllm`
 
     # TrainingArguments fields with other defaults
     learning_rate: float = setting(3e-6, "The initial learning rate.")
@@ -200,7 +203,7 @@ class OnPolicyConfig(TrainingArguments):
         self._resolve_completions_schedule()
         self._derived: dict[str, int | None] = {}
         checks.check_rollout_settings(self)
-        checks.check_engine_settings(self)
+        checks.check_engine_settings(self, self.accepts_idle_engine_settings)
         checks.warn_of_hand_set_sizes(self, self.batch_sizes())
 
     def _rename_torch_dtype(self) -> None:
@@ -291,7 +294,7 @@ OnPolicyConfig.world_size = property(  # type: ignore[assignment]
 
 
 @dataclass
-class PPOConfig(OnPolicyConfig):
+class PPOConfig(OnPolicyConfig, Transformers4Fields):
     """The settings of `PPOTrainer`. With the defaults it trains as TRL 1.12's did. Each field has a help text."""
 
     # Models
@@ -417,6 +420,7 @@ class PPOConfig(OnPolicyConfig):
         return cls(**load_recipe(name) | changes)
 
     def __post_init__(self) -> None:
+        apply_older_fields(self)
         super().__post_init__()
         if isinstance(self.reward_label, str):
             self.reward_label = [self.reward_label]

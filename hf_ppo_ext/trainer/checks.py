@@ -8,7 +8,7 @@ from transformers import Trainer
 
 from ..backends import refuse_users_optimizer
 from ..config import PPOConfig
-from ..config.advice import refuse_old_keywords
+from ..config.advice import CLASSIC_ADVICE, FROM_GRPO_ADVICE, refuse_old_keywords
 from ..config.bounds import COUNT, check_bounds
 from ..modeling.parts import has_trainable_weights
 from ..sampling.engine import Filters
@@ -23,7 +23,12 @@ def refuse_keywords(args: Any, keywords: Mapping[str, Any]) -> None:
         raise TypeError(f"PPOTrainer got unexpected keywords: {', '.join(sorted(keywords))}.")
     if not isinstance(args, PPOConfig):
         kind = f"{type(args).__module__}.{type(args).__name__}"
-        raise TypeError(f"The first parameter, `args`, must be an hf_ppo_ext.PPOConfig, but is a {kind}.")
+        advice = (
+            FROM_GRPO_ADVICE if hasattr(args, "max_completion_length") else CLASSIC_ADVICE * hasattr(args, "ppo_epochs")
+        )
+        raise TypeError(
+            f"The first parameter, `args`, must be an hf_ppo_ext.PPOConfig, but is a {kind}. {advice}".strip()
+        )
 
 
 def warn_of_unused_overrides(trainer_class: type) -> None:

@@ -39,9 +39,10 @@ from ..utils.seeds import global_random_state_kept
 from ..wrappers.value_head import PreTrainedModelWrapper
 from .bridge import TrainerBridge
 from .checks import check_generation_keywords, check_step, refuse_keywords, warn_of_unused_overrides
-from .trl.attributes import trl_attributes
+from .trl.attributes import trl_attributes, use_logging_dir
+from .trl.keywords import take_older_names
 
-FIXED_MODELS = ("policy_model", "value_model", "ref_model", "reward_model")
+FIXED_MODELS = ("policy_model", "value_model", "ref_model", "reward_model", "policy", "ref_policy")
 MIN_FINAL_PREFIXES, EPISODES_PER_FINAL_PREFIX = 16, 64  # so that measuring costs about half as much as fitting
 
 
@@ -97,6 +98,9 @@ class PPOTrainer(TrainerBridge):
         gym_factory: Callable | None = None,
         **old_keywords: Any,
     ) -> None:
+        args, processing_class, model, ref_model = take_older_names(
+            old_keywords, args=args, processing_class=processing_class, model=model, ref_model=ref_model
+        )
         args = PPOConfig() if args is None else args
         refuse_keywords(args, old_keywords)
         warn_of_unused_overrides(type(self))
@@ -123,6 +127,7 @@ class PPOTrainer(TrainerBridge):
         stock = {"data_collator": data_collator, "eval_dataset": eval_dataset, "callbacks": callbacks}
         super().__init__(args, build, self._update, self._final_fit, optimizers=optimizers, **stock)
         self.add_callback(completions.CompletionsSchedule(lambda: self.generate_completions(sampling=True)))
+        use_logging_dir(self.callback_handler.callbacks, args.logging_dir)
         self.__dict__.update(trl_attributes(self.parts.run))
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -20,6 +20,7 @@ from ..modeling.parts import Model, set_trainable
 from ..modeling.precision import compute_in_fp32
 from ..saving.weights import TENSORS_FILE
 from .publishing import Publishable
+from .reward_adapter import RewardAdapter
 
 HEAD_KEYS = ("v_head.summary.weight", "v_head.summary.bias")
 HEAD_SETTINGS = ("summary_dropout_prob", "v_head_init_strategy", "v_head_initializer_range")
@@ -52,6 +53,8 @@ class PreTrainedModelWrapper(Publishable, nn.Module):
     """
 
     is_encoder_decoder: bool | None = None  # None accepts both kinds of model
+    is_sequential_parallel = False  # for scripts: a policy is never spread over devices
+    reward_adapter: RewardAdapter | None = None
 
     def __init__(
         self,
@@ -85,8 +88,12 @@ class PreTrainedModelWrapper(Publishable, nn.Module):
 
     @property
     def is_peft_model(self) -> bool:
-        """Whether the language model has a PEFT adapter."""
-        return isinstance(self.pretrained_model, PeftModel)
+        """Whether the language model has a PEFT adapter, and so is its own reference. A script may set it."""
+        return vars(self).get("_is_peft_model", isinstance(self.pretrained_model, PeftModel))
+
+    @is_peft_model.setter
+    def is_peft_model(self, value: bool) -> None:
+        self._is_peft_model = bool(value)
 
     @classmethod
     def from_pretrained(
@@ -104,17 +111,14 @@ class PreTrainedModelWrapper(Publishable, nn.Module):
             peft_config: An adapter to put on it.
             is_trainable: Whether the adapter, or without one the language model, is to be trained. Default: a model
                 stays as it is, and one that is loaded here is trainable.
-            kwargs: The constructor's settings of the head, and keywords for transformers' `from_pretrained`. A model
-                that is loaded already keeps its dtype and device, with a warning if these ask for others.
+            kwargs: The constructor's settings of the head, `reward_adapter`, and keywords for transformers'
+                `from_pretrained`. A loaded model keeps its dtype and device, with a warning if these ask for others.
 
         Returns:
             The model with its head.
         """
         head_settings = {name: kwargs.pop(name) for name in HEAD_SETTINGS if name in kwargs}
-        if kwargs.pop("reward_adapter", None) is not None:
-            raise TypeError(
-                "reward_adapter is not supported. Pass that adapter's folder as the trainer's reward_model."
-            )
+        reward_adapter, _ = kwargs.pop("reward_adapter", None), kwargs.pop("reward_adapter_name", None)
         model, head_state, kwargs = pretrained_model_name_or_path, None, current_keywords(kwargs)
         if isinstance(model, str | os.PathLike):
             head_state = _read_head(os.fspath(model), hub_keywords(kwargs))
@@ -133,7 +137,24 @@ class PreTrainedModelWrapper(Publishable, nn.Module):
         wrapped = cls(model, **head_settings)
         if head_state is not None:
             wrapped.v_head.load_state_dict({key.removeprefix("v_head."): head_state[key] for key in HEAD_KEYS})
+        if reward_adapter is not None:
+            wrapped.add_and_load_reward_modeling_adapter(reward_adapter, token=kwargs.get("token"))
         return wrapped
+
+    def add_and_load_reward_modeling_adapter(
+        self, adapter_model_id: str | os.PathLike, adapter_name: str | None = None, token: str | None = None
+    ) -> None:
+        """Load a sequence classifier's adapter for `compute_reward_score`. It is kept apart, so needs no name."""
+        self.reward_adapter = RewardAdapter(self.pretrained_model, os.fspath(adapter_model_id), token=token)
+
+    def compute_reward_score(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, ppo_adapter_name: Any = None, **kwargs: Any
+    ) -> Tensor:
+        """Return the reward adapter's `[batch, tokens, labels]` scores. The policy's adapter stays the active one."""
+        if self.reward_adapter is None:
+            raise ValueError("The model has no reward adapter. Pass `reward_adapter` to from_pretrained.")
+        device = self.v_head.summary.weight.device
+        return self.reward_adapter.scores(device, input_ids=input_ids, attention_mask=attention_mask, **kwargs)
 
     def forward(
         self,

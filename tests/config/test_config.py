@@ -79,8 +79,8 @@ def test_bad_settings_are_refused_by_name(setting):
 def test_old_keywords_name_todays(tmp_path):
     with pytest.raises(TypeError, match=r"`init_kl_coef` is now `kl_coef`; `ppo_epochs` is now `num_ppo_epochs`"):
         PPOConfig(ppo_epochs=2, init_kl_coef=0.2)
-    with pytest.raises(TypeError, match=r"`config` is now `args`.*`processing_class`"):
-        tiny.trainer(tmp_path, tokenizer=tiny.tokenizer(), config=None)
+    with pytest.raises(TypeError, match=r"`dataset` is now `train_dataset`.*classic"):
+        tiny.trainer(tmp_path, dataset=[])
     with pytest.warns(UserWarning, match="batch_size=64.*gradient_accumulation_steps"):
         PPOConfig(batch_size=64)
 

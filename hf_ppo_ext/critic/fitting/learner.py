@@ -96,7 +96,7 @@ class Learner:
         self.rank_head = None if linear is None else torch.zeros(width, device=device, requires_grad=True)
         is_small = networks.shares_backbone or hasattr(critic, "peft_config")
         rate = settings.learning_rate or RATE_TIMES_WIDTH / width * (ADAPTER_FACTOR if is_small else 1)
-        head = set() if is_small else {*base_of(critic).score.parameters()}
+        head = set() if is_small else {*getattr(base_of(critic).score, "parameters", list)()}
         factors: dict[Tensor, float] = {weight: HEAD_FACTOR if weight in head else 1 for weight in weights}
         if hasattr(networks.critic_backbone, "get_input_embeddings"):
             for weight in networks.critic_backbone.get_input_embeddings().parameters():

@@ -1,5 +1,6 @@
 """The attributes of TRL 1.12's trainer that scripts read or assign."""
 
+import os
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any
 
 from peft import PeftModel
 from torch.utils.data import DataLoader
+from transformers.integrations import TensorBoardCallback
 
 from ...data.datasets import count_rows
 from ...run.build import Run
@@ -18,10 +20,11 @@ from .loaders import EvalLoaderRows, LoaderFeed, collate_prompts, pooled_rows, r
 def trl_attributes(run: Run) -> dict[str, Any]:
     """Return the plain attributes that TRL's constructor sets, by name."""
     args, policy, reward_models = run.args, run.networks.policy, run.rollouts.scorer.models
+    reference = None if isinstance(policy, PeftModel) and run.owns_reference else run.reference
     return {
-        "policy_model": policy,
+        **dict.fromkeys(("policy_model", "policy"), policy),
         "value_model": run.networks.value_model,
-        "ref_model": None if isinstance(policy, PeftModel) and run.owns_reference else run.reference,
+        **dict.fromkeys(("ref_model", "ref_policy"), reference),
         "reward_model": reward_models[0].model if reward_models else None,
         "is_peft_model": isinstance(policy, PeftModel),
         "stop_token_id": run.networks.processing_class.eos_token_id if args.stop_token == "eos" else args.stop_token_id,
@@ -31,6 +34,13 @@ def trl_attributes(run: Run) -> dict[str, Any]:
         "ref_adapter_name": args.ref_adapter_name,
         "sample_generations_freq": max(1, (args.num_total_batches or 0) // max(1, args.num_sample_generations)),
     }
+
+
+def use_logging_dir(callbacks: Iterable[Any], folder: str | None) -> None:
+    """Point TensorBoard at `logging_dir`, which transformers 5 no longer reads."""
+    for callback in callbacks:
+        if folder is not None and isinstance(callback, TensorBoardCallback):
+            callback.logging_dir = os.path.expanduser(folder)
 
 
 class TRLAttributes:

@@ -1,0 +1,80 @@
+"""`PPOTrainer` with the signature of `GRPOTrainer`."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig, PeftConfig, PeftModel
+from transformers import TrainerCallback
+
+from .. import trainer
+from ..modeling.loading import source_name
+from ..modeling.parts import Model, Name
+from .config import PPOConfig
+
+
+class PPOTrainer(trainer.PPOTrainer):
+    """PPO for a script that was written for GRPO. `hf_ppo_ext.PPOTrainer` explains the arguments that both have.
+
+    Args:
+        quantization_config: For a `model` that is given by id.
+        value_peft_config: Default: LoRA like the policy's, if that has it.
+    """
+
+    def __init__(
+        self,
+        model: Model | Name,
+        reward_funcs: Any = None,
+        args: PPOConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: Any = None,
+        peft_config: PeftConfig | None = None,
+        tools: Sequence[Callable] | None = None,
+        rollout_func: Callable | None = None,
+        environment_factory: Callable | Mapping[str, Callable] | None = None,
+        *,
+        value_model: Any = None,
+        value_peft_config: PeftConfig | None = None,
+        gym_factory: Callable | None = None,
+    ) -> None:
+        if args is None:
+            args = PPOConfig(f"{Path(model if isinstance(model, Name) else source_name(model)).name}-PPO")
+        if not isinstance(args, PPOConfig):
+            kind = f"{type(args).__module__}.{type(args).__name__}"
+            raise TypeError(f"`args` is a {kind}. Import the config from hf_ppo_ext.from_grpo too.")
+        args = args.by_rollout()
+        if quantization_config is not None:
+            if not isinstance(model, Name) or "quantization_config" in (args.model_init_kwargs or {}):
+                raise ValueError("quantization_config is for a `model` given by id, and only once. Remove it.")
+            args = copy.copy(args)
+            args.model_init_kwargs = {**(args.model_init_kwargs or {}), "quantization_config": quantization_config}
+        if optimizers[0] is not None and args.value_learning_rate == PPOConfig.value_learning_rate:
+            args.value_learning_rate = None  # the recipe's, and the optimizer has its own
+        adapter = model.active_peft_config if isinstance(model, PeftModel) else peft_config
+        if value_model is None and value_peft_config is None and isinstance(adapter, LoraConfig):
+            sizes = {name: getattr(adapter, name) for name in ("r", "lora_alpha", "use_rslora")}
+            value_peft_config = LoraConfig(**sizes, target_modules="all-linear")
+        super().__init__(
+            args,
+            getattr(processing_class, "tokenizer", processing_class),  # a processor holds one
+            model,
+            train_dataset=train_dataset,
+            value_model=value_model,
+            eval_dataset=eval_dataset,
+            optimizers=optimizers,
+            callbacks=callbacks,
+            peft_config=peft_config,
+            reward_funcs=reward_funcs,
+            reward_processing_classes=reward_processing_classes,
+            rollout_func=rollout_func,
+            value_peft_config=value_peft_config,
+            tools=tools,
+            environment_factory=environment_factory,
+            gym_factory=gym_factory,
+        )

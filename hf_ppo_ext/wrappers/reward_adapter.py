@@ -1,0 +1,42 @@
+"""A reward model that is a second adapter on a policy's base, as TRL's `reward_adapter` was."""
+
+from typing import Any
+
+import torch
+from peft import PeftModel, load_peft_weights
+from torch import Tensor, nn
+
+from ..modeling.adapter import adapter_for
+from ..modeling.copies import critic_beside, duplicate
+from ..modeling.parts import Model, base_of
+
+
+class RewardAdapter:
+    """Has layers of its own on the policy's frozen weights, so that scoring never switches the policy's adapter.
+
+    Args:
+        name: The id or folder of a sequence classifier's adapter, with its `score` head.
+        source: Keywords for the Hub.
+    """
+
+    def __init__(self, policy: Model, name: str, **source: Any) -> None:
+        if not isinstance(policy, PeftModel):
+            raise ValueError("reward_adapter shares the frozen base of a policy's adapter. Pass a peft_config too.")
+        saved = load_peft_weights(name, device="cpu", **source)
+        head = {key.rpartition(".")[2]: tensor for key, tensor in saved.items() if key.split(".")[-2] == "score"}
+        if "weight" not in head:
+            raise ValueError(f"{name} has no `score` head. Train the reward adapter with task_type='SEQ_CLS'.")
+        trained = [weight for weight in policy.parameters() if weight.requires_grad]
+        classifier = critic_beside(duplicate(policy, {id(weight): weight for weight in policy.parameters()}).unload())
+        labels, width = head["weight"].shape
+        classifier.score = nn.Linear(width, labels, "bias" in head).to(classifier.score.weight)
+        self.model = PeftModel.from_pretrained(classifier, name, **source).eval()
+        for weight in trained:  # PEFT has frozen all that the two share
+            weight.requires_grad_(True)
+
+    @torch.no_grad()
+    def scores(self, device: torch.device, **inputs: Any) -> Tensor:
+        """Return the `[batch, tokens, labels]` scores."""
+        for tensor in (*self.model.parameters(), *self.model.buffers()):  # the policy may have moved
+            tensor.data = tensor.data.to(device)
+        return base_of(self.model).score(adapter_for(self.model).run_backbone(inputs)[0])
