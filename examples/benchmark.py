@@ -4,17 +4,22 @@
     python examples/benchmark.py ragged lora
     python examples/benchmark.py --gpu              # bf16, a random model of Qwen2.5-0.5B's shape, no download
     python examples/benchmark.py --no_trl --baseline ../other-checkout
+    python examples/benchmark.py judge --slow_judge # max_staleness=1 against 0, with a reward function that waits
 
 Each trainer has a process of its own, on the CPU unless --gpu. They take turns update by update, so that a machine's
 drift hits all alike, and all get the same allocator. TRL 1.12 is installed into a temporary folder, unless --trl_path
-names one that holds it.
+names one that holds it. With --gpu, prompts change from update to update, responses stop at random lengths, and trl's
+GRPOTrainer is timed too: with groups of eight, and no critic or reference.
 """
 
 import argparse
 import functools
 import importlib.util
+import itertools
 import json
+import math
 import os
+import random
 import resource
 import statistics
 import subprocess
@@ -26,12 +31,13 @@ from typing import NamedTuple
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     PreTrainedTokenizerFast,
+    PrinterCallback,
     Qwen2Config,
     TrainerCallback,
 )
@@ -43,6 +49,7 @@ HALF_BILLION = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_he
 # This package makes glibc keep freed memory while it trains on a CPU. These do the same for any trainer.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 REPORT = "report "
+EOS, EOS_SPREAD = 2, 4.0  # its id, and the standard deviation of its logit: it wins about once in a hundred tokens
 
 
 class Workload(NamedTuple):
@@ -60,6 +67,7 @@ WORKLOADS = {
     "ragged": Workload(DISTILGPT2, RAGGED, 8, 24, 2),
     "lora": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", [9, 13, 16, 21, 29, 41, 65, 117], 4, 24, 2, lora=True),
     "vocab": Workload(SMALL, RAGGED * 2, 8, 64, 1),
+    "judge": Workload(SMALL | {"vocab_size": 20_000, "hidden_size": 128}, RAGGED * 2, 8, 16, 4),
 }
 GPU_WORKLOADS = {
     "chat": Workload(HALF_BILLION | {"tie_word_embeddings": True}, RAGGED * 4, 8, 128, 2, gpu=True),
@@ -76,14 +84,30 @@ def load(workload, auto_class, **settings):
     return auto_class.from_config(Qwen2Config(**sizes, **settings))
 
 
+def load_policy(workload):
+    """On a GPU, EOS's logit varies enough to end responses early, so that shapes differ as they do in a real run."""
+    policy = load(workload, AutoModelForCausalLM)
+    if workload.gpu:
+        end = policy.lm_head.weight.data[EOS]
+        end *= EOS_SPREAD / end.norm()
+        policy.generation_config.eos_token_id = EOS
+    return policy
+
+
+def changing_lengths(workload, updates):
+    generator = random.Random(0)
+    return [length + generator.randrange(length) for _ in range(updates) for length in workload.prompt_lengths]
+
+
 def random_prompts(lengths):
     generator = torch.Generator().manual_seed(0)
     return Dataset.from_dict({"input_ids": [torch.randint(100, 20_000, (n,), generator=generator) for n in lengths]})
 
 
 def load_tokenizer(workload):
-    if workload.gpu:
+    if workload.gpu or workload is WORKLOADS["judge"]:
         words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(20_000)}, unk_token="w0"))
+        words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w1", eos_token="w2", padding_side="left")
     name = workload.model if isinstance(workload.model, str) else DISTILGPT2
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
@@ -105,16 +129,19 @@ def trainer_inputs(workload, config_class, folder, updates, **settings):
         disable_tqdm=True,
         use_cpu=not workload.gpu,
         bf16=workload.gpu,
+        stop_token="eos" if workload.gpu else None,
         **settings,
     )
     return {
         "args": args,
         "processing_class": load_tokenizer(workload),
-        "model": load(workload, AutoModelForCausalLM),
+        "model": load_policy(workload),
         "ref_model": None,
         "reward_model": load(workload, AutoModelForSequenceClassification, num_labels=1),
         "value_model": load(workload, AutoModelForSequenceClassification, num_labels=1),
-        "train_dataset": random_prompts(workload.prompt_lengths),
+        "train_dataset": random_prompts(
+            changing_lengths(workload, updates) if workload.gpu else workload.prompt_lengths
+        ),
         "peft_config": LoraConfig(r=16, task_type="CAUSAL_LM") if workload.lora else None,
     }
 
@@ -136,7 +163,7 @@ class TakingTurns(TrainerCallback):
 
     def __init__(self, inputs):
         self.dtypes = set()
-        for role in ("model", "reward_model", "value_model"):
+        for role in inputs.keys() & {"model", "reward_model", "value_model"}:
             layer = next(module for name, module in inputs[role].named_modules() if name.endswith(("up_proj", "c_fc")))
             layer.register_forward_hook(lambda _layer, _inputs, output, seen=self.dtypes: seen.add(str(output.dtype)))
 
@@ -164,6 +191,56 @@ def run_ours(workload, folder, updates, engine):
 
     inputs = trainer_inputs(workload, PPOConfig, folder, updates, **ENGINES[engine])
     PPOTrainer(**inputs, callbacks=[Turns(inputs)]).train()
+
+
+def run_grpo(workload, folder, updates):
+    from trl import GRPOConfig, GRPOTrainer
+
+    class Turns(TakingTurns):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step % workload.epochs == 0:
+                self.report({"update": now() - self.start, "peak": peak_gib(), "sample": math.nan, "score": math.nan})
+
+    episodes, tokenizer = len(workload.prompt_lengths), load_tokenizer(workload)
+    sizes = {"per_device_train_batch_size": workload.micro_batch, "num_generations": min(8, episodes)}
+    sizes |= {"gradient_accumulation_steps": episodes // workload.micro_batch, "num_iterations": workload.epochs}
+    sizes |= {"max_completion_length": workload.response, "max_steps": updates * workload.epochs}
+    quiet = {"save_strategy": "no", "disable_tqdm": True, "gradient_checkpointing": False}
+    args = GRPOConfig(folder, temperature=0.7, bf16=True, **sizes, **quiet)
+    texts = tokenizer.batch_decode(list(random_prompts(changing_lengths(workload, updates))["input_ids"]))
+    policy, judge = load_policy(workload), load(workload, AutoModelForSequenceClassification, num_labels=1)
+    parts = {
+        "processing_class": tokenizer,
+        "reward_processing_classes": tokenizer,
+        "callbacks": [Turns({"model": policy})],
+    }
+    GRPOTrainer(policy, judge, args, Dataset.from_dict({"prompt": texts}), **parts).train()
+
+
+def time_slow_judge(workload, folder, updates):
+    """Print how much `max_staleness=1` gains when the reward function waits as long as an update trains."""
+    from hf_ppo_ext import PPOConfig, PPOTrainer
+
+    def timed(staleness, wait):
+        ends = []
+
+        class Clock(TrainerCallback):
+            def on_step_end(self, *args, **kwargs):
+                ends.append(now())
+
+        inputs = trainer_inputs(workload, PPOConfig, folder, updates + 1, max_staleness=staleness)
+        inputs |= {"reward_funcs": lambda prompts: time.sleep(wait) or [0.0] * len(prompts), "callbacks": [Clock()]}
+        trainer = PPOTrainer(**inputs)
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+        training = [line["time/appraise"] + line["time/optimise"] for line in trainer.state.log_history[1:-1]]
+        # The first update also collects its own rollout, and the last collects none.
+        return [after - before for before, after in itertools.pairwise(ends[:-1])], statistics.median(training)
+
+    wait = timed(0, 0)[1]
+    plain, ahead = (timed(staleness, wait)[0] for staleness in (0, 1))
+    print(f"The judge waits {wait:.2f} s. An update takes {spread(plain)} s, and one step ahead {spread(ahead)} s:")
+    print(f"{statistics.median(plain) / statistics.median(ahead):.2f} times as fast")
 
 
 def run_trl(workload, folder, updates):
@@ -261,10 +338,11 @@ def main():
     )
     parser.add_argument("--updates", type=int, default=4)
     parser.add_argument("--trl_path", help="a folder made by: pip install --no-deps --target FOLDER trl==1.12.0")
-    parser.add_argument("--no_trl", action="store_true", help="leave TRL out")
+    parser.add_argument("--no_trl", action="store_true", help="leave TRL 1.12 out")
+    parser.add_argument("--slow_judge", action="store_true", help="time max_staleness, and no other trainer")
     parser.add_argument("--baseline", help="another checkout of this package to compare with")
     parser.add_argument("--preload", help="a module for each process to import first, such as a device's plug-in")
-    parser.add_argument("--worker", choices=[*ENGINES, "trl"], help=argparse.SUPPRESS)
+    parser.add_argument("--worker", choices=[*ENGINES, "trl", "grpo"], help=argparse.SUPPRESS)
     options = parser.parse_args()
     allowed = known if options.worker else GPU_WORKLOADS if options.gpu else WORKLOADS
     if set(options.workloads) - set(allowed) or options.updates < 2:
@@ -276,10 +354,18 @@ def main():
         if options.worker:
             if options.preload:
                 importlib.import_module(options.preload)
-            run = run_trl if options.worker == "trl" else functools.partial(run_ours, engine=options.worker)
+            run = {"trl": run_trl, "grpo": run_grpo}.get(
+                options.worker, functools.partial(run_ours, engine=options.worker)
+            )
             run(known[options.workloads[0]], folder, options.updates)
             return
+        if options.slow_judge:
+            time_slow_judge(
+                known[(options.workloads or ["chat" if options.gpu else "judge"])[0]], folder, options.updates
+            )
+            return
         rivals = {"baseline": ("builtin", options.baseline)} if options.baseline else {}
+        rivals |= {"GRPO": ("grpo", None)} if options.gpu else {}
         if not options.no_trl:
             rivals["TRL 1.12"] = "trl", options.trl_path or folder
             if options.trl_path is None:
@@ -289,7 +375,7 @@ def main():
         hardware = torch.cuda.get_device_name() if on_cuda else f"{torch.get_num_threads()} CPU threads"
         print(f"{hardware}. Seconds: the median and range of {options.updates - 1} updates after the first.\n")
         print(f"workload  trainer   {'update':24} sample  score  peak GiB")
-        for name in options.workloads or (["chat"] if options.gpu else WORKLOADS):
+        for name in options.workloads or (["chat"] if options.gpu else [name for name in WORKLOADS if name != "judge"]):
             for engine in options.engines or (installed if on_cuda else ["builtin"]):
                 compare(name, engine, rivals, options)
 

@@ -3,10 +3,13 @@
 import os
 import signal
 import sys
+import warnings
 
+from ..utils.overrides import overriding
 from ..utils.secrets import redact
 from ..utils.text import for_console
 from . import fit_critic, train, value
+from .flags import with_flags
 
 USAGE = """usage: hf-ppo train [--config run.yaml] [flags]    train a policy with PPO
        hf-ppo fit-critic [flags]                   make a critic for any policy
@@ -24,11 +27,17 @@ def main(arguments: list[str] | None = None) -> None:
     if command is None:
         sys.exit(USAGE)
     try:
-        command(rest)
+        with overriding() as override:
+            override(warnings, "formatwarning", lambda message, *_, **__: f"{_line('warning', message)}\n")
+            command(rest)
     except KeyboardInterrupt as interrupt:
         print(for_console(f"hf-ppo: interrupted. {interrupt}".strip()), file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
     except (ArithmeticError, ImportError, OSError, RuntimeError, TypeError, ValueError) as error:
         if os.environ.get("HF_PPO_TRACEBACK"):
             raise
-        sys.exit(f"hf-ppo: error: {for_console(redact(' '.join(str(error).split())))}")
+        sys.exit(_line("error", error))
+
+
+def _line(kind: str, message: object) -> str:
+    return f"hf-ppo: {kind}: {for_console(with_flags(redact(' '.join(str(message).split()))))}"

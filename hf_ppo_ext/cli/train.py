@@ -69,6 +69,8 @@ def run(arguments: list[str]) -> None:
     if trainer.parts.storage.publisher is not None:
         trainer.parts.storage.publisher.inputs = job.input_files
     try:
+        if args.do_eval and not (args.eval_on_start or args.resume_from_checkpoint):
+            trainer.evaluate()  # for the card to compare with
         trainer.train()
     except KeyboardInterrupt:
         raise KeyboardInterrupt(_how_to_resume(Path(args.output_dir), trainer.parts.storage.run_id)) from None

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..data.chats import ChatFormat, row_keywords
 from ..data.context import CONTEXT, context_of, with_context
-from ..data.messages import has_prefill
+from ..data.messages import has_prefill, message_text
 from ..data.prompts import PromptEncoder, token_ids
 from ..data.tokenization import check_text, truncate
 from ..forward.passes import forward_scores
@@ -56,6 +56,14 @@ def _row(text: Text) -> Mapping[str, Any]:
 
 def _is_chat(text: Text) -> bool:
     return isinstance(_row(text).get("prompt"), list)
+
+
+def _without_response(text: Text) -> tuple[Text, str]:
+    """Split a chat into its prompt and its last message."""
+    chat = _row(text).get("prompt")
+    if not (isinstance(chat, list) and has_prefill(chat)):
+        raise ValueError("finished=True needs `responses`, or chats that end with the assistant.")
+    return {**_row(text), "prompt": chat[:-1]}, message_text(chat[-1])
 
 
 class Critic:
@@ -136,19 +144,25 @@ class Critic:
         responses: str | Sequence[str] | None = None,
         *,
         context: str | Sequence[str] | None = None,
+        finished: bool = False,
     ) -> list[float]:
-        """Estimate the return after each text.
+        """Estimate the return after the last token of each text.
 
         Args:
             texts: One text or chat, or several. A chat that ends with the assistant is a partial response. Each may
                 also be a dataset's row, whose `tools` and `chat_template_kwargs` then shape its `prompt`.
             responses: For each, a whole or partial response. An encoder-decoder takes responses only in this way.
             context: For a critic that was trained with a `critic_context`: one for all texts, or one for each.
+            finished: Whether each response, or each chat's last message, is whole. It then gets back its stop token,
+                and has the value that `rank` gives it.
 
         Returns:
             One number for each.
         """
-        return self._last_values(self._inputs(self._with_context(texts, context), responses))
+        texts = self._with_context(texts, context)
+        if finished and responses is None:
+            texts, responses = [*zip(*map(_without_response, texts), strict=True)] or ([], [])
+        return self._last_values(self._inputs(texts, responses, finished))
 
     def token_values(
         self,
@@ -296,11 +310,17 @@ class Critic:
     def _tokenize(self, response: str) -> list[int]:
         return self.tokenizer.encode(check_text(response, "A response"), add_special_tokens=False)
 
-    def _inputs(self, texts: Any, responses: str | Sequence[str] | None) -> list[TokenSequence]:
+    def _inputs(self, texts: Any, responses: str | Sequence[str] | None, finished: bool = False) -> list[TokenSequence]:
         responses = [responses] if isinstance(responses, str) else responses
         ends = [[] for _ in texts] if responses is None else [self._tokenize(response) for response in responses]
         if len(texts) != len(ends):
             raise ValueError(f"Got {len(ends)} responses for {len(texts)} texts. Give one each.")
+        if finished and responses:
+            end = self._response_end()
+            ends = [
+                end.finished(ids, text, _is_chat(prompt))
+                for ids, text, prompt in zip(ends, responses, texts, strict=True)
+            ]
         starts = self._encode(texts, [len(ids) for ids in ends], responses is not None)
         return [TokenSequence.after(start.for_critic, ids) for start, ids in zip(starts, ends, strict=True)]
 

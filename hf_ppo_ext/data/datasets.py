@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import datasets
@@ -27,6 +27,12 @@ def is_stream(dataset: Any) -> bool:
 
 def count_rows(dataset: Any) -> int | None:
     return len(dataset) if hasattr(dataset, "__len__") else None
+
+
+def starts_with_chat(dataset: Any) -> bool:
+    """Tell whether the first prompt is a chat. A stream is not read."""
+    row = None if dataset is None or is_stream(dataset) else dataset[0]
+    return isinstance(row, Mapping) and "input_ids" not in row and isinstance(row.get("prompt"), list)
 
 
 def each_row(dataset: Any) -> Iterator[Row]:

@@ -87,6 +87,6 @@ class HealthChecks:
             self._warn(
                 "critic",
                 f"The critic is no better than a constant: its squared error is {1 - recent:.3g} times as large. "
-                "Compare val/mean_value with val/mean_return. If it lags, raise value_learning_rate, or set "
-                "normalize_scores=True for scores that are far from 0 or 1. If it jumps about, lower that rate.",
+                "If val/mean_value lags val/mean_return, raise value_learning_rate, and if it jumps about, lower it. "
+                "If they agree, the reward is hard to foresee: try larger rollouts, or a critic_context.",
             )

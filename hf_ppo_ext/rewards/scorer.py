@@ -22,6 +22,7 @@ from ..rollout.worlds import World
 from ..sampling.stopping import end_of_turn_ids
 from ..types import Episode, Rollout, Scores
 from ..utils.metric_names import users_name
+from ..utils.secrets import redact
 from ..utils.text import quote
 from ..utils.user_code import as_list
 from .functions import FunctionCaller
@@ -112,6 +113,9 @@ class Scorer:
         weights = [1.0] * self._given if given is None else given
         _check_one_each("reward_weights", weights, self._given)
         return [*weights, *[1.0] * (len(self.sources) - self._given)]
+
+    def weight_by_name(self, given: list[float] | None) -> dict[str, float]:
+        return dict(zip(map(redact, self.sources), map(float, self._weights(given)), strict=True))
 
     def call_functions(self, rollout: Rollout, trainer_state: TrainerState) -> FunctionOutputs:
         """Run the reward functions on the rollout. This needs neither a model nor the other processes."""

@@ -14,7 +14,7 @@ from ..backends.replicated import Backend
 from ..config import PPOConfig
 from ..config.stages import RolloutSettings
 from ..data.chats import ChatFormat
-from ..data.datasets import count_rows
+from ..data.datasets import count_rows, starts_with_chat
 from ..data.prompts import PromptEncoder
 from ..distributed.accelerators import isolated_accelerator
 from ..modeling.adapter import adapter_for
@@ -82,6 +82,8 @@ class Run:
         end = asdict(self.rollouts.stops.response_end(self.networks.processing_class))
         metadata = critic_metadata(self.networks.value_model)
         metadata.update(response_end=end, prompt_format=self.rollouts.prompt_format())
+        metadata["reward_weights"] = self.rollouts.scorer.weight_by_name(self.args.reward_weights)
+        metadata["trained_on_chats"] = self.rollouts.has_chats
 
 
 def build_run(
@@ -158,6 +160,7 @@ def build_run(
     sampler = Sampler(choose_engine(policy, tokenizer, backend, args), backend.ranks)
     source = world.source(sampler) if rollout_func is None else FunctionSource(sampler, rollout_func)
     rollouts = Rollouts(args, world, source, scorer, encoder, policy, backend)
+    rollouts.has_chats = world.takes_turns or starts_with_chat(train_dataset)
     kl_transform = None if reference is None else KLRewardTransform(policy, args.kl_coef, ref_model=reference)
     update = Update(RolloutEvaluator(networks, kl_transform, backend), backend, router_coef, calibration)
     set_seed(args.seed + args.process_index)  # for users' functions that draw random numbers

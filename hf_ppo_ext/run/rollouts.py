@@ -43,6 +43,7 @@ class Rollouts:
     ) -> None:
         self.args, self.world, self.source, self.scorer, self.backend = args, world, source, scorer, backend
         self._encoder, self.policy = encoder, policy
+        self.has_chats = False  # whether any prompt so far was a chat
         self.begin_update(0)
 
     @property
@@ -87,6 +88,7 @@ class Rollouts:
 
     def score(self, rollout: Rollout, state: TrainerState, called: FunctionOutputs | None = None) -> Scores:
         """Score the rollout, and release its environments. `called` is given if the functions have run already."""
+        self.has_chats |= any(each.prompt.is_chat for each in rollout.episodes)
         try:
             if called is None:
                 with self.backend.ranks.together():

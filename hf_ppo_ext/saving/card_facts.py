@@ -1,5 +1,6 @@
 """The facts about a run that go on its model cards."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from transformers import TrainingArguments
 
 from ..config import PPOConfig
+from ..config.advice import WHY_REMOVED
+from ..config.transformers4 import Transformers4Fields
 from ..reports import CriticFit, CriticReport
 from ..utils.secrets import redact
 from .plots import Points
@@ -21,6 +24,25 @@ NOT_FOR_CARDS = (
     *("_path", "_kwargs", "completions", "sample_generations", "value_model", "shard_size", "num_proc"),
     *("vllm_server", "vllm_group"),
 )
+HELD_OUT_SCORE = re.compile(r"eval_(?:([^/]+)_)?score")  # the group is the name of the set, if there are several
+
+
+def _idle_settings(args: PPOConfig) -> tuple[str, ...]:
+    """Return the prefixes of the settings that play no part under `args`."""
+    plays = {
+        "vllm_": args.use_vllm,
+        "ds3_": args.deepspeed,
+        "fsdp_": args.fsdp,
+        "tool": False,  # the config does not know whether there were tools
+        "kl_estimator": args.kl_coef,
+        "kl_horizon": args.kl_target,
+        "pass_threshold": args.reports_pass_rates,
+    }
+    return (
+        *(start for start, acts in plays.items() if not acts),
+        *Transformers4Fields.__dataclass_fields__,
+        *WHY_REMOVED,
+    )
 
 
 @dataclass
@@ -28,6 +50,7 @@ class CardFacts:
     """The information for the model cards that cannot be read from the models themselves.
 
     Attributes:
+        scores_before: The held-out scores of the policy before its first update, by their metrics' names.
         defaults: The names of the `hyperparameters` that have their default values.
         logged_step: The update that the training `metrics` are from.
         curves: For some logged metrics, the update and the value of each entry.
@@ -55,17 +78,20 @@ class CardFacts:
     critic_revision: str | None = None
     critic_fit: CriticFit | None = None
     critic_report: CriticReport | None = None
+    scores_before: dict[str, float] = field(default_factory=dict)
 
     def take_settings(self, args: PPOConfig) -> None:
         """Copy the settings that belong on a card from `args`, and note which have their default values."""
         settings, stock = args.to_dict(), {field.name for field in fields(TrainingArguments)}
         own = [name for name in settings if name not in stock and not any(part in name for part in NOT_FOR_CARDS)]
-        self.hyperparameters = {name: settings[name] for name in (*CARD_SETTINGS, *own) if settings[name] is not None}
         self.defaults = {
             field.name
-            for field in fields(PPOConfig)
+            for field in fields(args)
             if settings.get(field.name) == field.default or field.metadata.get("help", "").startswith("Derived")
         }
+        idle = {name for name in self.defaults if name.startswith(_idle_settings(args))}
+        shown = [name for name in (*CARD_SETTINGS, *own) if name not in idle and settings[name] is not None]
+        self.hyperparameters = {name: settings[name] for name in shown}
 
     def update(self, keywords: Mapping[str, Any]) -> None:
         """Apply the keywords of Trainer's `create_model_card`, and TRL's `dataset_name`."""

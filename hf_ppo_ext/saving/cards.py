@@ -12,26 +12,28 @@ from ..modeling.critics import HEAD_FILE
 from ..modeling.loading import is_hub_id
 from ..reports import TARGET_NAMES
 from ..utils.text import as_code, for_markdown, markdown_table
-from .card_facts import CardFacts
+from .card_facts import HELD_OUT_SCORE, CardFacts
 from .plots import CALIBRATION_PLOT, TRAINING_CURVE, line_plot
-from .snippets import AdapterBase, critic_usage, policy_usage, source_arguments
+from .snippets import AdapterBase, ChatUse, critic_usage, policy_usage, serving_usage, source_arguments
 
 CRITIC_KEY = "value_model"  # the metadata field of the policy's card that names the critic's repo
 MARKER = "<!-- Written by hf_ppo_ext. Remove this line, and your edits will be kept. -->"
 LIBRARIES = ("hf_ppo_ext", "transformers", "trl", "peft", "accelerate", "datasets", "torch")
+# For each metric: its label, and what it means
 POLICY_FIGURES = {
-    "eval_score": "Mean score on held-out prompts",
-    "objective/scores": "Mean score in training, at update {step}",
-    "objective/kl": "KL from the reference, in nats per response",
-    "objective/response_length": "Mean response length, in tokens",
-    "episode": "Episodes trained on",
+    "objective/kl": (
+        "KL",
+        "How far the policy has moved from its start, in nats per response. Near 0, noise can make it negative.",
+    ),
+    "objective/response_length": ("Response length", "The mean, in tokens, at update {step}"),
+    "episode": ("Episodes", "How many responses it was trained on"),
 }
 CRITIC_FIGURES = {
-    "eval_value_error": "Squared error against single returns, on held-out prompts",
-    "eval_value_constant_error": "That of the best constant, on held-out prompts",
-    "val/error": "Squared error on new episodes, at update {step}",
-    "val/constant_error": "That of the best constant, at update {step}",
-    "episode": "Episodes trained on",
+    "eval_value_error": ("Error, held out", "Its squared error against what really followed. Lower is better."),
+    "eval_value_constant_error": ("A constant's error, held out", "What guessing the mean would give"),
+    "val/error": ("Error in training", "Its squared error on new episodes, at update {step}. Lower is better."),
+    "val/constant_error": ("A constant's error in training", "What guessing the mean would give there"),
+    "episode": POLICY_FIGURES["episode"],
 }
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -44,27 +46,47 @@ class Card(NamedTuple):
     pictures: dict[str, str]
 
 
-def policy_card(facts: CardFacts, base: str, adapter: AdapterBase | None, tags: list[str], auto_class: str) -> Card:
-    """Write the card of a policy that started from `base`. `adapter` is None for a whole model."""
-    base = facts.finetuned_from or base
+class Origin(NamedTuple):
+    """What a card tells of how its network was made.
+
+    Attributes:
+        base: The id or folder of the model that it started from.
+        licence: That model's, as fields of a card.
+        adapter: The settings of the adapter that it trained, if any.
+        rewards: The weight of each reward source, by name.
+    """
+
+    base: str
+    licence: dict[str, str]
+    tags: list[str]
+    adapter: dict[str, Any]
+    rewards: dict[str, float]
+    chat: ChatUse | None
+
+
+def policy_card(facts: CardFacts, origin: Origin, adapter: AdapterBase | None, auto_class: str) -> Card:
+    """Write the card of a policy. `adapter` is None for a whole model."""
+    base = facts.finetuned_from or origin.base
     datasets = [name if is_hub_id(name) else os.path.basename(name.rstrip("/")) for name in facts.datasets]
     metadata = {"library_name": "peft" if adapter else "transformers", CRITIC_KEY: facts.critic_repo}
     return _render(
         "policy.md",
         facts,
-        _metadata(facts, base, tags, pipeline_tag="text-generation", **metadata),
+        origin,
+        _metadata(facts, origin._replace(base=base), pipeline_tag="text-generation", **metadata),
         _training_curve(facts, "objective/scores", "mean score"),
         is_adapter=adapter is not None,
         base=is_hub_id(base) and _link(base),  # a path should stay private
         datasets=", ".join(map(as_code, datasets)),
         dataset_args=", ".join(map(as_code, facts.dataset_args)),
         critic=facts.critic_repo and _link(facts.critic_repo, facts.revision),
+        scores=_scores(facts),
         figures=_figures(facts, POLICY_FIGURES),
-        usage=policy_usage(source_arguments(facts.policy_repo, facts.revision), adapter, auto_class),
+        usage=policy_usage(source_arguments(facts.policy_repo, facts.revision), adapter, auto_class, origin.chat),
     )
 
 
-def critic_card(facts: CardFacts, base: str, tags: list[str], backbone: type | None, **head: Any) -> Card:
+def critic_card(facts: CardFacts, origin: Origin, backbone: type | None, **head: Any) -> Card:
     """Write the card of a critic.
 
     `backbone` is the class of the saved backbone, or None if the critic is saved as a classifier. `head` has the
@@ -78,31 +100,40 @@ def critic_card(facts: CardFacts, base: str, tags: list[str], backbone: type | N
     return _render(
         "critic.md",
         facts,
-        _metadata(facts, base, ["value-model", *tags], library_name="transformers", pipeline_tag=task),
+        origin,
+        _metadata(
+            facts, origin._replace(tags=["value-model", *origin.tags]), library_name="transformers", pipeline_tag=task
+        ),
         _critic_pictures(facts),
         policy=facts.policy_repo and _link(facts.policy_repo, facts.revision),
         limits=", ".join(f"{name} {settings[name]}" for name in ("temperature", "response_length") if name in settings),
         warning=report.warning if report else is_useless and "this critic is no better than a constant.",
         figures=_figures(facts, CRITIC_FIGURES),
-        usage=critic_usage(source, backbone),
+        usage=critic_usage(source, backbone, head["offset"], origin.chat),
+        serving=backbone is None and serving_usage(source, head["offset"], origin.chat),
         **head | {"fit": fit, "report": report, "source": source, "head_file": backbone and HEAD_FILE},
     )
 
 
-def _metadata(facts: CardFacts, base: str, tags: list[str], **more: Any) -> ModelCardData:
+def _metadata(facts: CardFacts, origin: Origin, **more: Any) -> ModelCardData:
     datasets = [name for name in facts.datasets if is_hub_id(name)] or None
-    more |= {"language": facts.language, "license": facts.license, "datasets": datasets}
-    tags = list(dict.fromkeys(["generated_from_trainer", "hf_ppo_ext", "ppo", *tags, *facts.tags]))
-    return ModelCardData(base_model=base if is_hub_id(base) else None, tags=tags, **more)
+    more |= {"language": facts.language, "datasets": datasets} | (
+        {"license": facts.license} if facts.license else origin.licence
+    )
+    tags = list(dict.fromkeys(["generated_from_trainer", "hf_ppo_ext", "ppo", *origin.tags, *facts.tags]))
+    return ModelCardData(base_model=origin.base if is_hub_id(origin.base) else None, tags=tags, **more)
 
 
-def _render(template: str, facts: CardFacts, data: ModelCardData, pictures: dict[str, str], **values: Any) -> Card:
+def _render(
+    template: str, facts: CardFacts, origin: Origin, data: ModelCardData, pictures: dict[str, str], **values: Any
+) -> Card:
     """Render a card: `template` is its body, and card.md has the parts that both cards share."""
     frame, body = ((TEMPLATES / name).read_text(encoding="utf-8") for name in ("card.md", template))
     chosen = {name: value for name, value in facts.hyperparameters.items() if name not in facts.defaults}
     defaults = {name: value for name, value in facts.hyperparameters.items() if name in facts.defaults}
     values["title"] = for_markdown(facts.model_name or (facts.policy_repo or "PPO policy").split("/")[-1])
-    values["chosen"] = _table(chosen)
+    values["chosen"], values["adapter"] = _table(chosen), _table(origin.adapter)
+    values["rewards"] = ", ".join(f"{as_code(name)} with weight {weight:g}" for name, weight in origin.rewards.items())
     values["folded"] = {
         "Hyperparameters at their defaults": _table(defaults),
         "Final metrics": _table({name: f"{value:.5g}" for name, value in facts.metrics.items()}),
@@ -117,11 +148,30 @@ def _table(rows: Mapping[str, Any]) -> str:
     return markdown_table([["name", "value"], *([*map(as_code, row)] for row in rows.items())]) if rows else ""
 
 
-def _figures(facts: CardFacts, meanings: Mapping[str, str]) -> str:
-    labels = {name: text.format(step=facts.logged_step) for name, text in meanings.items() if name in facts.metrics}
-    numbers = {label: facts.metrics[name] for name, label in labels.items()}
-    rows = [[label, f"{x:,}" if isinstance(x, int) else f"{x:.3g}"] for label, x in numbers.items()]
-    return markdown_table([["figure", "value"], *rows]) if rows else ""
+def _number(value: float | None) -> str:
+    return "not measured" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.3g}"
+
+
+def _figures(facts: CardFacts, figures: Mapping[str, tuple[str, str]]) -> str:
+    shown = {name: texts for name, texts in figures.items() if name in facts.metrics}
+    rows = [
+        [label, _number(facts.metrics[name]), text.format(step=facts.logged_step)]
+        for name, (label, text) in shown.items()
+    ]
+    return markdown_table([["figure", "value", "meaning"], *rows]) if rows else ""
+
+
+def _scores(facts: CardFacts) -> str:
+    """Write the table of mean scores before and after training."""
+    rows = []
+    for name in dict.fromkeys([*facts.scores_before, *facts.metrics]):
+        if match := HELD_OUT_SCORE.fullmatch(name):
+            label = "Held-out prompts" + (f", {as_code(match[1])}" if match[1] else "")
+            rows.append([label, _number(facts.scores_before.get(name)), _number(facts.metrics.get(name))])
+    if (curve := facts.curves.get("objective/scores")) and len(curve) > 1:
+        (first, before), (last, after) = curve[0], curve[-1]
+        rows.append([f"Training prompts, at updates {first} and {last}", _number(before), _number(after)])
+    return markdown_table([["mean score on", "before", "after"], *rows]) if rows else ""
 
 
 def _training_curve(facts: CardFacts, metric: str, label: str) -> dict[str, str]:

@@ -1,11 +1,12 @@
 """Exports: models on disk that load without this package."""
 
 import copy
+import json
 import os
 import shutil
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +37,13 @@ from ..modeling.loading import source_name, source_revision
 from ..modeling.parts import Model, base_of, has_score_head, is_quantized
 from ..modeling.sources import policy_source_repos, source_repos
 from ..utils.overrides import overriding
+from ..utils.secrets import redact
 from .bases import find_revision, needs_merging, sample_base
 from .card_facts import CardFacts
-from .cards import Card, critic_card, policy_card
+from .cards import Card, Origin, critic_card, policy_card
 from .folders import CARD, is_users_card, move_in, replace_model
-from .snippets import AdapterBase
+from .licences import licence_of
+from .snippets import AdapterBase, ChatUse
 from .weights import is_finite, write_tensors
 
 
@@ -86,6 +89,21 @@ def _adapter_base(model: Model) -> AdapterBase | None:
     frozen = (weight.dtype for weight in base.parameters() if weight.is_floating_point() and not weight.requires_grad)
     dtype = str(next(frozen, base.dtype)).removeprefix("torch.")
     return AdapterBase(dtype, adapter_for(base).config.vocab_size, bitsandbytes)
+
+
+def _adapter_choices(model: Model) -> dict[str, Any]:
+    """Return the kind and size of the model's adapter, and its other settings that are not at their defaults."""
+    if not isinstance(model, PeftModel):
+        return {}
+    config = model.active_peft_config
+    defaults, always = {each.name: each.default for each in fields(config)}, ("r", "lora_alpha")
+    return {"peft_type": config.peft_type.value} | {
+        name: ", ".join(sorted({each.rpartition(".")[2] for each in value}))
+        if isinstance(value, set)
+        else redact(value)
+        for name, value in vars(config).items()
+        if name in always or (value and value != defaults.get(name, value) and name not in NOT_ADAPTER_CHOICES)
+    }
 
 
 def _tags(model: Model) -> list[str]:
@@ -152,7 +170,7 @@ class Exporter:
         self._backbone_owner = owner = self.policy if self.shares_backbone else self.value_model
         sources = critic_metadata(self.value_model).get("source_repos")
         self.critic_sources = sources or (policy_source_repos if self.shares_backbone else source_repos)(owner)
-        self.offset = 0.0
+        self.offset, self._licences = 0.0, dict[str, dict[str, str]]()
         _check_shard_size(self.max_shard_size)
         self.base_samples = sample_base(self.policy)
         if needs_merging(self.policy):
@@ -247,7 +265,7 @@ class Exporter:
     def write_cards(self, folder: Path, facts: CardFacts) -> None:
         """Write the cards of both networks. One process calls this."""
         policy, auto_class = self.policy, adapter_for(self.policy).auto_class
-        _write_card(policy_card(facts, source_name(policy), _adapter_base(policy), _tags(policy), auto_class), folder)
+        _write_card(policy_card(facts, self._origin(policy, policy), _adapter_base(policy), auto_class), folder)
         if self._exports_critic(facts):
             _write_card(self._critic_card(facts), folder / CRITIC_FOLDER)
 
@@ -259,15 +277,24 @@ class Exporter:
                 _write_card(card, folder)
         return [CARD, *card.pictures]
 
+    def _origin(self, model: Model, backbone_owner: Model) -> Origin:
+        base, critic, chat = source_name(backbone_owner), self.value_model, None
+        if base not in self._licences:
+            self._licences[base] = licence_of(base)
+        if recorded(critic, "trained_on_chats") and getattr(self.tokenizer, "chat_template", None):
+            keywords = json.loads(recorded(critic, "prompt_format")["chat_template_kwargs"])
+            chat = ChatUse(keywords, self.tokenizer.decode(recorded(critic, "response_end")["chat_ids"][:1]))
+        rewards = recorded(critic, "reward_weights") or {}
+        return Origin(base, self._licences[base], _tags(model), _adapter_choices(backbone_owner), rewards, chat)
+
     def _critic_card(self, facts: CardFacts) -> Card:
         return critic_card(
             facts,
-            source_name(self._backbone_owner),
+            self._origin(self.value_model, self._backbone_owner),
             meaning=value_meaning(self.value_model),
             needs_context=recorded(self.value_model, "needs_context"),
             offset=self.offset or value_offset(self.value_model),
             pads_with_eos=self.tokenizer is not None and self._critic_pad_token() == self.tokenizer.eos_token,
-            tags=_tags(self.value_model),
             backbone=self._bare_backbone,
         )
 

@@ -1,11 +1,13 @@
-"""The code on a card that loads its model without this package."""
+"""The code on a card that runs its model without this package."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 
 from ..modeling.critics import HEAD_FILE
+
+TEXT, QUESTION, ANSWER = "The movie was", "What is the capital of France?", "Paris."
 
 
 def source_arguments(repo: str | None, revision: str | None) -> str:
@@ -20,6 +22,25 @@ class AdapterBase:
     dtype: str
     vocabulary_size: int
     bitsandbytes: dict[str, Any] | None
+
+
+class ChatUse(NamedTuple):
+    """How a model that was trained on chats got them: its template's keywords, and the token that ends its turn."""
+
+    keywords: dict[str, Any]
+    stop: str
+
+
+def _prompt(chat: ChatUse | None) -> tuple[str, str]:
+    """Write the lines that set `text` to a prompt, given a `tokenizer`, and the keyword for tokenizing it."""
+    if chat is None:
+        return f'text = "{TEXT}"\n', ""
+    keywords = f", **{chat.keywords!r}" if chat.keywords else ""
+    return (
+        f'chat = [{{"role": "user", "content": "{QUESTION}"}}]\n'
+        f"text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False{keywords})\n",
+        ", add_special_tokens=False",  # the template has written them
+    )
 
 
 def _adapter_usage(source: str, base: AdapterBase, auto_class: str) -> str:
@@ -42,31 +63,38 @@ def _adapter_usage(source: str, base: AdapterBase, auto_class: str) -> str:
     )
 
 
-def policy_usage(source: str, adapter_base: AdapterBase | None, auto_class: str) -> str:
+def policy_usage(source: str, adapter_base: AdapterBase | None, auto_class: str, chat: ChatUse | None) -> str:
+    prompt, plain = _prompt(chat)
     tokenizer = f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
     loading = adapter_base and _adapter_usage(source, adapter_base, auto_class)
     if auto_class != "AutoModelForCausalLM":  # other classes have no text-to-text pipeline
         imports = f"from transformers import {auto_class}, AutoTokenizer\n\n"
         whole = f"{imports}model = {auto_class}.from_pretrained({source})\n"
         return (
-            f"{(loading or whole).replace(', pipeline', '')}{tokenizer}"
-            'inputs = tokenizer("The movie was", return_tensors="pt", return_token_type_ids=False)\n'
+            f"{(loading or whole).replace(', pipeline', '')}{tokenizer}{prompt}"
+            f'inputs = tokenizer(text, return_tensors="pt", return_token_type_ids=False{plain})\n'
             "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))"
         )
     return (
         (loading or "from transformers import AutoTokenizer, pipeline\n\n")
         + tokenizer
         + f'generator = pipeline("text-generation", model={"model" if loading else source}, tokenizer=tokenizer)\n'
-        'print(generator("The movie was", max_new_tokens=20)[0]["generated_text"])'
+        + prompt
+        + f'print(generator(text, max_new_tokens=20, return_full_text=False{plain})[0]["generated_text"])'
     )
 
 
-def critic_usage(source: str, backbone: type | None) -> str:
+def critic_usage(source: str, backbone: type | None, offset: float, chat: ChatUse | None) -> str:
+    (prompt, plain), more = _prompt(chat), _plus(offset)
     if backbone is None:
+        value = f'print(critic({{}}{plain})[0]["score"]{more})'
+        finished = chat and value.format(f"text + {ANSWER!r} + {chat.stop!r}")
         return (
             "from transformers import pipeline\n\n"
             f'critic = pipeline("text-classification", model={source})\n'
-            'print(critic("The movie was")[0]["score"])'
+            + ("tokenizer = critic.tokenizer\n" if chat else "")
+            + f"{prompt}{value.format('text')}"
+            + (f"  # before any response\n{finished}  # after a finished one" if chat else "")
         )
     kind = backbone.__name__
     module = "transformers" if hasattr(transformers, kind) else backbone.__module__
@@ -76,10 +104,27 @@ def critic_usage(source: str, backbone: type | None) -> str:
         f"from {module} import {kind}\nfrom transformers.utils import cached_file\n\n"
         f"backbone = {kind}.from_pretrained({source})\n"
         f'head = load_file(cached_file({", ".join([name, repr(HEAD_FILE), *revision])}))["score.weight"]\n'
-        f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
-        'inputs = tokenizer("The movie was", return_tensors="pt", return_token_type_ids=False)\n'
+        f"tokenizer = AutoTokenizer.from_pretrained({source})\n{prompt}"
+        f'inputs = tokenizer(text, return_tensors="pt", return_token_type_ids=False{plain})\n'
         "if backbone.config.is_encoder_decoder:  # add the ids of a response after this start token\n"
         '    inputs["decoder_input_ids"] = torch.tensor([[backbone.config.decoder_start_token_id]])\n'
-        "value = backbone(**inputs).last_hidden_state[0, -1].to(head.dtype) @ head[0]\n"
+        f"value = backbone(**inputs).last_hidden_state[0, -1].to(head.dtype) @ head[0]{more}\n"
         "print(value.item())"
     )
+
+
+def serving_usage(source: str, offset: float, chat: ChatUse | None) -> str:
+    """Write the code that runs a critic that is a stock classifier on vLLM."""
+    prompt, plain = _prompt(chat)
+    return (
+        "from vllm import LLM, PoolingParams\n\n"
+        f'llm = LLM({source}, runner="pooling")\n'
+        f"tokenizer = llm.get_tokenizer()\n{prompt}"
+        f'inputs = [{{"prompt_token_ids": tokenizer.encode(text{plain})}}]\n'
+        "[output] = llm.classify(inputs, pooling_params=PoolingParams(use_activation=False))\n"
+        f"value = output.outputs.probs[0]{_plus(offset)}"
+    )
+
+
+def _plus(offset: float) -> str:
+    return f" {'-' if offset < 0 else '+'} {abs(offset)!r}" if offset else ""

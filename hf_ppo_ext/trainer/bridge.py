@@ -33,6 +33,7 @@ from ..forward.cpu import freed_memory_kept
 from ..reporting.trackers import Trackers
 from ..run.ahead import DrawRows
 from ..run.build import Run
+from ..saving.card_facts import HELD_OUT_SCORE
 from ..saving.pending import read_pending, write_pending
 from ..saving.records import read_state, verified_state
 from ..saving.resuming import SettingChanges
@@ -220,6 +221,9 @@ class TrainerBridge(Trainer):
         """Log as Trainer does, and add PPO's metrics to its line for the latest updates."""
         if "learning_rate" in logs and "loss" in logs:
             logs.update(self.parts.run.update.window.drain(), lr=logs["learning_rate"], episode=self.state.episode)
+        if not self.state.episode:
+            for name in filter(HELD_OUT_SCORE.fullmatch, logs):
+                self.parts.storage.facts.scores_before.setdefault(name, logs[name])
         super().log(logs, start_time)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
@@ -472,6 +476,7 @@ class TrainerBridge(Trainer):
         self.parts.storage.begin_run(resume_from_checkpoint)
         saved = self._restore(Path(resume_from_checkpoint), max_steps) if resume_from_checkpoint else {}
         self.state.episode = saved.get("episode", 0)
+        self.parts.storage.facts.scores_before |= saved.get("scores_before", {})
         self.parts.run.update.load_state_dict(saved, self.args.kl_coef)
         self.callback_handler.train_dataloader = train_dataloader
         return self.model_wrapped, train_dataloader
@@ -500,6 +505,7 @@ class TrainerBridge(Trainer):
         stateful = [each for each in owners if isinstance(each, ExportableState)]
         self.state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks
         statistics = {"episode": self.state.episode, **run.update.state_dict()}
+        statistics["scores_before"] = self.parts.storage.facts.scores_before
         with self.parts.storage.saving_checkpoint(self.state, statistics, self._announce_push) as folder:
             if not self.args.save_only_model:
                 run.backend.save_optimizer(folder, self.model_wrapped, self.optimizer)

@@ -8,8 +8,10 @@ from peft import get_peft_model
 from torch.testing import assert_close
 
 from hf_ppo_ext import Critic, KLRewardTransform
+from hf_ppo_ext.forward.attention import takes_varlen
 from hf_ppo_ext.forward.modes import ppo_mode
 from hf_ppo_ext.forward.passes import forward_policy
+from hf_ppo_ext.types import TokenSequence
 from tests.forward.test_passes import PROMPTS, RESPONSES, SEQUENCES
 from tests.support import architectures, engine_job, tiny
 
@@ -119,6 +121,66 @@ def test_the_kl_transform_follows_its_actor(lora):
     actor.to(DEVICE)
     assert_close(transform([[7]], [[8, 9]], [1.0]), before, atol=1e-4, rtol=0)
     assert {weight.device.type for weight in transform.reference.parameters()} == {DEVICE}
+
+
+real = pytest.mark.skipif(bool(SIMULATED), reason="needs CUDA's own kernels")
+LONG = {"hidden_size": 256, "intermediate_size": 512, "max_position_embeddings": 2048, "initializer_range": 0.03}
+
+
+@real
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["varlen", "fp32"])
+def test_long_packed_rows_agree_with_plain_passes_and_take_no_quadratic_or_cudnn_kernel(dtype):
+    model, pairs = (
+        tiny.policy(**LONG).cuda(),
+        list(zip(tiny.ragged(4, 0, 50, 500), tiny.ragged(4, 1, 300, 1024), strict=True)),
+    )
+    with torch.device("cuda"):
+        expected = torch.cat([tiny.plain_logprobs(model, *pair) for pair in pairs])
+    weight = model.model.layers[0].self_attn.k_proj.weight
+    [slope] = torch.autograd.grad(expected.sum(), weight)
+    sequences = [TokenSequence(p + r, range(len(p) - 1, len(p + r) - 1), (), len(p)) for p, r in pairs]
+    with ppo_mode(model), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        with torch.autocast("cuda", torch.bfloat16, enabled=dtype != torch.float32):
+            logprobs = forward_policy(model, sequences, 1.0).logprobs
+        logprobs.sum().backward()
+    operators = " ".join({event.name for event in profile.events()})
+    assert "cudnn_attention" not in operators and "attention_math" not in operators
+    assert ("varlen" in operators) == takes_varlen(torch.device("cuda"), dtype, 64)
+    assert_close(logprobs, expected, atol=1e-3 if dtype == torch.float32 else 0.1, rtol=0)
+    assert torch.cosine_similarity(weight.grad.flatten(), slope.flatten(), 0) > 0.99
+
+
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_lora_on_a_bf16_base_resumes_at_realistic_lengths(ahead, tmp_path):
+    prompt, response = (20, 6) if SIMULATED else (512, 512)
+    base = tiny.store(tiny.policy(**{} if SIMULATED else LONG).bfloat16(), tmp_path / "base")
+    rows = [{"input_ids": ids} for ids in tiny.ragged(16, 0, prompt // 8, prompt)]
+    settings = {"model": base, "train_dataset": rows, "response_length": response, "stop_token": "none"}
+    settings |= {"max_staleness": ahead, "save_steps": 1, "learning_rate": 1e-3, "num_ppo_epochs": 1}
+    whole, resumed = (
+        on_device(tmp_path, peft_config=tiny.lora(), value_peft_config=tiny.lora(), **settings) for _ in "ab"
+    )
+    whole.train()
+    resumed.train(tmp_path / "run/checkpoint-1")
+    assert whole.policy_model.get_input_embeddings().weight.dtype == torch.bfloat16
+    assert tiny.distance(whole.policy_model, resumed.policy_model) <= (0 if SIMULATED else 3e-3)
+    assert max(tiny.column(whole, "val/ratio_deviation")) < 0.2 and whole.value_model.score.weight.any()
+
+
+@real
+def test_liger_trains_gemma_3_and_its_critic(tmp_path):
+    pytest.importorskip("liger_kernel")
+    trainer = on_device(tmp_path, model=architectures.build("gemma3_text"), use_liger_kernel=True)
+    trainer.train()
+    assert "liger" in trainer.value_model.model.norm.forward.__module__ and tiny.logs(trainer)[0]["grad_norm"] > 0
+
+
+@real
+def test_continuous_batching_without_flash_attention_is_said_to_be_slow(tmp_path):
+    with pytest.warns(UserWarning, match="no CUDA graphs"):
+        tiny.trainer(
+            tmp_path, model=engine_job.policy(), use_cpu=False, bf16=False, use_transformers_continuous_batching=True
+        )
 
 
 def counted(work):

@@ -9,13 +9,12 @@ from tests.support import processes
 pytestmark = pytest.mark.slow
 
 
-def test_the_gpu_tests_pass():
-    options = ["-p", "tests.support.second_device", "-p", "no:cacheprovider", "-n0", "-m", "gpu", "tests/device"]
-    output = processes.python("-m", "pytest", *options, cwd=processes.ROOT).stdout
-    assert int(re.search(r"(\d+) passed", output)[1]) > 15
-
-
-def test_the_gpu_benchmark_runs_both_trainers_in_one_precision(trl_1_12):
-    options = ["--gpu", "tiny", "--updates", 2, "--trl_path", trl_1_12, "--preload", "tests.support.second_device"]
-    output = processes.python(processes.ROOT / "examples/benchmark.py", *options).stdout
-    assert "as fast as TRL 1.12" in output and "bfloat16" in output
+def test_the_gpu_report_has_passing_tests_and_three_trainers_in_one_precision(trl_1_12, tmp_path):
+    options = ["tiny", "--updates", 2, "--trl_path", trl_1_12, "--preload", "tests.support.second_device"]
+    done = processes.python(
+        processes.ROOT / "examples/gpu_report.py", "--output", tmp_path / "report.md", *options, check=False
+    )
+    report = (tmp_path / "report.md").read_text()
+    assert done.returncode == 0, report
+    assert int(re.search(r"(\d+) passed", report)[1]) > 15 and "| transformers | 5." in report
+    assert all(words in report for words in ("as fast as TRL 1.12", "as fast as GRPO", "bfloat16"))

@@ -9,7 +9,7 @@ from peft import PromptTuningConfig, get_peft_model
 from torch import nn
 
 from hf_ppo_ext import Critic, PPOTrainer
-from tests.support import tiny
+from tests.support import architectures, tiny
 
 
 class PlainModule(nn.Module):
@@ -172,3 +172,13 @@ def test_a_users_optimizer_is_the_one_that_steps(tmp_path):
 def test_refusals(parts, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         tiny.trainer(tmp_path, **parts())
+
+
+@pytest.mark.parametrize("model_type", ["gemma3_text", "gemma3"])
+def test_liger_is_given_text_backbones(model_type, monkeypatch, tmp_path):
+    given = []  # its kernels need a GPU, and so does importing it
+    monkeypatch.setattr(
+        "hf_ppo_ext.run.devices.apply_liger_kernel", lambda model, _: given.append(type(model).__name__)
+    )
+    tiny.trainer(tmp_path, model=architectures.build(model_type), use_liger_kernel=True)
+    assert given == ["Gemma3TextModel"] * 3

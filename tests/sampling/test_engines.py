@@ -20,18 +20,58 @@ def test_continuous_batching(adapter, tmp_path):
     engine_job.assert_sound(engine_job.observe(tmp_path, go_stale, peft_config=adapter, **CONTINUOUS))
 
 
-@pytest.mark.slow
-@pytest.mark.vllm
-@pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM: see .ci/vllm/install")
-@pytest.mark.parametrize(("scenario", "count"), [("unsaved", 1), ("lora", 1), ("lora", 2), ("fsdp2", 2)])
-def test_vllm(scenario, count, tmp_path):
+def with_vllm(test):
+    skip = pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM: see .ci/vllm/install")
+    return pytest.mark.slow(pytest.mark.vllm(skip(test)))
+
+
+def run_job(launch, job, *arguments):
+    launch("-m", f"tests.support.{job}", *arguments, env=processes.environment(**engine_job.VLLM_ON_A_CPU))
+
+
+@with_vllm
+@pytest.mark.parametrize("scenario", ["lora", "fsdp2"])
+def test_vllm_on_two_processes(scenario, tmp_path):
     engine_job.policy().save_pretrained(tmp_path / "base")
-    launch = processes.python if count == 1 else processes.torchrun
-    launch("-m", engine_job.__name__, tmp_path, scenario, env=processes.environment(**engine_job.VLLM_ON_A_CPU))
-    ranks = [torch.load(tmp_path / f"seen-{rank}.pt") for rank in range(count)]
+    run_job(processes.torchrun, "engine_job", tmp_path, scenario)
+    ranks = [torch.load(tmp_path / f"seen-{rank}.pt") for rank in range(2)]
     for seen in ranks:
         engine_job.assert_sound(seen)
-    assert len({str(seen["samples"]) for seen in ranks}) == count
+    assert ranks[0]["samples"] != ranks[1]["samples"]
+
+
+@with_vllm
+def test_vllm_plays_with_tools_and_gets_weights_in_its_dtype_and_under_its_names(tmp_path):
+    run_job(processes.python, "engine_job", tmp_path, "tools")
+    (metrics, dtypes), (sent, known) = torch.load(tmp_path / "seen-0.pt")
+    assert metrics["tools/call_frequency"] > 0 and metrics["sampling/logprob_gap_mean"] < 0.05
+    assert dtypes == {torch.bfloat16} and "block_sparse_moe" in sent and sent <= {*known}
+
+
+@with_vllm
+def test_vllm_serves_a_critic_as_its_card_says(tmp_path):
+    run_job(processes.python, "engine_job", tmp_path, "pooling")
+    served, ours = torch.load(tmp_path / "seen-0.pt")
+    assert served == pytest.approx(ours, abs=1e-4) and abs(ours) > 0.01
+
+
+@with_vllm
+def test_a_vllm_server(tmp_path):
+    run_job(processes.python, "server_job", tmp_path)
+    seen, stops = torch.load(tmp_path / "seen.pt"), {tiny.EOS, *range(9, 15)}
+    assert len(seen["responses"]) == 35 and not any(stops & {*ids[:-1]} for ids in seen["responses"])
+    assert {ids[-1] for ids in seen["responses"] if len(ids) < 6} & {13, 14}
+    assert len(seen["gaps"]) == 3 and max(seen["gaps"]) < 1e-3
+    first, *stale = seen["ahead"]["sampling/logprob_gap_max"]
+    assert first < 1e-3 < min(stale) and any(seen["ahead"]["tools/call_frequency"][1:])
+    assert [name == "MainThread" for name in seen["threads"]] == [True, False, False] and seen["sampled_here"] == 1
+    assert "--logprobs-mode processed_logprobs" in seen["refusal"]
+
+
+def test_vllm_is_refused_with_an_old_trl(monkeypatch, tmp_path):
+    monkeypatch.setattr("trl.__version__", "1.17.1")
+    with pytest.raises(ImportError, match=r"needs trl 1\.20"):
+        tiny.trainer(tmp_path, use_vllm=True)
 
 
 def test_an_engines_gap_is_corrected_unless_that_is_turned_off(tmp_path):
@@ -71,6 +111,7 @@ def test_continuous_batching_leaves_the_weights_and_the_model_as_they_were(tmp_p
     ("settings", "message"),
     [
         ({"family": "gpt_neox", **CONTINUOUS}, "Continuous batching failed on GPTNeoX"),
+        ({"use_vllm": True, "temperature": 2.5}, "at most 2"),
         ({"use_vllm": True, **CONTINUOUS}, "one engine"),
         ({"vllm_gpu_memory_utilization": 0.5}, "use_vllm"),
         ({"use_vllm": True, "vllm_mode": "server", "vllm_enable_sleep_mode": True}, "colocate"),

@@ -3,13 +3,16 @@
 import faulthandler
 import os
 import random
+import re
 import sys
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from tests.support import tiny
+from hf_ppo_ext import Critic
+from hf_ppo_ext.sampling.vllm import RENAMED, _converted
+from tests.support import tiny, tools
 
 VLLM_ON_A_CPU = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -75,17 +78,66 @@ def assert_sound(seen):
     assert stops <= {ids[-1] for ids in seen["responses"]}
 
 
+def with_tools(folder, **settings):
+    """The metrics of an update with tools, in fp32 weights on a bf16 engine, and the dtypes that were sent to it."""
+    model = tools.policy(hidden_size=64, num_attention_heads=2, num_key_value_heads=1)
+    settings |= {"model": model, "vllm_max_model_length": 90, "per_device_train_batch_size": 12}
+    trainer = tools.trainer(folder, temperature=2.0, bf16=True, **settings)
+    trainer.train()
+    return tiny.logs(trainer)[0], {
+        weight.dtype for _, weight in tiny.sampler(trainer).engine.generation._iter_named_params()
+    }
+
+
+def mixtral_names():
+    """The names that a Mixtral's weights are sent under, and the modules that vLLM's class has for them."""
+    from vllm.model_executor.models import mixtral
+
+    model = tiny.policy("mixtral", num_hidden_layers=1)
+    sent = [name for name, _ in _converted(model.named_parameters, torch.float32, RENAMED["mixtral"])]
+    return {
+        name.split(".")[3] for name in sent if ".layers." in name
+    }, mixtral.MixtralDecoderLayer.__init__.__code__.co_names
+
+
+def critic_by_pooling(folder):
+    """The values that vLLM's pooling runner gives, as on the critic's card, and those of `Critic.score`."""
+    trainer = tiny.trained(folder, model=policy(), save_value_model=True)
+    trainer.save_model()
+    card = (folder / "_value_model/README.md").read_text()
+    code = next(block for block in re.findall(r"```python\n(.*?)```", card, re.DOTALL) if "vllm" in block)
+    small = (
+        "dtype='float32', enforce_eager=True, gpu_memory_utilization=0.1, distributed_executor_backend='uni', runner="
+    )
+    scope = {}
+    exec(
+        code.replace("path/to/this/folder", str(folder / "_value_model"))
+        .replace("runner=", small)
+        .replace("The movie was", "w7 w8"),
+        scope,
+    )
+    return scope["value"], Critic.from_pretrained(folder).score("w7 w8")[0]
+
+
 if __name__ == "__main__":
     folder, scenario, rank = Path(sys.argv[1]), sys.argv[2], os.environ.get("RANK", "0")
     faulthandler.dump_traceback_later(500, exit=True)
-    parts = {"model": policy()} if scenario == "unsaved" else {"model": str(folder / "base")}
-    if scenario == "lora":
-        parts["peft_config"] = tiny.lora()
-    if scenario == "fsdp2":
-        from tests.support import distributed_job
+    settings = {"use_vllm": True, "vllm_max_model_length": 32, "vllm_gpu_memory_utilization": 0.1}
+    if scenario == "tools":
+        seen = with_tools(folder / "run", **settings), mixtral_names()
+    elif scenario == "pooling":
+        seen = critic_by_pooling(folder / "run")
+    else:
+        settings |= {"model": str(folder / "base")}
+        if scenario == "lora":  # on a base whose RoPE is not its checkpoint's
+            rope = {"rope_type": "default", "rope_theta": 3.0}
+            settings |= {"peft_config": tiny.lora(), "model_init_kwargs": {"rope_parameters": rope}}
+        if scenario == "fsdp2":
+            from tests.support import distributed_job
 
-        distributed_job.shard_on_cpu()
-        parts |= distributed_job.BACKENDS["fsdp2"](False)
-    settings = {"use_vllm": True, "vllm_max_model_length": 32, "vllm_gpu_memory_utilization": 0.1, **parts}
-    seen = observe(folder / "run", lambda engine: setattr(engine.generation, "sync_weights", lambda: None), **settings)
+            distributed_job.shard_on_cpu()
+            settings |= distributed_job.BACKENDS["fsdp2"](False)
+        seen = observe(
+            folder / "run", lambda engine: setattr(engine.generation, "sync_weights", lambda: None), **settings
+        )
     torch.save(seen, folder / f"seen-{rank}.pt")
