@@ -55,12 +55,18 @@ def show(trainer, moment):
 
 def plot(history, path):
     lines = [line for line in history if "objective/scores" in line]
-    figure, panels = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
-    titles = {"objective/scores": "Reward (positive probability)", "objective/kl": "KL per response (nats)"}
-    for panel, (metric, title) in zip(panels, titles.items(), strict=True):
-        panel.plot([line["step"] for line in lines], [line[metric] for line in lines])
+    curves = {
+        "Score": ["objective/scores"],
+        "KL from the start, in nats": ["objective/kl"],
+        "The critic's mean value, and the real return": ["val/mean_value", "val/mean_return"],
+    }
+    figure, panels = plt.subplots(1, 3, figsize=(12, 3.2), layout="constrained")
+    for panel, (title, metrics) in zip(panels, curves.items(), strict=True):
+        for metric in metrics:
+            panel.plot([line["step"] for line in lines], [line[metric] for line in lines], label=metric)
         panel.set(title=title, xlabel="update")
-    figure.savefig(path, dpi=120)
+        panel.legend()
+    figure.savefig(path, dpi=80)
 
 
 def main():
@@ -79,9 +85,6 @@ def main():
         stop_token="none",
         num_ppo_epochs=1,
         learning_rate=4e-5,
-        value_learning_rate=1e-4,
-        lam_value=1.0,
-        cliprange_value=1.0,
         kl_coef=0.05,
         reward_label="POSITIVE",
         num_sample_generations=0,

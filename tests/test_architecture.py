@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md, checked against the source."""
+"""The rules of docs/contributing.md, checked against the source."""
 
 import ast
 import graphlib
@@ -17,7 +17,7 @@ import hf_ppo_ext
 from tests.support.processes import ROOT
 
 PACKAGE = Path(hf_ppo_ext.__file__).parent
-PAGE = (ROOT / "docs/architecture.md").read_text("utf-8")
+PAGE = (ROOT / "docs/contributing.md").read_text("utf-8")
 TREES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): ast.parse(path.read_text("utf-8"))
     for path in PACKAGE.rglob("*.py")

@@ -60,7 +60,7 @@ class OnPolicyConfig(TrainingArguments):
 
     accepts_idle_engine_settings: ClassVar[bool] = False  # such as vLLM's, without `use_vllm`
 
-    # TrainingArguments fields with other defaults
+    # Trainer's fields, with other defaults
     learning_rate: float = setting(3e-6, "The initial learning rate.")
     logging_steps: float = setting(1, "Log every this many updates, or this ratio of all updates if below 1.")
     max_grad_norm: float = setting(0.0, "Clip each network's gradient norm to this at each step. 0 is no clipping.")
@@ -297,7 +297,7 @@ OnPolicyConfig.world_size = property(  # type: ignore[assignment]
 class PPOConfig(OnPolicyConfig, Transformers4Fields):
     """The settings of `PPOTrainer`. With the defaults it trains as TRL 1.12's did. Each field has a help text."""
 
-    # Models
+    # Reward models and adapters
     reward_model_path: str = setting("EleutherAI/pythia-160m", "For scripts: where to load the reward model from.")
     model_adapter_name: str | None = setting(None, "The PEFT adapter to train.")
     ref_adapter_name: str | None = setting(None, "The PEFT adapter that serves as the reference.")

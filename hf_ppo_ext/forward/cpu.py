@@ -1,4 +1,4 @@
-"""Speed and memory optimisations for the CPU. docs/performance.md has the gain of each."""
+"""Speed and memory optimisations for the CPU. docs/hardware.md has the gain of each."""
 
 import ctypes
 import os

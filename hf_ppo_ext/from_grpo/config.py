@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import trl
 
-from .. import config
+from ..config import settings as config
 from ..config.advice import WHY_REMOVED
 from ..config.bounds import CLIP, COUNT, NOT_NEGATIVE, POSITIVE, Bounds, one_of, setting
 from ..config.recipes import load_recipe

@@ -8,13 +8,13 @@ from typing import Any
 from peft import LoraConfig, PeftConfig, PeftModel
 from transformers import TrainerCallback
 
-from .. import trainer
 from ..modeling.loading import source_name
 from ..modeling.parts import Model, Name
+from ..trainer import ppo
 from .config import PPOConfig
 
 
-class PPOTrainer(trainer.PPOTrainer):
+class PPOTrainer(ppo.PPOTrainer):
     """PPO for a script that was written for GRPO. `hf_ppo_ext.PPOTrainer` explains the arguments that both have.
 
     Args:

@@ -91,6 +91,16 @@ def _adapter_base(model: Model) -> AdapterBase | None:
     return AdapterBase(dtype, adapter_for(base).config.vocab_size, bitsandbytes)
 
 
+NOT_ADAPTER_CHOICES = (
+    "base_model_name_or_path",
+    "peft_type",
+    "task_type",
+    "peft_version",
+    "auto_mapping",
+    "runtime_config",
+)
+
+
 def _adapter_choices(model: Model) -> dict[str, Any]:
     """Return the kind and size of the model's adapter, and its other settings that are not at their defaults."""
     if not isinstance(model, PeftModel):

@@ -72,7 +72,7 @@ class Calibration(ValueHeadRule):
 
     def __init__(self, networks: PolicyAndValueWrapper, backend: Backend, may_be_new: bool) -> None:
         self.networks, self.backend, self.head = networks, backend, networks.trained_head
-        self.is_on = may_be_new and self.head is not None and self._is_blank()
+        self.is_on = may_be_new and self.head is not None and self._is_blank(with_bias=True)
         self.returns, self.fits = Moments(), 0
         self._samples: list[Sample] = []
 
@@ -122,7 +122,10 @@ class Calibration(ValueHeadRule):
         if self.returns.is_constant and self._offset():  # the residuals are only rounding
             return
         self.fits += 1
-        change = cross_validated_ridge(features * shares[:, None].sqrt(), residuals * shares.sqrt(), groups)
+        data = features * shares[:, None].sqrt(), residuals * shares.sqrt()
+        change = cross_validated_ridge(*data, groups)
+        if not (weight.any() or change.any()):  # through a head of zeros the backbone would never learn
+            change = cross_validated_ridge(*data, torch.zeros_like(groups))
         self.backend.overwrite(self.head.weight, (weight + max(MIN_STEP, 1 / self.fits) * change).float())
 
     @contextmanager
@@ -150,8 +153,10 @@ class Calibration(ValueHeadRule):
             self.returns, self.fits = Moments(*state["returns"]), state["fits"]
             critic_metadata(self.networks.value_model)["value_offset"] = state["offset"]
 
-    def _is_blank(self) -> bool:
-        return self.backend.ranks.gather(not whole(self.head.weight).any())[0]  # only the first may have weights yet
+    def _is_blank(self, with_bias: bool = False) -> bool:
+        tensors = self.head.parameters() if with_bias else [self.head.weight]
+        is_zero = [not whole(tensor).any() for tensor in tensors]
+        return self.backend.ranks.gather(all(is_zero))[0]  # only the first process may have its weights yet
 
     def _offset(self) -> float:
         return value_offset(self.networks.value_model) if self.head.bias is None else whole(self.head.bias).item()

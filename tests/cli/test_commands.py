@@ -90,6 +90,10 @@ def test_it_stops_at_eos_by_default(flags, expected):
 @pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*b.yaml")), ids=lambda path: path.stem)
 def test_recipes_run(recipe, project):
     smaller = "--max_steps 4 --response_length 4 --gradient_accumulation_steps 2"
+    args = parse(["--config", str(recipe), "--use_cpu"])[1]
+    assert args.use_vllm == args.vllm_enable_sleep_mode == (recipe.stem == "full_1.5b")
+    lines = [line for line in recipe.read_text().splitlines(keepends=True) if "vllm" not in line]
+    (recipe := project / "without-vllm.yaml").write_text("".join(lines))
     main(f"train --config {recipe} {FLAGS} --output_dir out --use_cpu {smaller}".split())
     saved, wanted = json.loads((project / "out/training_args.json").read_text()), yaml.safe_load(recipe.read_text())
     assert {name for name in wanted.keys() & saved.keys() if saved[name] != wanted[name]} == {

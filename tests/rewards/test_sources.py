@@ -97,7 +97,7 @@ def test_per_token_returns_by_hand(tmp_path):
     def per_token(**kwargs):
         return [[1, 0, 2], torch.tensor([0.0, 4.0]), 3.0, 0.0]
 
-    line = first_line(tmp_path, reward_funcs=per_token, kl_coef=0.0, gamma=0.5, lam=1.0)
+    line = first_line(tmp_path, reward_funcs=per_token, kl_coef=0.0, gamma=0.5, lam=1.0, value_model=tiny.zero_critic())
     returns = [1.5, 1, 2, 0, 2, 4, 0, 1.5, 3, 0, 0, 0, 0, 0]  # each row has one more slot than tokens
     assert line["loss/value_avg"] == pytest.approx(sum(value**2 for value in returns) / 2 / len(returns))
     assert line["objective/scores"] == 2.5

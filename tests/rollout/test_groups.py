@@ -32,7 +32,7 @@ def test_sizes_count_responses_and_equal_groups_are_logged(tmp_path):
 def test_a_group_is_prefilled_once_and_trains_as_repeated_prompts_do(tmp_path):
     def trained(rows, size):
         settings = {**tiny.SGD, "max_steps": 1, "train_sampling_strategy": "sequential", "num_generations": size}
-        trainer, passes = tiny.trainer(tmp_path, train_dataset=rows, **settings), []
+        trainer, passes = tiny.trainer(tmp_path, train_dataset=rows, value_model=tiny.classifier(), **settings), []
         trainer.policy_model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: passes.append(ids[0].numel()))
         trainer.train()
         return trainer, passes[0]

@@ -104,7 +104,7 @@ def test_a_ratio_that_would_overflow_leaves_the_weights_finite(tmp_path):
 
 @pytest.mark.parametrize("role", ["policy", "critic"])
 def test_a_non_finite_gradient_names_its_network_and_touches_no_weight(role, tmp_path):
-    trainer = tiny.trainer(tmp_path, num_ppo_epochs=1, save_steps=1)
+    trainer = tiny.trainer(tmp_path, num_ppo_epochs=1, save_steps=1, value_model=tiny.classifier())
     network, before = trainer.policy_model if role == "policy" else trainer.value_model, tiny.weights(trainer.model)
     network.model.norm.weight.register_hook(lambda gradient: gradient * torch.inf)
     with pytest.raises(FloatingPointError, match=f"gradient of the {role} is not finite"):

@@ -235,14 +235,16 @@ def test_killed_and_resumed_ends_with_the_whole_runs_weights(tmp_path):
 
 @pytest.mark.parametrize(
     ("version", "kind"),
-    [(1, "full"), (1, "lora"), (2, "lora")],
-    ids=["format_1-full", "format_1-lora", "format_2-lora"],
+    [(1, "full"), (1, "lora"), (2, "lora"), (3, "lora")],
+    ids=["format_1-full", "format_1-lora", "format_2-lora", "format_3-lora"],
 )
 def test_stored_checkpoints_still_open(version, kind, tmp_path):
     """Never regenerate these fixtures: they stand for what users have stored."""
     checkpoint = FIXTURES / f"format-{version}" / kind
     expected = json.loads((FIXTURES / f"format-{version}" / "expected.json").read_text())[kind]
-    trainer = tiny.format_1_trainer(tmp_path, kind, FIXTURES / "format-1" / "full" / "_reference")
+    trainer = tiny.format_1_trainer(
+        tmp_path, kind, FIXTURES / "format-1" / "full" / "_reference", max_staleness=int(version > 2)
+    )
     only_a_name = (version, kind) == (1, "lora")
     with pytest.warns(UserWarning, match="trained on the base 'base'") if only_a_name else nullcontext():
         trainer.train(checkpoint)

@@ -71,14 +71,19 @@ def test_a_fitted_critic_is_saved_without_save_value_model_and_not_published(tmp
 
 @pytest.mark.parametrize("by_config", [False, True])
 def test_a_fit_after_resuming_is_what_training_goes_on_with(by_config, tmp_path):
-    tiny.trained(tmp_path, save_steps=1)
+    tiny.trained(tmp_path, save_steps=1, value_model=tiny.classifier())
     checkpoint, seen = str(tmp_path / "checkpoint-1"), []
 
     class Watcher(TrainerCallback):
         def on_step_begin(self, args, state, control, model, **kwargs):
             seen.append((state.global_step, tiny.weights(model.value_model)))
 
-    trainer = tiny.trainer(tmp_path, callbacks=[Watcher], resume_from_checkpoint=checkpoint if by_config else None)
+    trainer = tiny.trainer(
+        tmp_path,
+        callbacks=[Watcher],
+        value_model=tiny.classifier(),
+        resume_from_checkpoint=checkpoint if by_config else None,
+    )
     if not by_config:
         trainer.resume(checkpoint)
     fit = trainer.fit_critic(64, target="returns")

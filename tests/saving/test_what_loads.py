@@ -110,7 +110,7 @@ def test_a_value_head_models_frozen_base_keeps_its_dtype(tmp_path):
 
 
 def figure(folder, name):
-    found = re.search(rf"\| {name}[^|]*\| (\S+) \|", (folder / "README.md").read_text())
+    found = re.search(rf"\| {name} \| (?:not measured \| )?(\S+) \|", (folder / "README.md").read_text())
     return found and float(found[1])
 
 
@@ -121,14 +121,16 @@ def by_step(completions, trainer_state):
 def test_the_cards_figures_are_those_of_the_saved_weights(tmp_path):
     settings = {"reward_funcs": by_step, "eval_dataset": tiny.prompts(4), "eval_strategy": "steps", "max_steps": 3}
     tiny.trained(tmp_path, eval_steps=1, save_steps=1, load_best_model_at_end=True, **settings).save_model()
-    assert [figure(tmp_path, name) for name in ("Mean score on held", "Mean score in training", "Episodes")] == [
+    assert [
+        figure(tmp_path, name) for name in ("Held-out prompts", "Training prompts, at updates 1 and .", "Episodes")
+    ] == [
         5,
-        0,
+        None,
         4,
     ]
     tiny.trained(tmp_path / "stale", eval_steps=2, save_steps=1, **settings | {"max_steps": 3})
-    assert figure(tmp_path / "stale/checkpoint-2", "Mean score on held") == 2
-    assert figure(tmp_path / "stale/checkpoint-3", "Mean score on held") in (None, -3)
+    assert figure(tmp_path / "stale/checkpoint-2", "Held-out prompts") == 2
+    assert figure(tmp_path / "stale/checkpoint-3", "Held-out prompts") in (None, -3)
 
 
 @pytest.mark.parametrize(

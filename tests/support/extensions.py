@@ -7,7 +7,8 @@ import torch
 
 from tests.support import processes, tiny
 
-SNIPPETS = re.findall(r"```python\n(.*?)```", (processes.ROOT / "docs/extending.md").read_text("utf-8"), re.DOTALL)
+PAGE = (processes.ROOT / "docs/extending.md").read_text("utf-8").split("## Your own loop")[0]
+SNIPPETS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 QUERIES, RESPONSES = tiny.ragged(6), tiny.ragged(6, seed=2, longest=5)
 SCORES, RATE, CLIP = [0.0, 3.0, 1.0, -2.0, 0.5, 2.0], 0.05, 0.05
 SETTINGS = {

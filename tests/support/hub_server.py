@@ -78,7 +78,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.create(json.loads(body))
         if path == "/api/validate-yaml":
             metadata = yaml.safe_load(json.loads(body)["content"].split("---")[1]) if b"---" in body else {}
-            if metadata.get("license", "mit") not in ("mit", "apache-2.0"):
+            if metadata.get("license", "mit") not in ("mit", "apache-2.0", "other"):
                 return self.reply({"errors": [{"message": '"license" must be one of [apache-2.0, mit]'}]}, 400)
             return self.reply({})
         if path == "/api/whoami-v2":

@@ -216,11 +216,11 @@ def replay(responses, **extra):
     return rollout
 
 
-def format_1_trainer(folder, kind, base):
-    """The run that wrote tests/fixtures/format-1."""
+def format_1_trainer(folder, kind, base, **more):
+    """The run that wrote tests/fixtures. Format 3's had `max_staleness=1`."""
     adapters = {"peft_config": lora(r=1), "value_peft_config": lora(r=1)} if kind == "lora" else {}
     settings = {"save_steps": 1, "save_value_model": True, "normalize_scores": True, "kl_target": 0.1, "kl_horizon": 8}
-    return trainer(folder, model=str(base), **settings, **adapters)
+    return trainer(folder, model=str(base), **settings, **adapters, **more)
 
 
 def publish(model, name, private=False):
@@ -246,3 +246,10 @@ def fit(policy, folder, **overrides):
 def sampler(trainer):
     """The seam at which a test may put in an engine of its own."""
     return trainer.parts.run.rollouts.source.sampler
+
+
+def zero_critic(family="llama"):
+    """A script's own critic whose values start at 0. Only the optimizer trains it."""
+    critic = classifier(family)
+    critic.score.weight.data.zero_()
+    return critic

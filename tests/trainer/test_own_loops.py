@@ -58,7 +58,9 @@ def test_schedules_without_an_end_and_past_it_are_announced(tmp_path):
 
 
 def test_masked_tokens_are_context_only_and_credit_crosses_them(tmp_path):
-    trainer = own(tmp_path, num_ppo_epochs=1, kl_coef=0.0, gamma=0.5, lam=1.0, response_length=4)
+    trainer = own(
+        tmp_path, num_ppo_epochs=1, kl_coef=0.0, gamma=0.5, lam=1.0, response_length=4, value_model=tiny.zero_critic()
+    )
     logprobs = tiny.plain_logprobs(trainer.policy_model, [7], [8, 9, 10, 11], 0.7).detach()
     stats = trainer.step([[7]], [[8, 9, 10, 11]], [4.0], response_masks=[torch.tensor([1, 0, 0, 1])])
     assert stats["objective/entropy"] == pytest.approx(-(logprobs[0] + logprobs[3]).item(), abs=1e-5)

@@ -78,12 +78,10 @@ class OwnLoss(PPOTrainer):
 
 
 def test_the_optimizer_trains_a_scripts_own_critic_or_loss(tmp_path):
-    critic = tiny.classifier()
-    critic.score.weight.data.zero_()
     own_loss = trainer(tmp_path)
     own_loss.__class__ = OwnLoss
     own_loss.train()
-    for run in (trained(tmp_path, value_model=critic), own_loss):
+    for run in (trained(tmp_path, value_model=tiny.zero_critic()), own_loss):
         assert 0 < run.value_model.score.weight.abs().max() < 1e-5
 
 

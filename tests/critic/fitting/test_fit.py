@@ -155,7 +155,7 @@ KINDS = {
     "shared": lambda: {"model": AutoModelForCausalLMWithValueHead(tiny.policy())},
     "adapters": lambda: {"peft_config": tiny.lora(), "value_peft_config": tiny.lora(), "gradient_checkpointing": True},
     "encoder-decoder": lambda: {"model": architectures.build("t5")},
-    "fp16": lambda: {"fp16": True},
+    "fp16": lambda: {"fp16": True, "value_model": tiny.zero_critic()},
     "schedule-free": lambda: {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant"},
 }
 
