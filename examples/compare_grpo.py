@@ -98,7 +98,7 @@ class Sums:
 TASKS = {name: Game(game) for name, game in GAMES.items()} | {"sums": Sums()}
 
 
-def train(task, side, rate, passes, variant, seed, folder):
+def train(task, side, rate, passes, variant, seed, folder, **changes):
     curve = Curve(passes if side == GRPO else 1)
 
     def reward(**kwargs):
@@ -109,7 +109,7 @@ def train(task, side, rate, passes, variant, seed, folder):
     shared = {"output_dir": folder, "seed": seed, "learning_rate": rate, "lr_scheduler_type": "constant"}
     shared |= {"per_device_train_batch_size": task.episodes, "gradient_accumulation_steps": 1, "temperature": 1.0}
     shared |= {"max_steps": task.updates * curve.steps_per_rollout, "max_grad_norm": 1.0, "logging_strategy": "no"}
-    shared |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True}
+    shared |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True} | changes
     if side == GRPO:
         own = {"max_completion_length": task.length, "num_iterations": passes, "num_generations": variant}
         trainer = GRPOTrainer(args=GRPOConfig(**shared, **own, gradient_checkpointing=False), **parts)

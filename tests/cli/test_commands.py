@@ -242,7 +242,7 @@ def test_fit_critic_equals_the_method(project, capsys):
     assert (
         tiny.distance(script.model, Critic.from_pretrained("critic").model) == 0 < script.model.score.weight.abs().max()
     )
-    for flag, message in (("--kl_coef 0.1", "Unknown settings: kl_coef"), ("--use_peft", "--value_use_peft")):
+    for flag, message in (("--kl_coef 0.1", "Unknown settings: --kl_coef"), ("--use_peft", "--value_use_peft")):
         with pytest.raises(SystemExit, match=message):
             main(f"fit-critic {FLAGS} {flags} {flag}".split())
 

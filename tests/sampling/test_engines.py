@@ -30,10 +30,9 @@ def run_job(launch, job, *arguments):
 
 
 @with_vllm
-@pytest.mark.parametrize("scenario", ["lora", "fsdp2"])
-def test_vllm_on_two_processes(scenario, tmp_path):
+def test_vllm_follows_lora_and_a_changed_rope_on_two_processes_under_fsdp2(tmp_path):
     engine_job.policy().save_pretrained(tmp_path / "base")
-    run_job(processes.torchrun, "engine_job", tmp_path, scenario)
+    run_job(processes.torchrun, "engine_job", tmp_path, "sharded")
     ranks = [torch.load(tmp_path / f"seen-{rank}.pt") for rank in range(2)]
     for seen in ranks:
         engine_job.assert_sound(seen)
@@ -41,17 +40,11 @@ def test_vllm_on_two_processes(scenario, tmp_path):
 
 
 @with_vllm
-def test_vllm_plays_with_tools_and_gets_weights_in_its_dtype_and_under_its_names(tmp_path):
-    run_job(processes.python, "engine_job", tmp_path, "tools")
-    (metrics, dtypes), (sent, known) = torch.load(tmp_path / "seen-0.pt")
+def test_vllm_plays_with_tools_gets_its_own_dtype_and_names_and_serves_a_critic(tmp_path):
+    run_job(processes.python, "engine_job", tmp_path, "alone")
+    (metrics, dtypes), (sent, known), (served, ours) = torch.load(tmp_path / "seen-0.pt")
     assert metrics["tools/call_frequency"] > 0 and metrics["sampling/logprob_gap_mean"] < 0.05
     assert dtypes == {torch.bfloat16} and "block_sparse_moe" in sent and sent <= {*known}
-
-
-@with_vllm
-def test_vllm_serves_a_critic_as_its_card_says(tmp_path):
-    run_job(processes.python, "engine_job", tmp_path, "pooling")
-    served, ours = torch.load(tmp_path / "seen-0.pt")
     assert served == pytest.approx(ours, abs=1e-4) and abs(ours) > 0.01
 
 

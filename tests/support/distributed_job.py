@@ -208,6 +208,7 @@ def fit_critic(trainer):
     fit = trainer.fit_critic(9, **settings)
     report, fitted = trainer.evaluate_critic(tiny.prompts(3), prefixes=3, continuations=2), weights(trainer.model)
     trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.lr_scheduler.optimizer, lambda _: 0.0)
+    trainer.args.vf_coef = 0.0  # or a new head would be solved for, whatever the schedule
     trainer.step([[7]] * 2, [[8], [10]], [0.0, 1.0])
     return fit, report, fitted, weights(trainer.model)
 

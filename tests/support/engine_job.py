@@ -106,9 +106,7 @@ def critic_by_pooling(folder):
     trainer.save_model()
     card = (folder / "_value_model/README.md").read_text()
     code = next(block for block in re.findall(r"```python\n(.*?)```", card, re.DOTALL) if "vllm" in block)
-    small = (
-        "dtype='float32', enforce_eager=True, gpu_memory_utilization=0.1, distributed_executor_backend='uni', runner="
-    )
+    small = "dtype='float32', enforce_eager=True, gpu_memory_utilization=0.1, distributed_executor_backend='external_launcher', runner="
     scope = {}
     exec(
         code.replace("path/to/this/folder", str(folder / "_value_model"))
@@ -123,20 +121,18 @@ if __name__ == "__main__":
     folder, scenario, rank = Path(sys.argv[1]), sys.argv[2], os.environ.get("RANK", "0")
     faulthandler.dump_traceback_later(500, exit=True)
     settings = {"use_vllm": True, "vllm_max_model_length": 32, "vllm_gpu_memory_utilization": 0.1}
-    if scenario == "tools":
-        seen = with_tools(folder / "run", **settings), mixtral_names()
-    elif scenario == "pooling":
-        seen = critic_by_pooling(folder / "run")
+    if scenario == "alone":  # all in one process, since importing vLLM takes long
+        seen = with_tools(folder / "run", **settings), mixtral_names(), critic_by_pooling(folder / "pooling")
     else:
-        settings |= {"model": str(folder / "base")}
-        if scenario == "lora":  # on a base whose RoPE is not its checkpoint's
-            rope = {"rope_type": "default", "rope_theta": 3.0}
-            settings |= {"peft_config": tiny.lora(), "model_init_kwargs": {"rope_parameters": rope}}
-        if scenario == "fsdp2":
-            from tests.support import distributed_job
+        from tests.support import distributed_job
 
-            distributed_job.shard_on_cpu()
-            settings |= distributed_job.BACKENDS["fsdp2"](False)
+        distributed_job.shard_on_cpu()
+        settings |= {
+            "model": str(folder / "base"),
+            "peft_config": tiny.lora(),
+            **distributed_job.BACKENDS["fsdp2"](False),
+        }
+        settings["model_init_kwargs"] = {"rope_parameters": {"rope_type": "default", "rope_theta": 3.0}}
         seen = observe(
             folder / "run", lambda engine: setattr(engine.generation, "sync_weights", lambda: None), **settings
         )

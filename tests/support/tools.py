@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from hf_ppo_ext.distributed.tensors import whole_state
+from hf_ppo_ext.distributed.tensors import whole_state, without_zero3
 from hf_ppo_ext.sampling.engine import Completion
 from tests.support import tiny
 
@@ -102,6 +102,8 @@ def played(folder, turns=None, **overrides):
 def uneven_turns(folder, **backend):
     """The weights and metrics after an update on two groups, and the most messages in an episode of this process."""
     settings = {"per_device_train_batch_size": 4 // int(os.environ.get("WORLD_SIZE", 1)), "num_generations": 2}
+    with without_zero3():  # under which it would start from other weights
+        settings["model"] = policy()
     result = trainer(folder, eval_dataset=[{"prompt": CHAT}], temperature=3.0, **settings, **backend, **tiny.SGD)
     result.train()
     metrics = tiny.logs(result)[0] | result.evaluate()  # in which one process has no row

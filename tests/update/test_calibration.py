@@ -41,7 +41,8 @@ def trained(*args, **kwargs):
     [("full", 0.01, 0), ("full", 100, 0), ("full", 1, -50), ("lora", 100, 0), ("shared", 0.01, 0), ("shared", 1, 50)],
 )
 def test_it_beats_the_best_constant_and_its_export_gives_its_values(tmp_path, kind, scale, shift):
-    run = trained(tmp_path, scale, shift, max_steps=20, save_value_model=True, **KINDS[kind]())
+    parts = {"model": tiny.store(tiny.policy(), tmp_path / "base"), **KINDS[kind]()}
+    run = trained(tmp_path, scale, shift, max_steps=20, save_value_model=True, **parts)
     assert median(tiny.column(run, "val/skill")[10:]) > 0.1
     run.save_model()
     ids = torch.tensor([[7, 20, 9]])
