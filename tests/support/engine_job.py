@@ -106,7 +106,8 @@ def critic_by_pooling(folder):
     trainer.save_model()
     card = (folder / "_value_model/README.md").read_text()
     code = next(block for block in re.findall(r"```python\n(.*?)```", card, re.DOTALL) if "vllm" in block)
-    small = "dtype='float32', enforce_eager=True, gpu_memory_utilization=0.1, distributed_executor_backend='external_launcher', runner="
+    small = "dtype='float32', enforce_eager=True, gpu_memory_utilization=0.1, "
+    small += "distributed_executor_backend='external_launcher', runner="
     scope = {}
     exec(
         code.replace("path/to/this/folder", str(folder / "_value_model"))
