@@ -63,7 +63,9 @@ class OnPolicyConfig(TrainingArguments):
     # Trainer's fields, with other defaults
     learning_rate: float = setting(3e-6, "The initial learning rate.")
     logging_steps: float = setting(1, "Log every this many updates, or this ratio of all updates if below 1.")
-    max_grad_norm: float = setting(0.0, "Clip each network's gradient norm to this at each step. 0 is no clipping.")
+    max_grad_norm: float = setting(
+        0.0, "Clip each network's gradient norm to this, or under DeepSpeed their joint one. 0 is off."
+    )
     bf16: bool | None = setting(None, "bf16 mixed precision. On by default on an accelerator with native bf16.")
 
     # Models and prompts
