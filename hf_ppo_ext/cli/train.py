@@ -10,7 +10,7 @@ from ..config import PPOConfig
 from ..config.bounds import setting
 from ..modeling.precision import trains_in_half_precision
 from ..rollout.worlds import EMPTY_PROMPT
-from ..saving.records import is_of_run, numbered
+from ..saving.records import has_checkpoint, is_of_run, numbered
 from ..trainer.ppo import PPOTrainer
 from .job import JobArguments, find_functions, is_file, load_models, load_prompts, parse_job
 
@@ -69,7 +69,12 @@ def run(arguments: list[str]) -> None:
     if trainer.parts.storage.publisher is not None:
         trainer.parts.storage.publisher.inputs = job.input_files
     try:
-        if args.do_eval and not (args.eval_on_start or args.resume_from_checkpoint):
+        resumes = (
+            has_checkpoint(Path(args.output_dir))
+            if args.resume_from_checkpoint == "auto"
+            else args.resume_from_checkpoint
+        )
+        if args.do_eval and not (args.eval_on_start or resumes):
             trainer.evaluate()  # for the card to compare with
         trainer.train()
     except KeyboardInterrupt:

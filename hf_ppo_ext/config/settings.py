@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -265,6 +266,8 @@ class OnPolicyConfig(TrainingArguments):
         for name, value in derived.items():
             setattr(self, name, value)
         self._derived = derived
+        if getattr(self, "value_warmup_steps", 0) >= (self.num_total_batches or math.inf):
+            warnings.warn("The run is no longer than value_warmup_steps, so the policy will not train.", stacklevel=1)
 
     @property
     def episodes_per_deal(self) -> int:

@@ -51,7 +51,9 @@ class Transformers4Fields:
     """`apply_older_fields` turns each of these into today's settings, or refuses it."""
 
     logging_dir: str | None = setting(None, "TensorBoard's folder. Default: one in `output_dir`.")
-    warmup_ratio: float | None = setting(None, "The share of the updates that warm up, if `warmup_steps` is 0.", UNIT)
+    warmup_ratio: float | None = setting(
+        None, "The share of the updates that warm up, unless `warmup_steps` counts them.", UNIT
+    )
     overwrite_output_dir: bool = setting(False, "For scripts. A run may always start in a folder that has files.")
     include_tokens_per_second: bool = setting(False, "Log the tokens trained on, and their rate, for the whole run.")
     use_mps_device: bool = setting(False, "Require Apple's GPU, which is taken anyway where there is one.")
@@ -84,6 +86,20 @@ class Transformers4Fields:
     tpu_num_cores: int | None = _refused(None, "tpu_num_cores")
     tpu_metrics_debug: bool = _refused(False, "tpu_metrics_debug")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_late = vars(self).get("has_applied_older_fields") and name in Transformers4Fields.__dataclass_fields__
+        if is_late and name not in ("logging_dir", "overwrite_output_dir", "exp_name") and value != getattr(self, name):
+            if name not in (*RENAMED, "warmup_ratio"):
+                raise AttributeError(f"{name} acts only as an argument of PPOConfig. Pass it there.")
+            setattr(self, RENAMED.get(name, "warmup_steps"), value if name in RENAMED else _as_steps(value or 0))
+            if name in RENAMED:
+                return
+        super().__setattr__(name, value)
+
+
+def _as_steps(ratio: float) -> float:
+    return min(ratio, math.nextafter(1, 0))  # 1 would mean one update
+
 
 def apply_older_fields(config: Any) -> None:
     """Copy the older fields of `config` into today's, before `TrainingArguments` reads those."""
@@ -91,8 +107,8 @@ def apply_older_fields(config: Any) -> None:
         if (value := getattr(config, name)) not in (None, getattr(Transformers4Fields, name)):
             raise ValueError(f"{name}={value!r} is not supported: {reason}. Remove the setting.")
     UNIT.check("warmup_ratio", config.warmup_ratio)
-    if config.warmup_ratio and not config.warmup_steps:
-        config.warmup_steps = min(config.warmup_ratio, math.nextafter(1, 0))  # 1 would mean one update
+    if config.warmup_ratio and config.warmup_steps < 1:
+        config.warmup_steps = _as_steps(config.warmup_ratio)
     wanted = {new: (old, getattr(config, old)) for old, new in RENAMED.items()}
     wanted["optim"] = "adafactor", config.adafactor and "adafactor"
     if config.include_tokens_per_second and config.include_num_input_tokens_seen in (False, "no"):
@@ -107,10 +123,12 @@ def apply_older_fields(config: Any) -> None:
             raise ValueError(f"{old} and {new} both set the same thing, and they differ. Keep {new}.")
         if value:
             setattr(config, new, value)
-    config.push_to_hub_token = None  # so that only `hub_token` has to be kept secret
+    for old in RENAMED.keys() - {"exp_name"}:  # so that a copy of the config, and a secret, has each value once
+        setattr(config, old, getattr(Transformers4Fields, old))
     if layer := config.fsdp_transformer_layer_cls_to_wrap:
         if isinstance(config.fsdp_config, str):
             raise ValueError("Move fsdp_transformer_layer_cls_to_wrap into the file that fsdp_config names.")
         config.fsdp_config = {"transformer_layer_cls_to_wrap": [layer], **(config.fsdp_config or {})}
     if config.use_mps_device and not torch.backends.mps.is_available():
         raise ValueError("use_mps_device is set, and this machine has no such device. Remove it.")
+    config.has_applied_older_fields = True

@@ -27,7 +27,15 @@ LOSS_AGGREGATIONS = {"dapo": "token-mean", "bnpo": "token-mean", "dr_grpo": "tok
 ALREADY_SO = {"disable_dropout": True, "cast_lm_head_to_fp32": True, "vllm_importance_sampling_mode": "token_truncate"}
 ALREADY_SO |= {"scale_rewards": True}  # another way to write the default
 DERIVED = {*SAME.values(), "loss_aggregation", "num_mini_batches"}
-STEP_COUNTS = ("max_steps", "logging_steps", "save_steps", "eval_steps", "warmup_steps", "generate_completions_steps")
+STEP_COUNTS = (
+    "max_steps",
+    "logging_steps",
+    "save_steps",
+    "eval_steps",
+    "warmup_steps",
+    "generate_completions_steps",
+    "eval_delay",
+)
 
 _THEIRS = {each.name: each for each in fields(trl.GRPOConfig)}
 _OURS = {each.name: each for each in fields(config.PPOConfig)}
@@ -38,7 +46,7 @@ def _redeclared(source: Any, default: Any, **options: Any) -> tuple:
 
 
 # The fields that both configs have keep our help texts. Their defaults are GRPO's, and else the recipe's.
-_DEFAULTS = load_recipe("verifiable") | {"stop_token": "eos"}
+_DEFAULTS = load_recipe("verifiable") | {"stop_token": "eos", "value_learning_rate": None}
 _DEFAULTS |= {
     name: _THEIRS[name].default
     for name, ours in _OURS.items()
@@ -88,6 +96,7 @@ class PPOConfig(_WithDefaults):
         3.0, "With an engine, the cap on a token's weight.", POSITIVE
     )
     vllm_importance_sampling_cap: float | None = setting(None, "An older name of that.", POSITIVE)
+    rollout_minibatches: int | None = setting(None, "Derived: set in the trainer's copy, whose steps count rollouts.")
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         if taken := sorted(DERIVED & kwargs.keys()):
@@ -105,6 +114,7 @@ class PPOConfig(_WithDefaults):
 
     def __post_init__(self) -> None:
         self._refuse_what_has_no_meaning()
+        self.num_mini_batches = self.rollout_minibatches or 1
         if self.gradient_checkpointing is None and getattr(self, "activation_checkpointing", None) is None:
             setattr(
                 self,
@@ -163,14 +173,22 @@ class PPOConfig(_WithDefaults):
     def by_rollout(self) -> Self:
         """Return a config that counts rollouts, where GRPO's counts optimizer steps: this one, if they are equal."""
         minibatches = self._batches_per_rollout() // self.gradient_accumulation_steps
-        if (steps := minibatches * self.num_iterations) == 1 or vars(self).get("counts_rollouts"):
+        if (steps := minibatches * self.num_iterations) == 1 or self.rollout_minibatches:
             return self
         converted = copy.copy(self)
-        converted.counts_rollouts, converted.num_mini_batches = True, minibatches
+        converted.rollout_minibatches = converted.num_mini_batches = minibatches
         converted.gradient_accumulation_steps *= minibatches
         for name in STEP_COUNTS:
             if (getattr(self, name) or 0) >= 1:  # and not a ratio
                 setattr(converted, name, math.ceil(getattr(self, name) / steps))
+        if (
+            1 <= (self.eval_steps or 0) <= self.save_steps and not self.save_steps % self.eval_steps
+        ):  # keep them in step
+            converted.save_steps = converted.eval_steps * (self.save_steps // self.eval_steps)
+        converted.lr_scheduler_kwargs = self.lr_scheduler_kwargs and {
+            name: math.ceil(value / steps) if name.endswith("_steps") and value else value
+            for name, value in self.lr_scheduler_kwargs.items()
+        }
         return converted
 
     def to_dict(self) -> dict[str, Any]:

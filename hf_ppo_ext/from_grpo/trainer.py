@@ -8,6 +8,7 @@ from typing import Any
 from peft import LoraConfig, PeftConfig, PeftModel
 from transformers import TrainerCallback
 
+from ..config.recipes import load_recipe
 from ..modeling.loading import source_name
 from ..modeling.parts import Model, Name
 from ..trainer import ppo
@@ -54,8 +55,8 @@ class PPOTrainer(ppo.PPOTrainer):
                 raise ValueError("quantization_config is for a `model` given by id, and only once. Remove it.")
             args = copy.copy(args)
             args.model_init_kwargs = {**(args.model_init_kwargs or {}), "quantization_config": quantization_config}
-        if optimizers[0] is not None and args.value_learning_rate == PPOConfig.value_learning_rate:
-            args.value_learning_rate = None  # the recipe's, and the optimizer has its own
+        if optimizers[0] is None and args.value_learning_rate is None:
+            args.value_learning_rate = max(args.learning_rate, load_recipe("verifiable")["value_learning_rate"])
         adapter = model.active_peft_config if isinstance(model, PeftModel) else peft_config
         if value_model is None and value_peft_config is None and isinstance(adapter, LoraConfig):
             sizes = {name: getattr(adapter, name) for name in ("r", "lora_alpha", "use_rslora")}

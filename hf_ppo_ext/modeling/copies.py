@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from peft import PeftModel, get_peft_model
+from peft import PeftConfig, PeftModel, get_peft_model
 from peft.utils.integrations import dequantize_module_weight
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -25,6 +25,12 @@ def changing_tensors(model: Model) -> dict[str, Tensor]:
         return tensors
     adapters = set(getattr(model, "peft_config", ()))
     return {name: tensor for name, tensor in tensors.items() if tensor.requires_grad or adapters & {*name.split(".")}}
+
+
+def keeps_base(adapter: PeftConfig) -> bool:
+    """Tell whether an adapter leaves its base's weights as they are, so that another model may share them."""
+    is_plain = getattr(adapter, "init_lora_weights", True) in (True, False, "gaussian", "eva", "orthogonal")
+    return is_plain and getattr(adapter, "bias", "none") == "none"
 
 
 def shares_weights(first: nn.Module, second: nn.Module) -> bool:

@@ -19,6 +19,7 @@ from ..data.prompts import PromptEncoder
 from ..distributed.accelerators import isolated_accelerator
 from ..modeling.adapter import adapter_for
 from ..modeling.critics import critic_metadata
+from ..modeling.loading import hub_keywords, shared_keywords
 from ..modeling.parts import Model
 from ..rewards.kl_transform import KLRewardTransform
 from ..rewards.scorer import Scorer
@@ -147,6 +148,7 @@ def build_run(
     judges = [source.model for source in scorer.models]
     backend = choose_backend(accelerator, args, [policy, critic, *judges, ref_model])
     exporter = Exporter(policy, critic, tokenizer, backend.ranks, args.save_value_model, args.max_shard_size)
+    exporter.hub_access = hub_keywords(shared_keywords(args.model_init_kwargs))
     calibration = Calibration(networks, backend, may_be_new)
     reference = choose_reference(ref_model, policy, args, sharded=backend.sharded)
     apply_liger(args, [*networks.networks, reference])

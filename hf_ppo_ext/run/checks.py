@@ -108,7 +108,7 @@ class FixedSettings:
         *("reward_label", "reward_padding_side", "router_aux_loss_coef", "keep_model_dtype", "num_generations"),
         *("model_adapter_name", "ref_adapter_name", "use_vllm", "use_transformers_continuous_batching"),
         *("transformers_continuous_batching_config", "local_rollout_sampling_batch_size", "freeze_value_attention"),
-        "max_staleness",
+        *("max_staleness", "steps_per_generation", "generation_batch_size"),  # the last two are from_grpo's
         *(
             field.name
             for field in fields(PPOConfig)
@@ -117,8 +117,8 @@ class FixedSettings:
     )
 
     def __init__(self, args: PPOConfig) -> None:
-        self.values = {name: copy.deepcopy(getattr(args, name)) for name in self.NAMES}
+        self.values = {name: copy.deepcopy(getattr(args, name, None)) for name in self.NAMES}
 
     def check(self, args: PPOConfig) -> None:
-        if changed := [name for name, value in self.values.items() if getattr(args, name) != value]:
+        if changed := [name for name, value in self.values.items() if getattr(args, name, None) != value]:
             raise ValueError(f"{changed[0]} cannot change once the trainer is built. Build a new PPOTrainer with it.")

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..backends import will_shard_weights
 from ..config import PPOConfig
 from ..modeling.adapter import adapter_for
-from ..modeling.copies import critic_beside, duplicate, merged_copy, shares_weights
+from ..modeling.copies import critic_beside, duplicate, keeps_base, merged_copy, shares_weights
 from ..modeling.critics import BackboneCritic, critic_metadata, critic_on
 from ..modeling.loading import as_critic, shared_keywords
 from ..modeling.parts import Model, base_of, has_score_head, has_trainable_weights, is_quantized
@@ -24,7 +24,6 @@ from .policy import refuse_other_vocabulary
 from .precision import mixed_dtype
 
 BYTES_PER_TRAINED_WEIGHT = 16  # itself, its gradient and Adam's two moments
-BASE_KEEPING_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def load_critic(value_model: Any, args: PPOConfig, *, adapted: bool) -> Any:
@@ -124,9 +123,4 @@ def _can_share_base(policy: Model, adapters: Sequence[PeftConfig | None], args: 
         return False
     if is_quantized(policy) and not getattr(policy, "is_loaded_in_4bit", False):  # an 8-bit layer moves its weight
         return False
-    return all(
-        adapter is not None
-        and getattr(adapter, "init_lora_weights", True) in BASE_KEEPING_INITS
-        and getattr(adapter, "bias", "none") == "none"
-        for adapter in adapters
-    )
+    return all(adapter is not None and keeps_base(adapter) for adapter in adapters)

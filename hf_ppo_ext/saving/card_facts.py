@@ -1,6 +1,5 @@
 """The facts about a run that go on its model cards."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -24,7 +23,10 @@ NOT_FOR_CARDS = (
     *("_path", "_kwargs", "completions", "sample_generations", "value_model", "shard_size", "num_proc"),
     *("vllm_server", "vllm_group"),
 )
-HELD_OUT_SCORE = re.compile(r"eval_(?:([^/]+)_)?score")  # the group is the name of the set, if there are several
+
+
+def score_metric(eval_set: str) -> str:
+    return f"eval_{eval_set}_score" if eval_set else "eval_score"
 
 
 def _idle_settings(args: PPOConfig) -> tuple[str, ...]:
@@ -40,7 +42,6 @@ def _idle_settings(args: PPOConfig) -> tuple[str, ...]:
     }
     return (
         *(start for start, acts in plays.items() if not acts),
-        *Transformers4Fields.__dataclass_fields__,
         *WHY_REMOVED,
     )
 
@@ -50,7 +51,7 @@ class CardFacts:
     """The information for the model cards that cannot be read from the models themselves.
 
     Attributes:
-        scores_before: The held-out scores of the policy before its first update, by their metrics' names.
+        scores_before: The held-out score before the first update, or None, by the set's name. A single set's is "".
         defaults: The names of the `hyperparameters` that have their default values.
         logged_step: The update that the training `metrics` are from.
         curves: For some logged metrics, the update and the value of each entry.
@@ -78,11 +79,14 @@ class CardFacts:
     critic_revision: str | None = None
     critic_fit: CriticFit | None = None
     critic_report: CriticReport | None = None
-    scores_before: dict[str, float] = field(default_factory=dict)
+    scores_before: dict[str, float | None] = field(default_factory=dict)
 
     def take_settings(self, args: PPOConfig) -> None:
         """Copy the settings that belong on a card from `args`, and note which have their default values."""
-        settings, stock = args.to_dict(), {field.name for field in fields(TrainingArguments)}
+        settings, stock = (
+            args.to_dict(),
+            {field.name for kind in (TrainingArguments, Transformers4Fields) for field in fields(kind)},
+        )
         own = [name for name in settings if name not in stock and not any(part in name for part in NOT_FOR_CARDS)]
         self.defaults = {
             field.name
@@ -92,6 +96,11 @@ class CardFacts:
         idle = {name for name in self.defaults if name.startswith(_idle_settings(args))}
         shown = [name for name in (*CARD_SETTINGS, *own) if name not in idle and settings[name] is not None]
         self.hyperparameters = {name: settings[name] for name in shown}
+
+    def take_evaluation(self, metrics: Mapping[str, float], sets: list[str], is_untrained: bool) -> None:
+        """Note an evaluation of the trainer's own `sets`, or of its only one."""
+        for name in sets or [""]:
+            self.scores_before[name] = metrics.get(score_metric(name)) if is_untrained else self.scores_before.get(name)
 
     def update(self, keywords: Mapping[str, Any]) -> None:
         """Apply the keywords of Trainer's `create_model_card`, and TRL's `dataset_name`."""

@@ -1,5 +1,6 @@
 """The model cards of the policy and the critic."""
 
+import math
 import os
 from collections.abc import Mapping
 from importlib.metadata import version
@@ -12,7 +13,7 @@ from ..modeling.critics import HEAD_FILE
 from ..modeling.loading import is_hub_id
 from ..reports import TARGET_NAMES
 from ..utils.text import as_code, for_markdown, markdown_table
-from .card_facts import HELD_OUT_SCORE, CardFacts
+from .card_facts import CardFacts, score_metric
 from .plots import CALIBRATION_PLOT, TRAINING_CURVE, line_plot
 from .snippets import AdapterBase, ChatUse, critic_usage, policy_usage, serving_usage, source_arguments
 
@@ -164,23 +165,22 @@ def _figures(facts: CardFacts, figures: Mapping[str, tuple[str, str]]) -> str:
 def _scores(facts: CardFacts) -> str:
     """Write the table of mean scores before and after training."""
     rows = []
-    for name in dict.fromkeys([*facts.scores_before, *facts.metrics]):
-        if match := HELD_OUT_SCORE.fullmatch(name):
-            label = "Held-out prompts" + (f", {as_code(match[1])}" if match[1] else "")
-            rows.append([label, _number(facts.scores_before.get(name)), _number(facts.metrics.get(name))])
+    for name, before in ({"": None} | facts.scores_before).items():
+        if (after := facts.metrics.get(score_metric(name))) is not None or before is not None:
+            rows.append(["Held-out prompts" + (f", {as_code(name)}" if name else ""), _number(before), _number(after)])
     if (curve := facts.curves.get("objective/scores")) and len(curve) > 1:
         (first, before), (last, after) = curve[0], curve[-1]
         rows.append([f"Training prompts, at updates {first} and {last}", _number(before), _number(after)])
     return markdown_table([["mean score on", "before", "after"], *rows]) if rows else ""
 
 
-def _training_curve(facts: CardFacts, metric: str, label: str) -> dict[str, str]:
-    points = facts.curves.get(metric, ())
+def _training_curve(facts: CardFacts, metric: str, label: str, lowest: float = -math.inf) -> dict[str, str]:
+    points = [(step, max(value, lowest)) for step, value in facts.curves.get(metric, ())]
     return {TRAINING_CURVE: line_plot({"": points}, "update", label)} if len(points) > 1 else {}
 
 
 def _critic_pictures(facts: CardFacts) -> dict[str, str]:
-    pictures = _training_curve(facts, "val/skill", "1 − squared error / a constant's")
+    pictures = _training_curve(facts, "val/skill", "1 − squared error / a constant's, cut off at −1", -1)
     if (fit := facts.critic_fit) is not None:
         errors = {"critic": fit.errors, "constant": [(step, fit.constant_error) for step in (0, fit.errors[-1][0])]}
         pictures[TRAINING_CURVE] = line_plot(errors, "step of the fit", "held-out squared error")

@@ -6,7 +6,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -174,6 +174,7 @@ class Exporter:
     with_critic: bool
     max_shard_size: str
     with_head: bool = False
+    hub_access: dict[str, Any] = field(default_factory=dict, repr=False)  # for reading the base models' cards
 
     def __post_init__(self) -> None:
         self.shares_backbone = not has_score_head(self.value_model)
@@ -290,7 +291,7 @@ class Exporter:
     def _origin(self, model: Model, backbone_owner: Model) -> Origin:
         base, critic, chat = source_name(backbone_owner), self.value_model, None
         if base not in self._licences:
-            self._licences[base] = licence_of(base)
+            self._licences[base] = licence_of(base, self.hub_access)
         if recorded(critic, "trained_on_chats") and getattr(self.tokenizer, "chat_template", None):
             keywords = json.loads(recorded(critic, "prompt_format")["chat_template_kwargs"])
             chat = ChatUse(keywords, self.tokenizer.decode(recorded(critic, "response_end")["chat_ids"][:1]))

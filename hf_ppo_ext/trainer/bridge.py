@@ -33,7 +33,6 @@ from ..forward.cpu import freed_memory_kept
 from ..reporting.trackers import Trackers
 from ..run.ahead import DrawRows
 from ..run.build import Run
-from ..saving.card_facts import HELD_OUT_SCORE
 from ..saving.pending import read_pending, write_pending
 from ..saving.records import read_state, verified_state
 from ..saving.resuming import SettingChanges
@@ -215,15 +214,17 @@ class TrainerBridge(Trainer):
         self._prepare_models()
         with self.parts.averaging.averaged():
             rows = self.parts.trl.eval_rows(None) if eval_dataset is None else eval_dataset
-            return super().evaluate(rows, ignore_keys, metric_key_prefix)
+            metrics = super().evaluate(rows, ignore_keys, metric_key_prefix)
+        if eval_dataset is None:
+            self.parts.storage.facts.take_evaluation(
+                metrics, [*rows] if isinstance(rows, dict) else [], not self.state.episode
+            )
+        return metrics
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Log as Trainer does, and add PPO's metrics to its line for the latest updates."""
         if "learning_rate" in logs and "loss" in logs:
             logs.update(self.parts.run.update.window.drain(), lr=logs["learning_rate"], episode=self.state.episode)
-        if not self.state.episode:
-            for name in filter(HELD_OUT_SCORE.fullmatch, logs):
-                self.parts.storage.facts.scores_before.setdefault(name, logs[name])
         super().log(logs, start_time)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
@@ -530,5 +531,8 @@ class TrainerBridge(Trainer):
             if ranks.index == 0:
                 verified_state(Path(self.state.best_model_checkpoint))
         self._load_from_checkpoint(self.state.best_model_checkpoint, resumes=False)
+        self.parts.run.update.calibration.load_state_dict(
+            read_state(Path(self.state.best_model_checkpoint))["run"].get("calibration")
+        )
         self.parts.storage.best_model_loaded(self.state)
         ranks.gather(None)  # a barrier, since the first process goes on to delete checkpoints

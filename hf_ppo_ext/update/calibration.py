@@ -108,16 +108,24 @@ class Calibration(ValueHeadRule):
         mean = Moments.of(real_returns[rollout.value_mask & rollout.scored], self.backend.ranks.sum).mean
         return mean * rollout.value_mask.float()
 
-    def _fit(self, experience: Experience) -> None:
-        """Move the head towards the fit to the rollout that `values_of` last saw."""
-        rollout, ranks = experience.rollout, self.backend.ranks
-        latest = Moments.of(experience.returns[rollout.value_mask & rollout.scored], ranks.sum)
+    def start(self, sequences: Sequence[TokenSequence], targets: Sequence[Tensor], groups: Sequence[int]) -> None:
+        """Solve for a head that is still blank on this process's `sequences`, so that a fit starts at their scale."""
+        if self.is_on and self._is_blank():
+            self.values_of(self.networks, sequences)
+            self._fit(targets, groups)
+
+    def _fit(self, all_targets: Sequence[Tensor], all_groups: Sequence[int]) -> None:
+        """Move the head towards the targets of the sequences that `values_of` last saw. Empty ones are left out."""
+        latest = Moments.of(torch.cat([torch.zeros(0), *all_targets]), self.backend.ranks.sum)
         self.returns = moments = self.returns.merge(latest)
         if not latest.size:
             return
         if self._is_blank():
             self._set_offset(moments.mean if abs(moments.mean) > FAR_FROM_ZERO * moments.variance**0.5 else 0.0)
-        weight, (features, targets, shares, groups) = whole(self.head.weight).double(), self._gather(experience)
+        weight, (features, targets, shares, groups) = (
+            whole(self.head.weight).double(),
+            self._gather(all_targets, all_groups),
+        )
         residuals = targets - features @ weight[0] - self._offset()
         if self.returns.is_constant and self._offset():  # the residuals are only rounding
             return
@@ -131,7 +139,13 @@ class Calibration(ValueHeadRule):
     @contextmanager
     def training(self, experience: Experience, on_change: OnChange) -> Iterator[None]:
         """Fit the head, then give it a gradient of zero. It cannot have none, since DDP and ZeRO wait for one."""
-        self._fit(experience)
+        rollout, ranks = experience.rollout, self.backend.ranks
+        targets = [row[mask] for row, mask in zip(experience.returns, rollout.value_mask & rollout.scored, strict=True)]
+        alone = (-1 - row * ranks.size - ranks.index for row in range(len(rollout)))
+        self._fit(
+            targets,
+            [own if each.group is None else each.group for each, own in zip(rollout.episodes, alone, strict=True)],
+        )
         on_change([self.head.weight])
 
         def without_gradient(head: nn.Linear, arguments: tuple[Tensor], output: Tensor) -> Tensor:
@@ -167,14 +181,12 @@ class Calibration(ValueHeadRule):
         else:
             self.backend.overwrite(self.head.bias, torch.tensor([offset]))
 
-    def _gather(self, experience: Experience) -> list[Tensor]:
+    def _gather(self, all_targets: Sequence[Tensor], groups: Sequence[int]) -> list[Tensor]:
         """Return all processes' samples: features, targets, how many positions each stands for, and their groups."""
-        rollout, ranks, own = experience.rollout, self.backend.ranks, []
-        for row, (episode, (places, features)) in enumerate(zip(rollout.episodes, self._samples, strict=True)):
-            targets = experience.returns[row, rollout.value_mask[row]]
-            group = -1 - (row * ranks.size + ranks.index) if episode.group is None else episode.group
+        ranks, own = self.backend.ranks, []
+        for (places, features), targets, group in zip(self._samples, all_targets, groups, strict=True):
             columns = [torch.full([len(places)], each) for each in (len(targets) / len(places), group)]
-            own += [(features, targets[places], *columns)] if episode.is_scored else []
+            own += [(features, targets[places], *columns)] if len(targets) else []
         self._samples = []
         pooled = [episode for process in ranks.gather(own) for episode in process]
         return [torch.cat(column).double() for column in zip(*pooled, strict=True)]

@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-from peft import PeftModel, load_peft_weights
+from peft import PeftConfig, PeftModel, load_peft_weights
 from torch import Tensor, nn
 
 from ..modeling.adapter import adapter_for
-from ..modeling.copies import critic_beside, duplicate
+from ..modeling.copies import critic_beside, duplicate, keeps_base
 from ..modeling.parts import Model, base_of
 
 
@@ -22,17 +22,19 @@ class RewardAdapter:
     def __init__(self, policy: Model, name: str, **source: Any) -> None:
         if not isinstance(policy, PeftModel):
             raise ValueError("reward_adapter shares the frozen base of a policy's adapter. Pass a peft_config too.")
+        if not all(map(keeps_base, (policy.active_peft_config, PeftConfig.from_pretrained(name, **source)))):
+            raise ValueError(
+                "reward_adapter needs both adapters to leave their base as it is, unlike PiSSA, OLoRA or `bias`. "
+                "Load the reward model by itself."
+            )
         saved = load_peft_weights(name, device="cpu", **source)
         head = {key.rpartition(".")[2]: tensor for key, tensor in saved.items() if key.split(".")[-2] == "score"}
         if "weight" not in head:
             raise ValueError(f"{name} has no `score` head. Train the reward adapter with task_type='SEQ_CLS'.")
-        trained = [weight for weight in policy.parameters() if weight.requires_grad]
         classifier = critic_beside(duplicate(policy, {id(weight): weight for weight in policy.parameters()}).unload())
         labels, width = head["weight"].shape
         classifier.score = nn.Linear(width, labels, "bias" in head).to(classifier.score.weight)
         self.model = PeftModel.from_pretrained(classifier, name, **source).eval()
-        for weight in trained:  # PEFT has frozen all that the two share
-            weight.requires_grad_(True)
 
     @torch.no_grad()
     def scores(self, device: torch.device, **inputs: Any) -> Tensor:

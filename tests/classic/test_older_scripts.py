@@ -88,3 +88,13 @@ def test_the_helpers_of_core():
     assert (ids.tolist(), mask.tolist()) == ([[7, 8], [9, 0]], [[1, 1], [1, 0]])
     doubled = core.PPODecorators.empty_device_cache()(lambda number: 2 * number)
     assert (doubled(1), doubled(2)) == (2, 4)
+
+
+@pytest.mark.parametrize("inits", [("pissa", True), (True, "pissa")])
+def test_a_reward_adapter_is_refused_if_either_adapter_changes_the_base(inits, tmp_path):
+    get_peft_model(tiny.classifier(), tiny.lora(task_type="SEQ_CLS", init_lora_weights=inits[0])).save_pretrained(
+        tmp_path
+    )
+    model = AutoModelForCausalLMWithValueHead(get_peft_model(tiny.policy(), tiny.lora(init_lora_weights=inits[1])))
+    with pytest.raises(ValueError, match="leave their base as it is"):
+        model.add_and_load_reward_modeling_adapter(tmp_path)

@@ -30,7 +30,11 @@ def test_it_has_every_field_of_the_installed_trl_with_its_default():
     for theirs in dataclasses.fields(trl.GRPOConfig):
         assert (ours[theirs.name].default, ours[theirs.name].init) == (theirs.default, theirs.init), theirs.name
     config, theirs = GRPOConfig(use_cpu=True), {each.name for each in dataclasses.fields(trl.GRPOConfig)}
-    for name in load_recipe("verifiable").keys() - theirs - {"response_length", "num_ppo_epochs", "cliprange_high"}:
+    for name in (
+        load_recipe("verifiable").keys()
+        - theirs
+        - {"response_length", "num_ppo_epochs", "cliprange_high", "value_learning_rate"}
+    ):
         assert getattr(config, name) == load_recipe("verifiable")[name]
     assert (config.response_length, config.num_ppo_epochs, config.clip_high, config.gradient_checkpointing) == (
         512,
@@ -61,7 +65,7 @@ def test_it_trains_as_the_main_trainer_does_under_our_names(tmp_path):
     trainer = build(tmp_path, **theirs, **both)
     trainer.train()
     assert tiny.column(trainer, "optimizer_steps") == [4, 4]
-    main = tiny.trained(tmp_path, **load_recipe("verifiable") | ours | both)
+    main = tiny.trained(tmp_path, **load_recipe("verifiable") | ours | both | {"value_learning_rate": 0.01})
     assert tiny.distance(trainer, main) < 1e-6 < tiny.distance(main.policy_model, tiny.policy())
 
 
@@ -137,3 +141,21 @@ def test_the_main_classes_point_here_and_never_to_classic(tmp_path):
         with pytest.raises(TypeError, match="from_grpo") as caught:
             attempt()
         assert "classic" not in str(caught.value)
+
+
+def test_all_step_counts_become_rollouts_once(tmp_path):
+    settings = {"num_iterations": 2, "steps_per_generation": 2, "max_steps": 400, "save_steps": 100, "eval_steps": 50}
+    settings |= {
+        "eval_delay": 200,
+        "lr_scheduler_type": "warmup_stable_decay",
+        "lr_scheduler_kwargs": {"num_decay_steps": 100},
+    }
+    trainer = build(tmp_path, **settings)
+    for args in (trainer.args, dataclasses.replace(trainer.args).by_rollout()):
+        counts = args.max_steps, args.save_steps, args.eval_steps, args.eval_delay, args.num_mini_batches
+        assert counts == (100, 26, 13, 50, 2) and args.lr_scheduler_kwargs == {"num_decay_steps": 25}
+    trainer.args.steps_per_generation = 4
+    with pytest.raises(ValueError, match="steps_per_generation cannot change"):
+        trainer.train()
+    with pytest.warns(UserWarning, match="policy will not train"):
+        build(tmp_path, num_iterations=4, max_steps=12)

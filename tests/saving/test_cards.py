@@ -90,3 +90,20 @@ def test_a_model_of_chats_gets_snippets_for_chats_that_agree_with_score_and_rank
     assert values == pytest.approx([end] * 3, abs=1e-4) and critic.score(finished) != pytest.approx([end], abs=1e-4)
     with pytest.raises(ValueError, match="finished=True needs `responses`"):
         critic.score("w7", finished=True)
+
+
+def test_only_the_trainers_own_sets_are_scores_and_no_older_field_shows(tmp_path):
+    def reward(completion_ids, log_metric):
+        log_metric("format_score", 1.0)
+        return tiny.high_tokens(completion_ids)
+
+    trainer = tiny.trainer(
+        tmp_path, reward_funcs=reward, eval_dataset={"a": tiny.prompts(2)}, logging_dir="/home/alice"
+    )
+    before = trainer.evaluate()["eval_a_score"]
+    trainer.evaluate({"a": tiny.prompts(3, seed=5)})
+    trainer.train()
+    trainer.save_model()
+    text = (tmp_path / "README.md").read_text()
+    assert re.findall(r"\| Held-out.*", text) == [f"| Held-out prompts, `a` | {before:.3g} | not measured |"]
+    assert "alice" not in text

@@ -136,3 +136,13 @@ def test_a_patch_of_the_module_is_refused():
     with pytest.raises(AttributeError, match="compute_advantages"), mock.patch.object(ppo_trainer, "masked_whiten"):
         pass
     assert callable(ppo_trainer.masked_whiten)
+
+
+def test_an_older_field_that_is_set_late_acts_or_is_refused():
+    config = PPOConfig(use_cpu=True, warmup_ratio=0.1, evaluation_strategy="steps")
+    changed = dataclasses.replace(config, warmup_ratio=0.5, eval_strategy="no")
+    assert (changed.warmup_steps, changed.eval_strategy) == (0.5, "no")
+    config.warmup_ratio, config.per_gpu_train_batch_size = 0.3, 5
+    assert (config.warmup_steps, config.per_device_train_batch_size) == (0.3, 5)
+    with pytest.raises(AttributeError, match="adafactor acts only as an argument"):
+        config.adafactor = True

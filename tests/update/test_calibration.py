@@ -124,3 +124,35 @@ def test_ridge_agrees_with_refitting_without_each_group(samples, width):
     best = min(candidates, key=lambda each: each[0])[1]
     assert best.any()
     torch.testing.assert_close(cross_validated_ridge(x, y, groups), best, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(100, 0), (1, 100)])
+def test_a_fit_starts_on_the_scale_of_the_rewards_and_training_goes_on_from_there(tmp_path, scale, shift):
+    run = trainer(tmp_path, scale, shift)
+    fit = run.fit_critic(128, max_epochs=1, held_out_share=0.25)
+    run.train()
+    assert fit.error < fit.constant_error and min(tiny.column(run, "val/skill")) > 0
+
+
+def test_the_best_checkpoint_brings_back_its_offset(tmp_path):
+    def reward(completion_ids, trainer_state):
+        return [1.0 if trainer_state.global_step < 2 else -each for each in tiny.high_tokens(completion_ids)]
+
+    settings = {
+        "max_steps": 3,
+        "save_steps": 1,
+        "eval_strategy": "steps",
+        "load_best_model_at_end": True,
+        "kl_coef": 0.0,
+    }
+    run = tiny.trained(tmp_path, reward_funcs=reward, eval_dataset=tiny.prompts(2), save_value_model=True, **settings)
+    run.save_model()
+    assert Critic.from_pretrained(tmp_path).score("w7") == pytest.approx([1.0])
+
+
+def test_an_exported_critic_keeps_its_offset_as_a_reward_model(tmp_path):
+    trained(tmp_path, shift=100, save_value_model=True).save_model()
+    run = tiny.trained(tmp_path / "next", reward_model=str(tmp_path / "_value_model"), max_steps=1)
+    assert [tiny.logs(run)[0][name] for name in ("objective/scores", "val/mean_value")] == pytest.approx(
+        [100.5] * 2, abs=1
+    )

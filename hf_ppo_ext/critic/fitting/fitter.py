@@ -70,7 +70,7 @@ class CriticFitter:
             raise ValueError(
                 f"A fit needs at least {MIN_FIT_EPISODES} episodes, and the dataset gave {len(examples)} with a score."
             )
-        result = fit(self.networks, backend, examples, target, settings, rng)
+        result = fit(self.networks, self.update.calibration, examples, target, settings, rng)
         critic_metadata(critic)["value_meaning"] = (
             "score" if target == "score" else returns_meaning(backend.args.kl_coef)
         )

@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
-from ...backends.replicated import Backend
 from ...reports import CriticFit, Target, kept_step
+from ...update.calibration import Calibration
 from ...wrappers.wrapper import PolicyAndValueWrapper
 from .examples import Example
 from .learner import Learner, moving_weights
@@ -14,12 +15,13 @@ from .sampling import progress_bar
 from .settings import FitSettings
 
 CHECKS_PER_EPOCH, WARMUP_STEPS = 2, 10
+STARTING_EPISODES = 256  # on which a new head is solved for, before the first step
 MIN_PROMPTS = 100  # with fewer, the fit cannot spare whole prompts, so episodes are held out instead
 
 
 def fit(
     networks: PolicyAndValueWrapper,
-    backend: Backend,
+    calibration: Calibration,
     examples: Sequence[Example],
     target: Target,
     settings: FitSettings,
@@ -30,6 +32,10 @@ def fit(
     epochs = [[training[row] for row in rng.permutation(len(training))] for _ in range(settings.max_epochs)]
     batches = [epoch[first : first + size] for epoch in epochs for first in range(0, len(epoch), size)]
     interval = math.ceil(len(batches) / (settings.max_epochs * CHECKS_PER_EPOCH))
+    backend, origins = calibration.backend, {each.origin: n for n, each in enumerate(epochs[0])}
+    own = epochs[0][:STARTING_EPISODES][backend.ranks.index :: backend.ranks.size]
+    targets, groups = [torch.tensor(each.targets) for each in own], [origins[each.origin] for each in own]
+    calibration.start([each.sequence for each in own], targets, groups)
     with backend.fitting(networks) as fitted, moving_weights(fitted) as weights:
         learner = Learner(fitted, backend, weights, examples, settings)
         errors, kept = {0: learner.error(held_out)}, learner.snapshot()
