@@ -217,7 +217,9 @@ class TrainerBridge(Trainer):
             metrics = super().evaluate(rows, ignore_keys, metric_key_prefix)
         if eval_dataset is None:
             self.parts.storage.facts.take_evaluation(
-                metrics, [*rows] if isinstance(rows, dict) else [], not self.state.episode
+                metrics,
+                [*self.eval_dataset] if rows is None and isinstance(self.eval_dataset, dict) else [],
+                not self.state.episode,
             )
         return metrics
 

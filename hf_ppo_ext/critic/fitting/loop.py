@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ from .sampling import progress_bar
 from .settings import FitSettings
 
 CHECKS_PER_EPOCH, WARMUP_STEPS = 2, 10
-STARTING_EPISODES = 256  # on which a new head is solved for, before the first step
+STARTING_EPISODES = 256
+SMALLEST_SIZE, LARGEST_SIZE = 0.03, 2.0  # the root mean square of targets that a head of zeros reaches by its steps
 MIN_PROMPTS = 100  # with fewer, the fit cannot spare whole prompts, so episodes are held out instead
 
 
@@ -32,10 +34,8 @@ def fit(
     epochs = [[training[row] for row in rng.permutation(len(training))] for _ in range(settings.max_epochs)]
     batches = [epoch[first : first + size] for epoch in epochs for first in range(0, len(epoch), size)]
     interval = math.ceil(len(batches) / (settings.max_epochs * CHECKS_PER_EPOCH))
-    backend, origins = calibration.backend, {each.origin: n for n, each in enumerate(epochs[0])}
-    own = epochs[0][:STARTING_EPISODES][backend.ranks.index :: backend.ranks.size]
-    targets, groups = [torch.tensor(each.targets) for each in own], [origins[each.origin] for each in own]
-    calibration.start([each.sequence for each in own], targets, groups)
+    backend = calibration.backend
+    _start_on_scale(calibration, epochs[0][:STARTING_EPISODES])
     with backend.fitting(networks) as fitted, moving_weights(fitted) as weights:
         learner = Learner(fitted, backend, weights, examples, settings)
         errors, kept = {0: learner.error(held_out)}, learner.snapshot()
@@ -55,6 +55,15 @@ def fit(
         finally:
             learner.restore(kept)
     return CriticFit(target, len(examples), tuple(errors.items()), learner.constant_error(held_out))
+
+
+def _start_on_scale(calibration: Calibration, examples: Sequence[Example]) -> None:
+    """Solve for a new head if its targets are of a size that the fit's learning rates are not made for."""
+    size, ranks = math.sqrt(fmean(each.targets[0] ** 2 for each in examples)), calibration.backend.ranks
+    if not SMALLEST_SIZE <= size <= LARGEST_SIZE:
+        own, origins = examples[ranks.index :: ranks.size], {each.origin: n for n, each in enumerate(examples)}
+        targets, groups = [torch.tensor(each.targets) for each in own], [origins[each.origin] for each in own]
+        calibration.start([each.sequence for each in own], targets, groups)
 
 
 def split(examples: Sequence[Example], share: float, rng: np.random.Generator) -> tuple[list[Example], list[Example]]:
