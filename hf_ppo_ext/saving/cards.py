@@ -180,7 +180,7 @@ def _training_curve(facts: CardFacts, metric: str, label: str, lowest: float = -
 
 
 def _critic_pictures(facts: CardFacts) -> dict[str, str]:
-    pictures = _training_curve(facts, "val/skill", "1 − squared error / a constant's, cut off at −1", -1)
+    pictures = _training_curve(facts, "val/skill", "skill against a constant, from −1", -1)
     if (fit := facts.critic_fit) is not None:
         errors = {"critic": fit.errors, "constant": [(step, fit.constant_error) for step in (0, fit.errors[-1][0])]}
         pictures[TRAINING_CURVE] = line_plot(errors, "step of the fit", "held-out squared error")
