@@ -49,7 +49,7 @@ HALF_BILLION = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_he
 # This package makes glibc keep freed memory while it trains on a CPU. These do the same for any trainer.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 REPORT = "report "
-EOS, EOS_SPREAD = 2, 4.0  # its id, and the standard deviation of its logit: it wins about once in a hundred tokens
+EOS, EOS_SPREAD = 2, 4.0  # its id, and the standard deviation of its logit
 
 
 class Workload(NamedTuple):
