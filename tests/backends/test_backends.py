@@ -13,6 +13,7 @@ from hf_ppo_ext.backends.replicated import Backend
 from tests.support import distributed_job as job
 from tests.support import extensions, gyms, processes, tiny, tools
 
+pytestmark = pytest.mark.slow
 ACTIVE = {
     "ddp": ("replicated", "DistributedDataParallel", False, False),
     "fsdp2": ("fsdp2", "FSDPPolicyAndValueWrapper", True, False),
@@ -41,10 +42,7 @@ def alone(backend, folder):
     return lambda scenario: observed_alone(scenario, folder, backend.startswith("zero"))
 
 
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param(name, marks=[] if name == "ddp" else pytest.mark.slow) for name in job.BACKENDS],
-)
+@pytest.fixture(scope="module", params=job.BACKENDS)
 def backend(request):
     if request.param.startswith("zero") and importlib.util.find_spec("deepspeed") is None:
         pytest.skip("needs the deepspeed extra")
@@ -112,7 +110,7 @@ def test_a_fit_of_the_critic_matches_one_process(backend, ranks, alone):
             assert report.places[place].mean_error == pytest.approx(agreement.mean_error, abs=1e-3), name
 
 
-@pytest.mark.parametrize("name", ["ddp", pytest.param("fsdp2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["ddp", "fsdp2"])
 def test_a_fit_without_a_trainer_matches_one_process(name, folder):
     single = job.fit_without_a_trainer("ddp", folder)
     assert single["score.weight"].any()
@@ -135,7 +133,6 @@ def test_a_vision_wrapper_and_a_mixture_of_experts_match_one_process(model_type,
     assert all(tiny.distance(rank[model_type], single) < 1e-4 for rank in launched("ddp", folder))
 
 
-@pytest.mark.slow
 def test_zero_rounds_the_references_weights_and_not_its_rope_frequencies(folder):
     pytest.importorskip("deepspeed")
     assert launched("zero2", folder)[0]["half_reference"] == ({torch.bfloat16}, {torch.float32}, 0.0)
@@ -213,7 +210,6 @@ def test_a_prepared_loader_deals_out_each_prompt_once(folder):
     assert sorted(first + second) == tiny.WORDS[-16:] and tiny.distance(weights, same_weights) == 0
 
 
-@pytest.mark.slow
 def test_fsdp2_gathers_once_for_a_rollout_if_asked(folder):
     (each_token, *plain, weights), (once, *gathered, same_weights) = launched("fsdp2", folder)[0]["gathers"]
     assert 0 < once[0] == once[1] < each_token[0] < each_token[1]

@@ -122,6 +122,7 @@ def inputs_of(model, prompt, response):
 def check(model, folder):
     """The first ratio is 1, both networks move, and both exports load and give the trained numbers."""
     settings = {"max_steps": 1, "response_length": 3, "num_ppo_epochs": 2, "logging_steps": 1, "learning_rate": 1e-3}
+    settings["cliprange_value"] = 100.0  # or the new head alone could use up the update's range
     settings["reward_funcs"] = lambda prompts: [float(row) for row in range(len(prompts))]
     trainer = tiny.trainer(folder, model=model, train_dataset=tiny.prompts(4), save_value_model=True, **settings)
     before = tiny.weights(trainer.policy_model), tiny.weights(trainer.model.critic_backbone)
