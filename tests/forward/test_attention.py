@@ -65,9 +65,9 @@ def test_flash_attention(family, settings, monkeypatch):
 def test_varlen_attention(family, monkeypatch):
     real, calls = attention.varlen.varlen_attn, []
 
-    def kernel(query, key, value, starts, key_starts, *longest, scale, window_size, enable_gqa):
+    def kernel(query, key, value, starts, key_starts, *longest, scale, window_size, **groups):
         on_meta = (tensor.detach().to("meta") for tensor in (query, key, value, starts, key_starts))
-        calls.append(real(*on_meta, *longest, scale=scale, window_size=window_size, enable_gqa=enable_gqa))
+        calls.append(real(*on_meta, *longest, scale=scale, window_size=window_size, **groups))
         assert calls[-1].shape == query.shape and window_size[1] == 0
         return by_lengths(query, key, value, starts, scale, window_size[0] + 1)
 
