@@ -1,6 +1,6 @@
 """PPO against trl's GRPOTrainer, on four small games and on a chat model that learns sums.
 
-    python examples/compare_grpo.py                  # everything, in about an hour and a half on one core
+    python examples/compare_grpo.py                  # everything, in about two hours on one core
     python examples/compare_grpo.py --tasks guess    # one task. Several such commands can run side by side.
 
 All sides get the same model, episodes and temperature, a constant learning rate, gradients clipped at 1, and no KL
