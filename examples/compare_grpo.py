@@ -7,9 +7,9 @@ All sides get the same model, episodes and temperature, a constant learning rate
 or entropy term. In the games they also share the loop that plays. A GRPO group shares its game's seed.
 
 Each side is tuned for its mean reward, on seeds that are not reported. First comes the learning rate, on a grid that
-extends until the best is not at an edge. Then the games try four passes over a rollout in place of one, at that rate
-and the next lower. Last, GRPO tries other group sizes, and the recipe's side the other recipes.
-Finished runs are kept in `output_dir`, and are not run again.
+extends until the best is not at an edge. Then the games try four passes over a rollout in place of one, at that rate,
+the first, and the next lower of each. Last, GRPO tries other group sizes, and the recipe's side the other
+recipes. Finished runs are kept in `output_dir`, and are not run again.
 """
 
 import argparse
@@ -151,8 +151,10 @@ def tune(name, side, folder):
     while best != previous:
         place, previous = RATES.index(best[0]), best
         best = best_after(itertools.product(RATES[max(0, place - 1) : place + 2], task.passes[:1], first))
-    place = RATES.index(best[0])
-    best = best_after(itertools.product(RATES[max(0, place - 1) : place + 1], task.passes[1:], first))
+    # Also at the first rate, since the best says nothing where one pass learns nothing.
+    places = [RATES.index(rate) for rate in (best[0], task.first_rate)]
+    rates = sorted({RATES[max(0, place - lower)] for place in places for lower in (0, 1)})
+    best = best_after(itertools.product(rates, task.passes[1:], first))
     return best_after((*best[:2], variant) for variant in VARIANTS[side] if variant != task.episodes)
 
 
