@@ -16,14 +16,14 @@ from ..config import PPOConfig
 from ..data.datasets import each_row, is_stream
 from ..forward.cpu import freed_memory_kept
 from ..modeling.critics import CRITIC_FOLDER
-from ..modeling.loading import is_hub_id
-from ..modeling.sources import own_name, source_repos
+from ..modeling.loading import is_hub_id, own_name
 from ..rollout.worlds import EMPTY_PROMPT
 from ..run.build import build_run
 from ..run.checks import WORLD_SETTINGS
 from ..saving.card_facts import CardFacts
 from ..saving.folders import holds_other_than_critic
 from ..saving.hub import CRITIC_SUFFIX, HubAccess, open_critic_repo
+from ..saving.origins import WeightOrigin
 from ..saving.provenance import git_state
 from ..saving.repos import Repo
 from ..utils.rows import PlacedRow, place_of
@@ -91,12 +91,11 @@ class CriticJob:
         policy, ranks, exporter, repo = run.networks.policy, run.backend.ranks, run.exporter, None
         fitter = CriticFitter(run.networks, run.rollouts, run.update, TrainerState())
         fitter.state.episode = 0
-        exporter.critic_sources = list(dict.fromkeys(exporter.critic_sources + source_repos(policy)))
         if eval_dataset is not None:
             fitter.check_held_out(eval_dataset)
         with ranks.together():
             if self.pushes and ranks.index == 0:
-                repo = self._open_repo(exporter.critic_sources)
+                repo = self._open_repo(exporter.critic_origin)
 
         facts = self._card_facts(own_name(policy), name, has_reward)
         facts.critic_repo, facts.critic_revision = repo.id if repo else None, args.hub_revision
@@ -121,11 +120,11 @@ class CriticJob:
         facts.update({"dataset_name": dataset, "model_name": None if facts.policy_repo else "A language model's"})
         return facts
 
-    def _open_repo(self, sources: list[str]) -> Repo:
+    def _open_repo(self, origin: WeightOrigin) -> Repo:
         args, folder = self.args, self.folder.absolute()
         name = folder.parent.name + CRITIC_SUFFIX if folder.name == CRITIC_FOLDER else folder.name
         access = HubAccess(args.hub_token, args.hub_private_repo, args.hub_revision, "hub_private_repo", "hub_model_id")
-        return open_critic_repo(args.hub_model_id or name, sources, access)
+        return open_critic_repo(args.hub_model_id or name, origin, access)
 
 
 def _refuse_other_model(folder: Path) -> None:

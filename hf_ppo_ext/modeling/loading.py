@@ -253,6 +253,11 @@ def source_name(model: Model) -> str:
     return getattr(getattr(base_of(model), "config", None), "name_or_path", "") or ""
 
 
+def own_name(model: Model) -> str:
+    """Return the model's id or folder, or '' if unknown. For a PEFT model that is the adapter's, not the base's."""
+    return getattr(base_of(model), "adapter_name_or_path", "") if isinstance(model, PeftModel) else source_name(model)
+
+
 def source_revision(model: Model) -> str | None:
     """Return the revision that a model was loaded at, if that is known and not the default."""
     return getattr(base_of(model), "source_revision", None)

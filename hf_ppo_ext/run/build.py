@@ -46,7 +46,7 @@ from .checks import (
     check_world_settings,
     training_rows,
 )
-from .critic import choose_critic, load_critic
+from .critic import choose_critic, critic_origin, load_critic
 from .devices import apply_checkpointing, apply_liger, choose_engine, use_one_device
 from .policy import adapt_policy, check_adapters, check_reference, choose_reference, open_policy
 from .precision import settle_precision
@@ -139,6 +139,7 @@ def build_run(
     router_coef = balancing_coef(policy, args.router_aux_loss_coef)
     args.derive_sizes(None if train_dataset is None else count_rows(train_dataset))
 
+    origin = critic_origin(value_model, head, peft_config, policy, scorer.models, args, publishes_policy=trains)
     critic = choose_critic(value_model, head, (peft_config, value_peft_config), policy, tokenizer, scorer.models, args)
     policy = adapt_policy(policy, peft_config, args) if trains else policy.requires_grad_(False)
     settle_precision(policy, critic, args)
@@ -148,7 +149,7 @@ def build_run(
     judges = [source.model for source in scorer.models]
     backend = choose_backend(accelerator, args, [policy, critic, *judges, ref_model])
     exporter = Exporter(policy, critic, tokenizer, backend.ranks, args.save_value_model, args.max_shard_size)
-    exporter.hub_access = hub_keywords(shared_keywords(args.model_init_kwargs))
+    exporter.hub_access, exporter.critic_origin = hub_keywords(shared_keywords(args.model_init_kwargs)), origin
     calibration = Calibration(networks, backend, may_be_new)
     reference = choose_reference(ref_model, policy, args, sharded=backend.sharded)
     apply_liger(args, [*networks.networks, reference])

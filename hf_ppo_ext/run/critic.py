@@ -14,11 +14,11 @@ from ..backends import will_shard_weights
 from ..config import PPOConfig
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import critic_beside, duplicate, keeps_base, merged_copy, shares_weights
-from ..modeling.critics import BackboneCritic, critic_metadata, critic_on
+from ..modeling.critics import BackboneCritic, critic_on
 from ..modeling.loading import as_critic, shared_keywords
 from ..modeling.parts import Model, base_of, has_score_head, has_trainable_weights, is_quantized
-from ..modeling.sources import policy_source_repos, source_repos
 from ..rewards.models import RewardModel
+from ..saving.origins import WeightOrigin, origin_beside_policy, origin_of
 from ..wrappers.value_head import ValueHead
 from .policy import refuse_other_vocabulary
 from .precision import mixed_dtype
@@ -51,7 +51,6 @@ def choose_critic(
             raise ValueError("The model's value head is the critic. Remove value_model and value_peft_config.")
         if args.freeze_value_attention:
             raise ValueError("A shared backbone's attention is the policy's too. Set freeze_value_attention=False.")
-        critic_metadata(shared_head)["source_repos"] = policy_source_repos(policy)
         shared_head.summary.bias.requires_grad_(False)  # the exported classifier has no place for one
         _accept_if_frozen(shared_head, args)
         return shared_head
@@ -76,10 +75,6 @@ def choose_critic(
         is_reward = any(shares_weights(value_model, reward.model) for reward in rewards)
         critic = duplicate(value_model) if is_reward else value_model
 
-    if value_model is None:  # a copy no longer shows an adapter that was merged into it
-        critic_metadata(critic)["source_repos"] = source_repos(starts[0]) if starts else policy_source_repos(policy)
-    else:
-        critic_metadata(critic)["source_repos"] = source_repos(value_model)
     if value_peft_config is not None:
         if isinstance(critic, PeftModel) or not isinstance(critic, PreTrainedModel | BackboneCritic):
             raise ValueError("value_peft_config needs a critic on a transformers backbone that has no adapter yet.")
@@ -97,6 +92,27 @@ def choose_critic(
         _freeze_attention(critic)
     _accept_if_frozen(critic, args)
     return critic
+
+
+def critic_origin(
+    value_model: Model,
+    shared_head: ValueHead | None,
+    peft_config: PeftConfig | None,
+    policy: Model,
+    rewards: Sequence[RewardModel],
+    args: PPOConfig,
+    publishes_policy: bool,
+) -> WeightOrigin:
+    """Return where the weights come from that `choose_critic` starts from. Call this before any adapter is added."""
+    cache_dir = shared_keywords(args.model_init_kwargs).get("cache_dir")
+    starts = [shared_head, value_model, *(reward.model for reward in rewards if reward.can_start_critic)]
+    start = next((model for model in starts if isinstance(model, nn.Module)), None)
+    origin = WeightOrigin() if start is None else origin_of(start, cache_dir)
+    if not publishes_policy:  # a critic is no more public than the policy that it describes
+        return origin | origin_of(policy, cache_dir)
+    if start is None or start is shared_head:
+        return origin | origin_beside_policy(policy, peft_config is not None, cache_dir)
+    return origin
 
 
 def _freeze_attention(critic: nn.Module) -> None:

@@ -5,6 +5,7 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,12 @@ from ..distributed.ranks import Ranks
 from ..modeling.critics import CRITIC_FOLDER
 from ..modeling.loading import source_name
 from ..modeling.parts import Model
-from ..modeling.sources import SETTINGS_FILE
 from .bases import adapter_settings, differing_weights, sample_base
 from .card_facts import CardFacts
 from .exports import Exporter, is_stock_classifier, round_trips, write_policy
-from .folders import list_files, move_aside, staged, write_errors_explained
-from .records import FRESH_START, is_of_run, numbered, seal
+from .folders import SETTINGS_FILE, list_files, move_aside, staged, write_errors_explained
+from .origins import UNRECORDED, WeightOrigin
+from .records import FRESH_START, is_of_run, numbered, read_state, seal
 from .weights import SavedWeights, write_tensors
 
 REFERENCE_FOLDER = "_reference"
@@ -36,6 +37,12 @@ def check_resumable(folder: Path, state: dict[str, Any], geometry: dict[str, Any
             f"{folder} was saved with another batch geometry: {', '.join(changed)}. Restore that: the batch size is "
             f"per_device_train_batch_size × gradient_accumulation_steps × processes. {FRESH_START}"
         )
+
+
+def saved_origin(state: dict[str, Any]) -> WeightOrigin:
+    """Return the origin of the critic in the checkpoint whose record is `state`."""
+    origin = state.get("critic_origin")
+    return UNRECORDED if origin is None else WeightOrigin(tuple(origin["repos"]), origin["unknown"])
 
 
 class Checkpoints:
@@ -61,7 +68,8 @@ class Checkpoints:
                 if self.ranks.writes:
                     if self.base_samples:
                         save_file(self.base_samples, staging / SAMPLES_FILE)
-                    seal(staging, {**state, "adapters": self.adapters, "exported": exported})
+                    origin = asdict(self.exporter.critic_origin)
+                    seal(staging, {**state, "adapters": self.adapters, "exported": exported, "critic_origin": origin})
                     if folder.exists() and not is_of_run(folder, state["run_id"]):
                         move_aside(folder, "another run")
                     _put_in_place(staging, folder)
@@ -116,7 +124,9 @@ class Checkpoints:
             if not (folder / REFERENCE_FOLDER).is_dir():
                 raise ValueError(f"{folder} holds no reference, since its run had a ref_model or none. Pass ref_model.")
             parts.append((self.own_reference, folder / REFERENCE_FOLDER, "reference"))
-        for weights in [SavedWeights(*part, self.ranks) for part in parts]:
+        saved = [SavedWeights(*part, self.ranks) for part in parts]
+        self.exporter.critic_origin = self.ranks.gather(self.ranks.index == 0 and saved_origin(read_state(folder)))[0]
+        for weights in saved:
             weights.restore()
 
     def rotate(self, newest: Path, best: str | None, limit: int | None, run_id: str | None) -> None:

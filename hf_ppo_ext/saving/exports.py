@@ -35,7 +35,6 @@ from ..modeling.critics import (
 )
 from ..modeling.loading import source_name, source_revision
 from ..modeling.parts import Model, base_of, has_score_head, is_quantized
-from ..modeling.sources import policy_source_repos, source_repos
 from ..utils.overrides import overriding
 from ..utils.secrets import redact
 from .bases import find_revision, needs_merging, sample_base
@@ -43,6 +42,7 @@ from .card_facts import CardFacts
 from .cards import Card, Origin, critic_card, policy_card
 from .folders import CARD, is_users_card, move_in, replace_model
 from .licences import licence_of
+from .origins import UNRECORDED, WeightOrigin
 from .snippets import AdapterBase, ChatUse
 from .weights import is_finite, write_tensors
 
@@ -165,6 +165,7 @@ class Exporter:
     Attributes:
         with_critic: Whether to export the critic as a standalone model. A newly fitted critic is exported anyway.
         with_head: Whether to save the value head of a shared backbone next to the policy's weights.
+        critic_origin: Where the critic's weights came from, which decides whether its repo may be public.
     """
 
     policy: Model
@@ -175,12 +176,11 @@ class Exporter:
     max_shard_size: str
     with_head: bool = False
     hub_access: dict[str, Any] = field(default_factory=dict, repr=False)  # for reading the base models' cards
+    critic_origin: WeightOrigin = UNRECORDED
 
     def __post_init__(self) -> None:
         self.shares_backbone = not has_score_head(self.value_model)
         self._backbone_owner = owner = self.policy if self.shares_backbone else self.value_model
-        sources = critic_metadata(self.value_model).get("source_repos")
-        self.critic_sources = sources or (policy_source_repos if self.shares_backbone else source_repos)(owner)
         self.offset, self._licences = 0.0, dict[str, dict[str, str]]()
         _check_shard_size(self.max_shard_size)
         self.base_samples = sample_base(self.policy)
@@ -266,7 +266,7 @@ class Exporter:
             config.id2label, config.label2id = {0: "value"}, CRITIC_LABELS
             config.problem_type = "regression"  # so that pipelines return the raw number
             vars(config).pop("auto_map", None)  # the class is transformers' own
-            vars(config).update(critic_metadata(self.value_model), source_repos=self.critic_sources)
+            vars(config).update(critic_metadata(self.value_model))
             config.value_offset = self.offset or value_offset(self.value_model)
             if (tokenizer := self._critic_tokenizer()) is not None:
                 config.pad_token_id = tokenizer.pad_token_id

@@ -15,12 +15,12 @@ from safetensors import SafetensorError
 
 from ..distributed.ranks import Ranks
 from ..modeling.critics import CRITIC_FOLDER, CRITIC_LABELS, HEAD_FILE, PAIR_FILE
-from ..modeling.sources import SETTINGS_FILE
 from .cards import MARKER
 from .plots import CALIBRATION_PLOT, TRAINING_CURVE
 from .weights import TENSORS_FILE
 
 CARD = "README.md"
+SETTINGS_FILE = "training_args.json"
 COMPLETIONS_FOLDER = "_completions"
 EARLIER_FOLDER = "_earlier"  # where a save moves the folders that it must not overwrite or delete
 WHOLE_WEIGHTS = re.compile(r"(model|pytorch_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?")

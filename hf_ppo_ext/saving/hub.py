@@ -3,7 +3,6 @@
 import json
 import logging
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,10 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from ..modeling.critics import CRITIC_FOLDER, PAIR_FILE
-from ..modeling.sources import UNKNOWN_ADAPTER
 from .card_facts import CardFacts
 from .exports import Exporter
 from .folders import list_files
+from .origins import WeightOrigin
 from .repos import Repo, is_closed_source
 
 logger = logging.getLogger(__name__)
@@ -30,7 +29,7 @@ class HubAccess:
     """The settings of a push.
 
     Attributes:
-        private: Whether new repos are private. False also allows a public critic whose sources are not public.
+        private: Whether new repos are private. False also allows a public critic that is not known to be public.
         private_setting: The name of the user's setting for `private`, for error messages.
         critic_setting: The name of the user's setting for the critic's repo, likewise.
     """
@@ -57,29 +56,31 @@ def check_critic_name(name: str, setting: str) -> None:
         raise ValueError(f"The critic's repo cannot have this name. {error} Choose another with {setting}.") from None
 
 
-def _open_repo(name: str, access: HubAccess, critic_sources: Sequence[str] = (), private: bool = False) -> Repo:
-    """Create or open a repo. It must be private if it gets a critic with weights from a private or gated repo."""
+def _source_not_known_public(origin: WeightOrigin, api: HfApi) -> str | None:
+    """Describe a source of the weights that is not known to be public now, or return None if there is none."""
+    return origin.unknown or next((repo for repo in origin.repos if is_closed_source(api, repo)), None)
+
+
+def _open_repo(name: str, access: HubAccess, origin: WeightOrigin | None, private: bool = False) -> Repo:
+    """Create or open a repo. `origin` is that of the critic that the repo will get, or None if it gets no critic."""
     api = HfApi(token=access.token)
-    closed = (source for source in critic_sources if source == UNKNOWN_ADAPTER or is_closed_source(api, source))
-    source = next(closed, None) if access.private is None else None
+    source = _source_not_known_public(origin, api) if origin and access.private is None else None
     repo = Repo.open(api, name, bool(source) or private or access.private, access.revision)
     if access.private and not repo.is_private:
         raise ValueError(f"{repo.id} exists and is {repo.openness}. {MAKE_PRIVATE}")
     if source is not None:
         reason = f"its critic has weights from {source}, which is not known to be public"
+        override = f"To publish those weights, set {access.private_setting}=False."
         if not repo.is_private:
-            raise ValueError(
-                f"{repo.id} is {repo.openness}, and {reason}. {MAKE_PRIVATE} "
-                f"To publish those weights, set {access.private_setting}=False."
-            )
-        logger.warning("%s is private, since %s.", repo.id, reason)
+            raise ValueError(f"{repo.id} is {repo.openness}, and {reason}. {MAKE_PRIVATE} {override}")
+        logger.warning("%s is private, since %s. %s", repo.id, reason, override)
     return repo
 
 
-def open_critic_repo(name: str, sources: Sequence[str], access: HubAccess, policy: Repo | None = None) -> Repo:
-    """Create or open a critic's repo, which must not be more public than the `sources` of its weights or `policy`."""
+def open_critic_repo(name: str, origin: WeightOrigin, access: HubAccess, policy: Repo | None = None) -> Repo:
+    """Create or open a critic's repo, which must not be more public than the `origin` of its weights or `policy`."""
     check_critic_name(name, access.critic_setting)
-    repo = _open_repo(name, access, sources, private=policy is not None and policy.is_closed)
+    repo = _open_repo(name, access, origin, private=policy is not None and policy.is_closed)
     if policy is not None:
         if repo.id.lower() == policy.id.lower():
             raise ValueError(f"The policy and the critic cannot share the repo {repo.id}. Give each its own.")
@@ -103,23 +104,23 @@ class HubRepos:
 
     @classmethod
     def open(
-        cls, name: str, critic: str | bool, sources: Sequence[str], access: HubAccess, with_checkpoints: bool = False
+        cls, name: str, critic: str | bool, origin: WeightOrigin, access: HubAccess, with_checkpoints: bool = False
     ) -> "HubRepos":
         """Create the repos and branches that are missing, and check write access.
 
         Args:
             name: The policy's repo.
             critic: The critic's repo. True means the default name, and False that the critic is not published.
-            sources: The repos that the critic's weights came from.
+            origin: Where the critic's weights came from.
             access: The settings.
             with_checkpoints: Whether the policy's repo gets checkpoints, which hold the critic.
         """
         refuse_shared_pull_request(access.revision, bool(critic))
         if critic:  # before any repo is made
             check_critic_name(name + CRITIC_SUFFIX if critic is True else critic, access.critic_setting)
-        policy = _open_repo(name, access, sources if with_checkpoints else ())
+        policy = _open_repo(name, access, origin if with_checkpoints else None)
         critic = policy.id + CRITIC_SUFFIX if critic is True else critic
-        repos = cls(policy, open_critic_repo(critic, sources, access, policy) if critic else None)
+        repos = cls(policy, open_critic_repo(critic, origin, access, policy) if critic else None)
         policy.create_branch()
         return repos
 
@@ -145,7 +146,7 @@ def push_export(
     repos, ranks = None, exporter.ranks
     with ranks.together():
         if ranks.writes:
-            repos = HubRepos.open(name, critic, exporter.critic_sources, access)
+            repos = HubRepos.open(name, critic, exporter.critic_origin, access)
             exporter.refuse_own_base(repos.policy.id)
             facts.policy_repo, facts.critic_repo, facts.revision = repos.policy.id, repos.critic_id, access.revision
     with tempfile.TemporaryDirectory() as folder:

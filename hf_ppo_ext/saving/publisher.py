@@ -18,23 +18,37 @@ from .repos import PassingFault
 
 UNPUBLISHED_PREFIXES, TRACKER_FOLDERS = ("_", ".", "checkpoint-"), ("wandb", "mlruns")
 MAX_SEARCHED_BYTES = 2**24  # a larger file is data, and not searched for secrets
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".gguf", ".onnx", ".h5", ".msgpack")
 
 
 def _users_files(output_dir: Path, left_out: Collection[Path]) -> list[str]:
-    """List the user's files that are pushed with the export. A file that holds a secret is skipped, with a warning."""
+    """List the user's files that are pushed with the export. Other models and secrets are skipped, with a warning."""
     names = []
     for place, folders, files in os.walk(output_dir):
+        folder = Path(place)
+        if folder not in (output_dir, output_dir / CRITIC_FOLDER) and any(
+            name.endswith(WEIGHT_SUFFIXES) for name in files
+        ):
+            warnings.warn(f"{folder} holds another model, so it is not uploaded.", stacklevel=1)
+            folders.clear()
+            continue
         kept = [name for name in folders if not name.startswith(UNPUBLISHED_PREFIXES) and name not in TRACKER_FOLDERS]
-        folders[:] = kept + ([CRITIC_FOLDER] if Path(place) == output_dir and CRITIC_FOLDER in folders else [])
-        for path in (Path(place, name) for name in files if not name.startswith(UNPUBLISHED_PREFIXES)):
+        folders[:] = kept + ([CRITIC_FOLDER] if folder == output_dir and CRITIC_FOLDER in folders else [])
+        for path in (folder / name for name in files if not name.startswith(UNPUBLISHED_PREFIXES)):
             if path.resolve() in left_out or not path.is_file():
                 continue
-            text = path.read_bytes().decode(errors="replace") if path.stat().st_size <= MAX_SEARCHED_BYTES else ""
-            if redact(text) == text:
-                names.append(path.relative_to(output_dir).as_posix())
+            if reason := _why_not_uploaded(path):
+                warnings.warn(f"{path} {reason}, so it is not uploaded.", stacklevel=1)
             else:
-                warnings.warn(f"{path} holds a token or a password, so it is not uploaded.", stacklevel=1)
+                names.append(path.relative_to(output_dir).as_posix())
     return names
+
+
+def _why_not_uploaded(path: Path) -> str | None:
+    if path.name.endswith(WEIGHT_SUFFIXES):
+        return "may hold the weights of another model"
+    text = path.read_bytes().decode(errors="replace") if path.stat().st_size <= MAX_SEARCHED_BYTES else ""
+    return None if redact(text) == text else "holds a token or a password"
 
 
 def _checkpoint_files(folder: Path) -> list[str]:

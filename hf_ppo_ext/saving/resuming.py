@@ -10,7 +10,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LambdaLR
 
 from ..config import PPOConfig
-from ..modeling.sources import SETTINGS_FILE
+from .folders import SETTINGS_FILE
 from .records import FRESH_START
 
 OPTIMIZER_SETTINGS = (

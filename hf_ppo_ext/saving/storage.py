@@ -14,11 +14,12 @@ from transformers import TrainerState
 from ..config import PPOConfig
 from ..modeling.critics import critic_metadata, returns_meaning
 from ..modeling.parts import Model
-from ..modeling.sources import SETTINGS_FILE
 from .card_facts import CardFacts
-from .checkpoints import Checkpoints, check_resumable
+from .checkpoints import Checkpoints, check_resumable, saved_origin
 from .exports import Exporter
+from .folders import SETTINGS_FILE
 from .hub import HubAccess, HubRepos, refuse_shared_pull_request
+from .origins import WeightOrigin
 from .provenance import git_state
 from .publisher import Publisher
 from .records import has_checkpoint, is_of_run, newest_whole, numbered, read_state, verified_state
@@ -48,6 +49,7 @@ class Storage:
         self.run_id: str | None = None
         self.optimizer_class: str | None = None  # of an optimizer that the user passed
         self._repo_is_closed = False
+        self._checked: tuple[WeightOrigin, bool] | None = None  # what `repos` were last found fit to receive
         self._exported: list[str] = []  # the files of the latest export
         # Once the best checkpoint is loaded: its step, and the length of the log at that time.
         self._best_loaded_at: tuple[int, int] | None = None
@@ -133,17 +135,30 @@ class Storage:
                 self.repos = HubRepos.open(
                     args.hub_model_id or Path(args.output_dir).absolute().name,
                     args.save_value_model and (args.hub_value_model_id or True),
-                    self.exporter.critic_sources,
+                    self.exporter.critic_origin,
                     HubAccess(token or args.hub_token, private, revision or args.hub_revision, *names),
-                    with_checkpoints=args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"),
+                    with_checkpoints=self._pushes_checkpoints(),
                 )
         policy = self.repos and self.repos.policy
         found = self.repos and policy and (policy.id, self.repos.critic_id, policy.revision, policy.is_closed)
         self.facts.policy_repo, self.facts.critic_repo, self.facts.revision, is_closed = self.ranks.gather(found)[0]
         self._repo_is_closed |= is_closed
+        self._checked = self.exporter.critic_origin, self._pushes_checkpoints()
         self._refuse_public_space()
         self.exporter.refuse_own_base(str(self.facts.policy_repo))
         return str(self.facts.policy_repo)
+
+    def _pushes_checkpoints(self) -> bool:
+        return self.args.push_to_hub and self.args.hub_strategy in ("checkpoint", "all_checkpoints")
+
+    def _check_repos_again(self) -> None:
+        """Check the repos again if the critic has a new source, or if `hub_strategy` now sends checkpoints."""
+        if not self.args.push_to_hub or self._checked is None:
+            return
+        origin, with_checkpoints = self._checked
+        has_new_source = origin | self.exporter.critic_origin != origin
+        if self.ranks.gather(has_new_source or (self._pushes_checkpoints() and not with_checkpoints))[0]:
+            self.open_repos(None, None, self.facts.revision)
 
     def push(self, message: str, write_cards: Callable[[], None], *, blocking: bool, raises: bool) -> Any:
         """Publish the latest export, which is in `output_dir`. Returns the policy's commit or its future, or None."""
@@ -159,12 +174,12 @@ class Storage:
     @contextmanager
     def keeping_repos(self) -> Iterator[None]:
         """Restore the repos afterwards, so that a token or revision given within the block applies only there."""
-        repos, revision = self.repos, self.facts.revision
+        repos, revision, checked = self.repos, self.facts.revision, self._checked
         try:
             yield
         finally:
             if repos is not None:
-                self.repos, self.facts.revision = repos, revision
+                self.repos, self.facts.revision, self._checked = repos, revision, checked
 
     def _geometry(self) -> dict[str, Any]:
         sizes = {name: getattr(self.args, name) for name in ("batch_size", "world_size", "num_mini_batches")}
@@ -186,6 +201,7 @@ class Storage:
             with self.ranks.together():
                 if args.should_save:
                     state.save_to_json(str(staging / "trainer_state.json"))
+        self._check_repos_again()
         if args.push_to_hub and self.publisher is not None and self.repos is not None and args.hub_strategy != "end":
             on_push()
             message = f"Training in progress, step {state.global_step}"
@@ -209,4 +225,8 @@ class Storage:
                 SettingChanges(folder, self.args).refuse_unfit(old_class, self.optimizer_class)
                 self.checkpoints.check_adapters(folder, state)
                 logger.warning("Resuming from %s, after %d episodes.", folder, state["run"]["episode"])
-        return self.ranks.gather(folder and str(folder))[0]
+        name, origin = self.ranks.gather((str(folder), saved_origin(state)) if folder else (None, None))[0]
+        if origin is not None:  # so that a public repo is refused now, and not at the first push
+            self.exporter.critic_origin |= origin
+            self._check_repos_again()
+        return name

@@ -9,6 +9,7 @@ from ..distributed.tensors import is_sharded
 from ..saving.card_facts import CardFacts
 from ..saving.exports import Exporter
 from ..saving.hub import HubAccess, push_export
+from ..saving.origins import origin_beside_policy
 
 
 class Publishable:
@@ -85,6 +86,8 @@ class Publishable:
             raise ValueError("revision and branch both name the branch, and they differ. Keep one.")
         if not (exporter := self._exporter(save_value_model, max_shard_size)):
             return None
+        if save_value_model:  # the policy's repo gets the value head too, so only an adapter's base is in question
+            exporter.critic_origin = origin_beside_policy(exporter.policy)
         access = HubAccess(token, private, revision or branch, critic_setting="value_repo_id")
         critic = value_repo_id or save_value_model
         return push_export(exporter, self._export_parts()[2], repo_id, critic, access, commit_message)

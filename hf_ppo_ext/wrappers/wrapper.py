@@ -21,12 +21,12 @@ from ..modeling.adapter import adapter_for
 from ..modeling.critics import value_offset
 from ..modeling.keywords import current_keywords
 from ..modeling.parts import Model, Name, base_of, block_names
-from ..modeling.sources import SETTINGS_FILE
 from ..saving.card_facts import CardFacts
 from ..saving.cards import CRITIC_KEY
 from ..saving.exports import Exporter
-from ..saving.folders import CARD
+from ..saving.folders import CARD, SETTINGS_FILE
 from ..saving.hub import CRITIC_SUFFIX, HubAccess, push_export
+from ..saving.origins import origin_beside_policy, origin_of
 from ..types import TokenOutputs, TokenSequence
 from .value_head import ValueHead
 
@@ -208,6 +208,9 @@ class PolicyAndValueWrapper(nn.Module):
             The policy's commit.
         """
         exporter = self._exporter(processing_class, max_shard_size)
+        exporter.critic_origin = origin_of(self.value_model)
+        if self.shares_backbone:
+            exporter.critic_origin |= origin_beside_policy(self.policy)
         access = HubAccess(token, private, revision, critic_setting="value_repo_id")
         return push_export(exporter, CardFacts(), repo_id, value_repo_id or True, access, commit_message)
 

@@ -188,6 +188,7 @@ def test_a_gate_is_not_privacy(tmp_path, hub, repo_id):
 
 def test_a_push_deletes_the_earlier_models_files_and_no_others(tmp_path, hub, repo_id):
     settings = {"push_to_hub": True, "hub_strategy": "checkpoint", "save_steps": 1, "max_steps": 1}
+    settings["hub_private_repo"] = False
     pushing(tmp_path / "whole", repo_id, max_shard_size="30KB", **settings).train()
     files = hub.repos[repo_id].files
     others = ("model-v1/model-00001-of-00002.safetensors", "model-best-of-3.safetensors", "last-checkpoint/notes.txt")

@@ -15,9 +15,9 @@ def test_a_critic_never_replaces_another_model_on_the_hub(adapter, tmp_path, hub
     before, policy = dict(hub.repos[repo_id].files), tiny.store(tiny.policy(), tmp_path / "base")
     named = {"hub_model_id": f"{repo_id}-2", "hub_value_model_id": repo_id, "save_value_model": True}
     for attempt in (
-        lambda: tiny.fit(policy, tmp_path / repo_id.split("/")[1], push_to_hub=True),
+        lambda: tiny.fit(policy, tmp_path / repo_id.split("/")[1], push_to_hub=True, hub_private_repo=False),
         lambda: tiny.trainer(tmp_path, push_to_hub=True, **named),
-        lambda: PolicyAndValueWrapper(policy, tiny.classifier()).push_to_hub(f"{repo_id}-2", repo_id),
+        lambda: PolicyAndValueWrapper(policy, tiny.classifier()).push_to_hub(f"{repo_id}-2", repo_id, private=False),
     ):
         with pytest.raises(ValueError, match="would replace another model"):
             attempt()
