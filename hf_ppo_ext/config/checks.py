@@ -8,6 +8,17 @@ from .bounds import check_bounds
 
 MIN_FIT_EPISODES = 8
 MAX_VLLM_TEMPERATURE = 2
+# For each `vllm_mode`, the settings that act only in it, without their `vllm_`
+VLLM_SETTINGS = {
+    "colocate": (
+        "model_impl",
+        "gpu_memory_utilization",
+        "max_model_length",
+        "enable_sleep_mode",
+        "tensor_parallel_size",
+    ),
+    "server": ("server_base_url", "server_host", "server_port", "server_timeout", "group_port"),
+}
 ROLLOUT_SIZE = "`per_device_train_batch_size` × `gradient_accumulation_steps` (× processes)"
 
 NO_PREDICTIONS = "evaluation scores samples and keeps no predictions"
@@ -76,14 +87,6 @@ def check_engine_settings(config: Any, accepts_idle: bool) -> None:
         raise ValueError(
             f"vLLM samples at a temperature of at most {MAX_VLLM_TEMPERATURE}. Lower it, or drop use_vllm."
         )
-    colocated = (
-        "model_impl",
-        "gpu_memory_utilization",
-        "max_model_length",
-        "enable_sleep_mode",
-        "tensor_parallel_size",
-    )
-    served = ("server_base_url", "server_host", "server_port", "server_timeout", "group_port")
     needs = {
         "vllm_mode": (vllm, "use_vllm=True"),
         "vllm_importance_sampling_correction": (
@@ -92,7 +95,7 @@ def check_engine_settings(config: Any, accepts_idle: bool) -> None:
         ),
         "transformers_continuous_batching_config": (batching, "use_transformers_continuous_batching=True"),
     }
-    for mode, names in (("colocate", colocated), ("server", served)):
+    for mode, names in VLLM_SETTINGS.items():
         need = vllm and config.vllm_mode == mode, f"use_vllm=True and vllm_mode={mode!r}"
         needs |= {f"vllm_{name}": need for name in names}
     for name, (acts, condition) in needs.items():

@@ -437,6 +437,11 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
         return (self.num_value_epochs or self.num_ppo_epochs) - self.num_ppo_epochs
 
     @property
+    def applied_value_rate(self) -> float:
+        """The critic's initial learning rate."""
+        return self.learning_rate if self.value_learning_rate is None else self.value_learning_rate
+
+    @property
     def clip_high(self) -> float:
         """How far the probability ratio may rise above 1."""
         return self.cliprange if self.cliprange_high is None else self.cliprange_high

@@ -89,11 +89,12 @@ class Transformers4Fields:
     def __setattr__(self, name: str, value: Any) -> None:
         is_late = vars(self).get("has_applied_older_fields") and name in Transformers4Fields.__dataclass_fields__
         if is_late and name not in ("logging_dir", "overwrite_output_dir", "exp_name") and value != getattr(self, name):
-            if name not in (*RENAMED, "warmup_ratio"):
-                raise AttributeError(f"{name} acts only as an argument of PPOConfig. Pass it there.")
-            setattr(self, RENAMED.get(name, "warmup_steps"), value if name in RENAMED else _as_steps(value or 0))
             if name in RENAMED:
+                setattr(self, RENAMED[name], value)
                 return
+            if name != "warmup_ratio":
+                raise AttributeError(f"{name} acts only as an argument of PPOConfig. Pass it there.")
+            self.warmup_steps = _as_steps(value or 0)
         super().__setattr__(name, value)
 
 

@@ -15,6 +15,7 @@ from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..modeling.parts import compute_dtype, is_ampere_or_later
+from ..utils.overrides import overriding
 
 PACKED = "hf_ppo_ext_packed"
 VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters  # since torch 2.12
@@ -111,15 +112,14 @@ def _ungrouped(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
 
 def _attend(kind: str, module: Any, states: Sequence[Tensor], mask: Tensor | None, options: dict[str, Any]) -> Tensor:
     attend = ALL_ATTENTION_FUNCTIONS.get(kind) or sys.modules[type(module).__module__].eager_attention_forward
-    own, groups = vars(module), getattr(module, "num_key_value_groups", 1)
-    saved = {"config": module.config}
-    own["config"] = module.config.own_config  # it names the flash attention kernel
-    if groups > 1 and kind == "sdpa" and mask is None and needs_equal_heads(states[0]):  # with a mask, `attend` does it
-        states, saved["num_key_value_groups"], own["num_key_value_groups"] = _ungrouped(*states), groups, 1
-    try:
+    is_grouped = getattr(module, "num_key_value_groups", 1) > 1
+    with overriding() as override:
+        override(module, "config", module.config.own_config)  # it names the flash attention kernel
+        # With a mask, `attend` repeats the heads itself.
+        if is_grouped and kind == "sdpa" and mask is None and needs_equal_heads(states[0]):
+            states = _ungrouped(*states)
+            override(module, "num_key_value_groups", 1)
         return attend(module, *states, mask, **options)[0]
-    finally:
-        own.update(saved)
 
 
 @lru_cache(maxsize=1)  # every layer needs the same offsets

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..utils.deadlines import BACKGROUND, Overdue, call_within, watched
+from ..utils.deadlines import BACKGROUND, Overdue, call_within, in_thread, watched
 from ..utils.seeds import Seed, global_random_state_kept, seed_host
 from ..utils.user_code import FAILURES, EventLoop
 
@@ -56,7 +56,7 @@ class Caller:
         is_seeded = any(call.seed is not None for call in calls)
         with global_random_state_kept(torch.device("cpu")) if is_seeded else nullcontext(), watched(calls[0].name):
             if self.in_threads:
-                results = self._wait([_in_thread(call) for call in calls])
+                results = self._wait([in_thread(call.function) for call in calls])
             else:
                 results = [self._in_this_thread(call) for call in calls]
             rows = [row for row, result in enumerate(results) if inspect.isawaitable(result)]
@@ -76,7 +76,7 @@ class Caller:
         if call.seed is not None:
             seed_host(call.seed)
         if self.timeout and threading.current_thread().name == BACKGROUND:  # no signal gets there, so it is abandoned
-            return self._wait([_in_thread(call)])[0]
+            return self._wait([in_thread(call.function)])[0]
         try:
             return call_within(self.timeout, call.function, call.name) if self.timeout else call.function()
         except Overdue:
@@ -118,17 +118,9 @@ class Caller:
             done, pending = futures.wait(pending, self.timeout, futures.FIRST_COMPLETED)
             if not done:
                 break
-        return [Failure() if future in pending else future.result() for future in running]
+        return [Failure() if future in pending else _outcome(future) for future in running]
 
 
-def _in_thread(call: Call) -> futures.Future:
-    future: futures.Future = futures.Future()
-
-    def attempt() -> None:
-        try:
-            future.set_result(call.function())
-        except BaseException as error:
-            future.set_result(Failure(error))
-
-    threading.Thread(target=attempt, daemon=True).start()  # a pool's threads are joined at exit, even if they hang
-    return future
+def _outcome(future: futures.Future) -> Any:
+    error = future.exception()
+    return future.result() if error is None else Failure(error)

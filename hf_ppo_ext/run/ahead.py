@@ -5,11 +5,11 @@ callbacks never meet it, and between two updates the next rollout is plain data.
 """
 
 import copy
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,10 +19,11 @@ from ..distributed.ranks import Ranks
 from ..reporting.metrics import PhaseTimer
 from ..rewards.scorer import FunctionOutputs
 from ..rollout.own_loop import FunctionSource
+from ..rollout.request import RolloutRequest
 from ..rollout.sampler import Sampler
 from ..sampling.vllm import VLLMServerEngine
 from ..types import Episode, PendingRollout, Rollout, Row, Scores
-from ..utils.deadlines import BACKGROUND
+from ..utils.deadlines import BACKGROUND, in_thread
 from .rollouts import Rollouts
 
 DrawRows = Callable[[int], Sequence[Row]]  # gives this process's rows for an update. It is asked for them in order.
@@ -61,7 +62,10 @@ class RolloutsAhead:
         state.global_step += 1
         future: Future | None = None
         with self._deferring_errors():
-            future = _in_background(self._begin(draw(state.global_step), state), self.rollouts.args.device)
+            rows = draw(state.global_step)
+            self.rollouts.use_seeds_of(state.global_step)
+            request = self.rollouts.training_request(rows)
+            future = in_thread(partial(_on_device, self._begin(request, state), self.rollouts.args.device), BACKGROUND)
         try:
             yield
         except Exception:  # but Ctrl-C does not wait
@@ -73,15 +77,12 @@ class RolloutsAhead:
                     rollout, outputs = future.result()
                 with self.timer("score"):
                     scores = self.rollouts.score(rollout, state, outputs)
-                self.pending = PendingRollout(rollout.episodes, self._response_length, scores)
+                self.pending = PendingRollout(rollout.episodes, request.settings.response_length, scores)
 
-    def _begin(self, rows: Sequence[Row], state: TrainerState) -> Callable[[], tuple[Rollout, FunctionOutputs]]:
+    def _begin(self, request: RolloutRequest, state: TrainerState) -> Callable[[], tuple[Rollout, FunctionOutputs]]:
         """Do the part of a rollout that needs the device or the other processes, and return the rest."""
         rollouts, source = self.rollouts, self.rollouts.source
         engine = source.sampler.engine
-        rollouts.use_seeds_of(state.global_step)
-        request = rollouts.training_request(rows)
-        self._response_length = request.settings.response_length
 
         def with_function_outputs(rollout: Rollout) -> tuple[Rollout, FunctionOutputs]:
             return rollout, rollouts.scorer.call_functions(rollout, state)
@@ -123,15 +124,6 @@ def _with_row(episode: Episode, row: Any) -> Episode:
     return replace(episode, prompt=replace(episode.prompt, columns=columns))
 
 
-def _in_background(work: Callable[[], Any], device: torch.device) -> Future:
-    future: Future = Future()
-
-    def attempt() -> None:
-        try:
-            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # a new thread is on GPU 0
-                future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=attempt, name=BACKGROUND, daemon=True).start()  # a pool would hang the exit
-    return future
+def _on_device(work: Callable[[], Any], device: torch.device) -> Any:
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # a new thread is on GPU 0
+        return work()

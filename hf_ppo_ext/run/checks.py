@@ -25,9 +25,10 @@ def check_wiring(args: PPOConfig, has_reward: bool, rollout_func: Any, train_dat
         raise ValueError("final_value_episodes needs a reward_model or reward_funcs.")
     if args.eval_on_start and eval_dataset is None:
         raise ValueError("eval_on_start needs an eval_dataset.")
-    if args.importance_weight_cap and not (rollout_func or args.has_outside_engine):
+    if args.importance_weight_cap and not (rollout_func or args.has_outside_engine or args.max_staleness):
         raise ValueError(
-            "importance_weight_cap corrects for an outside sampler. Remove it, or use an engine or a rollout_func."
+            "importance_weight_cap corrects for a sampler that differs from the policy. Remove it, or use an engine, "
+            "a rollout_func or max_staleness=1."
         )
     if args.generate_completions_strategy in ("steps", "epoch") and train_dataset is None and eval_dataset is None:
         raise ValueError("Sampled completions need prompts. Pass an eval_dataset.")

@@ -17,6 +17,7 @@ from transformers import AutoConfig, PreTrainedTokenizerBase
 
 from ..backends.replicated import Backend
 from ..config import PPOConfig
+from ..config.checks import VLLM_SETTINGS
 from ..modeling.copies import merged_copy
 from ..modeling.loading import source_name
 from ..modeling.parts import Model, base_of
@@ -29,11 +30,6 @@ MAX_SEQUENCES = 256  # how many sequences one vLLM instance decodes at a time
 MAX_PROMPTS, MAX_STOP_STRINGS = 1024, 4  # that a server accepts in one request
 MIN_TRL = "1.20"  # earlier ones give a process other prompts' completions, and merge LoRA into the frozen base
 RENAMED = {"mixtral": (".mlp.", ".block_sparse_moe.")}  # from transformers' name to vLLM's
-SERVER_SETTINGS = ("server_base_url", "server_host", "server_port", "server_timeout", "group_port")
-COLOCATED_SETTINGS = (
-    *("model_impl", "tensor_parallel_size", "gpu_memory_utilization"),
-    *("max_model_length", "enable_sleep_mode"),
-)
 
 
 class VLLMEngine:
@@ -62,10 +58,10 @@ class VLLMEngine:
     def weights_changed(self) -> None:
         self.is_stale = True
 
-    def _start(self, tokenizer: PreTrainedTokenizerBase, args: PPOConfig, names: Sequence[str], **more: Any) -> None:
+    def _start(self, tokenizer: PreTrainedTokenizerBase, args: PPOConfig, **more: Any) -> None:
         from trl.generation.vllm_generation import VLLMGeneration  # imported late, since importing vLLM takes seconds
 
-        settings = {name: getattr(args, f"vllm_{name}") for name in ("mode", *names)}
+        settings = {name: getattr(args, f"vllm_{name}") for name in ("mode", *VLLM_SETTINGS[args.vllm_mode])}
         with global_random_state_kept(args.device):
             self.generation = VLLMGeneration(self.policy, self.backend.accelerator, tokenizer, **settings, **more)
 
@@ -90,7 +86,7 @@ class ColocatedVLLMEngine(VLLMEngine):
             llm, source = getattr(vllm_generation, "LLM", None), self._source(policy, tokenizer)
             if llm is not None:  # or trl says that vLLM is missing
                 override(vllm_generation, "LLM", lambda **keywords: llm(**keywords | source))
-            self._start(tokenizer, args, COLOCATED_SETTINGS, max_num_seqs=sequences, trust_remote_code=trust)
+            self._start(tokenizer, args, max_num_seqs=sequences, trust_remote_code=trust)
         self._send_weights_as(backend.compute_dtype(policy), args.vllm_model_impl)
 
     def _source(self, policy: Model, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
@@ -149,7 +145,7 @@ class VLLMServerEngine(VLLMEngine):
                     "weights would be wrong. Start it with `--logprobs-mode processed_logprobs`."
                 )
         self.chunk = min(MAX_PROMPTS, args.local_rollout_sampling_batch_size or MAX_PROMPTS)
-        self._start(tokenizer, args, SERVER_SETTINGS)
+        self._start(tokenizer, args)
         self._send_weights_as(getattr(torch, served["dtype"].removeprefix("torch.")), served["model_impl"])
 
     def generate(

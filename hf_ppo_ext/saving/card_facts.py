@@ -83,17 +83,16 @@ class CardFacts:
 
     def take_settings(self, args: PPOConfig) -> None:
         """Copy the settings that belong on a card from `args`, and note which have their default values."""
-        settings, stock = (
-            args.to_dict(),
-            {field.name for kind in (TrainingArguments, Transformers4Fields) for field in fields(kind)},
-        )
+        settings = args.to_dict()
+        stock = {field.name for kind in (TrainingArguments, Transformers4Fields) for field in fields(kind)}
         own = [name for name in settings if name not in stock and not any(part in name for part in NOT_FOR_CARDS)]
         self.defaults = {
             field.name
             for field in fields(args)
             if settings.get(field.name) == field.default or field.metadata.get("help", "").startswith("Derived")
         }
-        idle = {name for name in self.defaults if name.startswith(_idle_settings(args))}
+        prefixes = _idle_settings(args)
+        idle = {name for name in self.defaults if name.startswith(prefixes)}
         shown = [name for name in (*CARD_SETTINGS, *own) if name not in idle and settings[name] is not None]
         self.hyperparameters = {name: settings[name] for name in shown}
 

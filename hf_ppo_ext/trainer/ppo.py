@@ -169,12 +169,9 @@ class PPOTrainer(TrainerBridge):
     @property
     def _calibrates(self) -> bool:
         """Whether the head is solved for by least squares: it is new, it should learn, and that is its loss."""
-        args, has_own_loss = (
-            self.args,
-            getattr(self.compute_value_loss, "__func__", None) is not PPOTrainer.compute_value_loss,
-        )
-        rate = args.learning_rate if args.value_learning_rate is None else args.value_learning_rate
-        return self.parts.run.update.calibration.is_on and bool(rate and args.vf_coef) and not has_own_loss
+        has_own_loss = getattr(self.compute_value_loss, "__func__", None) is not PPOTrainer.compute_value_loss
+        learns = bool(self.args.applied_value_rate and self.args.vf_coef)
+        return self.parts.run.update.calibration.is_on and learns and not has_own_loss
 
     # Hooks. docs/extending.md has examples.
 

@@ -19,8 +19,7 @@ def give_critic_its_rate(optimizer: Any, critic: nn.Module, args: PPOConfig) -> 
     """Split each parameter group into the policy's weights and the critic's, with their two learning rates."""
     own = {id(weight) for weight in critic.parameters()}
     groups, optimizer.param_groups = optimizer.param_groups, []
-    critics_rate = args.learning_rate if args.value_learning_rate is None else args.value_learning_rate
-    for in_critic, rate in ((False, args.learning_rate), (True, critics_rate)):
+    for in_critic, rate in ((False, args.learning_rate), (True, args.applied_value_rate)):
         for group in groups:
             if weights := [weight for weight in group["params"] if (id(weight) in own) == in_critic]:
                 optimizer.add_param_group({**group, "params": weights, "lr": rate, IN_CRITIC: in_critic})

@@ -5,6 +5,7 @@ import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +17,20 @@ logger = logging.getLogger(__name__)
 
 class Overdue(BaseException):
     """Raised inside a function that has timed out. It is a `BaseException`, so `except Exception` does not catch it."""
+
+
+def in_thread(function: Callable[[], Any], name: str | None = None) -> Future:
+    """Start `function` in a thread of its own, and return the future of its result or error."""
+    future: Future = Future()
+
+    def attempt() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=attempt, name=name, daemon=True).start()  # a pool's are joined at exit, even if they hang
+    return future
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -159,3 +161,30 @@ def test_all_step_counts_become_rollouts_once(tmp_path):
         trainer.train()
     with pytest.warns(UserWarning, match="policy will not train"):
         build(tmp_path, num_iterations=4, max_steps=12)
+
+
+def test_generation_batch_size_sets_the_rollout(tmp_path):
+    trainer = build(tmp_path, generation_batch_size=8, max_steps=4, value_warmup_steps=0)
+    trainer.train()
+    assert tiny.column(trainer, "episode") == [8, 16] and tiny.column(trainer, "optimizer_steps") == [2, 2]
+
+
+@pytest.mark.parametrize("name", ["vllm_importance_sampling_clip_max", "vllm_importance_sampling_cap"])
+def test_the_cap_on_importance_weights_acts_under_both_names(name, tmp_path):
+    stale = {"max_staleness": 1, "value_warmup_steps": 0, "learning_rate": 0.01, "max_steps": 3}
+    theirs, ours, default = (
+        build(tmp_path, **stale, **cap) for cap in ({name: 1.0}, {"importance_weight_cap": 1.0}, {})
+    )
+    for trainer in (theirs, ours, default):
+        trainer.train()
+    assert tiny.distance(theirs, ours) == 0 < tiny.distance(theirs, default)
+
+
+def test_trust_remote_code_runs_the_code_in_the_models_folder(tmp_path):
+    folder = Path(tiny.store(tiny.policy(), tmp_path / "base"))
+    (folder / "own.py").write_text("from transformers import LlamaForCausalLM\n\nclass Own(LlamaForCausalLM): ...\n")
+    config = json.loads((folder / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="has code of its own"):
+        build(tmp_path / "run", str(folder))
+    assert type(build(tmp_path / "run", str(folder), trust_remote_code=True).policy_model).__name__ == "Own"

@@ -146,3 +146,16 @@ def test_an_older_field_that_is_set_late_acts_or_is_refused():
     assert (config.warmup_steps, config.per_device_train_batch_size) == (0.3, 5)
     with pytest.raises(AttributeError, match="adafactor acts only as an argument"):
         config.adafactor = True
+
+
+def test_the_older_name_of_fsdps_layer_reaches_its_config():
+    config = PPOConfig(use_cpu=True, fsdp_transformer_layer_cls_to_wrap="Block")
+    assert config.fsdp_config["transformer_layer_cls_to_wrap"] == ["Block"]
+    with pytest.raises(ValueError, match="into the file that fsdp_config names"):
+        PPOConfig(use_cpu=True, fsdp_transformer_layer_cls_to_wrap="Block", fsdp_config="fsdp.json")
+
+
+@pytest.mark.skipif(torch.backends.mps.is_available(), reason="this machine has the device")
+def test_use_mps_device_is_refused_without_one():
+    with pytest.raises(ValueError, match="use_mps_device is set"):
+        PPOConfig(use_mps_device=True)

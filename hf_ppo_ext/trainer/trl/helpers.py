@@ -90,7 +90,8 @@ def generate(
     lm_backbone: Any, queries: Tensor, pad_token_id: int, generation_config: GenerationConfig
 ) -> tuple[Tensor, Tensor]:
     """Return left-padded `queries` with a response after each, and the logits that each new token was drawn from."""
-    inputs = {name: _inputs(queries, pad_token_id)[name] for name in ("input_ids", "attention_mask")}
+    is_token = queries != pad_token_id
+    inputs = {"input_ids": queries * is_token, "attention_mask": is_token}
     output = lm_backbone.generate(
         **inputs, generation_config=generation_config, return_dict_in_generate=True, output_scores=True
     )
