@@ -6,7 +6,7 @@ column more than the longest response has tokens. A mask is True where a positio
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -47,6 +47,10 @@ class Prompt:
         return self.critic_ids or self.ids
 
 
+# Why an episode of several turns ended. The first two are its own doing, and the others are the trainer's limits.
+Ending = Literal["finished", "truncated", "response_length", "turn_limit", "timeout"]
+
+
 class Transcript(NamedTuple):
     """The turns of an episode with tools or a gym.
 
@@ -56,8 +60,9 @@ class Transcript(NamedTuple):
         calls: How many tool calls were answered.
         errors: The error message that each failed call returned to the policy.
         rewards: The gym's reward at each token of the response.
-        is_finished: Whether the episode ended by itself, and not at a limit.
-        overflowed: Whether that limit was `response_length`.
+        ending: Why the episode ended. A last turn that `response_length` cut gives `"response_length"`.
+        is_interrupted: Whether a limit of the trainer ended the episode while more turns were due.
+        last_reply: If a gym truncated the episode and `gamma` is below 1, the tokens of its last observation.
     """
 
     messages: list[dict[str, Any]]
@@ -65,8 +70,9 @@ class Transcript(NamedTuple):
     calls: int
     errors: list[str]
     rewards: list[float]
-    is_finished: bool
-    overflowed: bool
+    ending: Ending
+    is_interrupted: bool
+    last_reply: list[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -268,6 +274,7 @@ class RolloutEvaluation:
         ref_logprobs: The reference's log-probabilities. None without a KL term.
         kl: The `kl_estimator` of KL(policy ‖ reference). 0 without a KL term.
         kl_coef: The weight of the KL penalty in this update.
+        last_values: `[episodes]`, the critic's value after a transcript's `last_reply`, and 0 without a last reply.
     """
 
     logprobs: Tensor
@@ -276,6 +283,7 @@ class RolloutEvaluation:
     ref_logprobs: Tensor | None
     kl: Tensor
     kl_coef: float
+    last_values: Tensor
 
 
 @dataclass(frozen=True)

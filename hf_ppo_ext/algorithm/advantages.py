@@ -59,3 +59,25 @@ def at_last_token(scores: Tensor, mask: Tensor) -> Tensor:
     """Turn `[episodes]` scores into per-token rewards: the score at the last unmasked position, and 0 elsewhere."""
     is_last = mask & (mask.cumsum(dim=1) == mask.sum(dim=1, keepdim=True))
     return torch.where(is_last, scores[:, None], 0)
+
+
+def cost_of_unplayed_turns(turn_rewards: Tensor, turns: Tensor, is_interrupted: Tensor) -> Tensor:
+    """Return what to add to each interrupted episode's reward, so that being interrupted is never an advantage.
+
+    An episode that was interrupted after `k` turns gets the worst rest that any other episode had: the rewards of a
+    longer episode after its turn `k`, or the last reward of an episode that ended by itself. It never gets more than 0.
+
+    Args:
+        turn_rewards: `[episodes, turns]`, padded with 0.
+        turns: `[episodes]`, how many turns were played.
+        is_interrupted: `[episodes]`, True where more turns were due.
+    """
+    rest = turn_rewards.flip(1).cumsum(dim=1).flip(1)
+    last_rewards = turn_rewards[~is_interrupted].gather(1, turns[~is_interrupted, None] - 1)[:, 0]
+    worst_end = min([0.0, *last_rewards.tolist()])
+    costs = turn_rewards.new_zeros(len(turns))
+    for played in turns[is_interrupted].unique().flip(0).tolist():  # the longest first, since their costs count too
+        longer = turns > played
+        worst_rest = (rest[longer, played] + costs[longer]).min().item() if longer.any() else 0.0
+        costs[is_interrupted & (turns == played)] = min(worst_end, worst_rest)
+    return costs

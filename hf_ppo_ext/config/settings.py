@@ -111,7 +111,7 @@ class OnPolicyConfig(TrainingArguments):
     # Tools
     max_tool_calling_iterations: int | None = setting(None, "The most turns of an episode whose calls are run.", WHOLE)
     tool_timeout: float = setting(
-        60.0, "Seconds after which a tool call is answered with an error. 0 is no limit.", NOT_NEGATIVE
+        60.0, "Seconds that a tool, or a gym's `reset` or `step`, may take. 0 is no limit.", NOT_NEGATIVE
     )
     tools_in_threads: bool = setting(
         False, "Run sync tools at the same time, each in a thread. They must be thread-safe."

@@ -31,6 +31,7 @@ class RolloutSettings(StageSettings):
     tools_in_threads: bool
     max_turns: int | None
     max_turn_length: int | None
+    gamma: float
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class ReturnSettings(StageSettings):
     """The settings that turn scores into the returns that the critic learns."""
 
     temperature: float
+    gamma: float
     normalize_scores: bool
     score_clip: float | None
     whiten_rewards: bool

@@ -43,7 +43,9 @@ class HealthChecks:
     def check_lengths(self, rollout: Rollout, limit: int, ranks: Ranks) -> None:
         """Warn if nearly all responses of an update are cut off."""
         own = sum(
-            each.transcript.overflowed if each.transcript else each.misses_eos and len(each.response) >= limit
+            each.transcript.ending == "response_length"
+            if each.transcript
+            else each.misses_eos and len(each.response) >= limit
             for each in rollout.episodes
         )
         cut_off, episodes = ranks.sum(torch.tensor([own, len(rollout)])).tolist()

@@ -23,7 +23,6 @@ SCORING_LIMITS = "Lower max_tokens_per_micro_batch or local_rollout_forward_batc
 OUT_OF_MEMORY = {
     "sample": "sampling. Lower local_rollout_sampling_batch_size, response_length or vllm_gpu_memory_utilization",
     "score": f"scoring with the reward models. {SCORING_LIMITS}",
-    "wait": "running the reward functions beside an update. Set max_staleness=0",
     "appraise": f"running the reference and the critic. {SCORING_LIMITS}",
     "optimise": "optimising. Lower max_tokens_per_micro_batch, set gradient_checkpointing=True, or use adapters",
 }

@@ -152,11 +152,13 @@ class Scorer:
         with backend.ranks.together():
             final, per_token, given = torch.zeros(len(rollout)), rollout.zeros(), torch.zeros(len(rollout)).bool()
             by_source = {}
-            for name, weight in zip(self.sources, self._weights(settings.reward_weights), strict=True):
+            weights = self._weights(settings.reward_weights)
+            for name, weight in zip(self.sources, weights, strict=True):
                 part = check_scores(outputs[name], rollout, f"The reward source {name}")
                 final += weight * part.final
                 per_token += weight * part.per_token
-                given |= part.given
+                if weight or not any(weights):  # a source that is only logged does not make an episode count
+                    given |= part.given
                 by_source[name] = weight * part.totals
                 logged[f"rewards/{name}/mean"] = part.totals[part.given].tolist()
         scores = Scores(final, per_token, given | (not self.sources), logged, called.extra_columns, by_source)
@@ -174,7 +176,9 @@ class Scorer:
         if not scores.given.all() and not self._warned_of_abstention:
             self._warned_of_abstention = True
             prompt = quote(rollout.episodes[int(scores.given.int().argmin())].prompt.content)
-            warnings.warn(f"Every reward source gave None for {prompt}. Such episodes are left out.", stacklevel=1)
+            warnings.warn(
+                f"Every reward source with a weight gave None for {prompt}. Such episodes are left out.", stacklevel=1
+            )
         unstopped = torch.tensor([episode.misses_eos for episode in rollout.episodes], dtype=torch.bool) & scores.given
         return replace(scores, final=scores.final - (settings.missing_eos_penalty or 0.0) * unstopped)
 

@@ -1,7 +1,6 @@
 """Calls of users' tools and environments: sync or async, each with its own random numbers, and under a timeout."""
 
 import inspect
-import threading
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent import futures
 from contextlib import ExitStack, nullcontext
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..utils.deadlines import BACKGROUND, Overdue, call_within, in_thread, watched
+from ..utils.deadlines import Overdue, call_within, in_thread, watched
 from ..utils.seeds import Seed, global_random_state_kept, seed_host
 from ..utils.user_code import FAILURES, EventLoop
 
@@ -65,18 +64,16 @@ class Caller:
         return results
 
     def results(self, calls: Sequence[Call]) -> list[Any]:
-        """Return the result of each call, and raise with its name if one fails."""
+        """Like `run`, but an exception in a call is raised with the call's name. Only a timeout gives a `Failure`."""
         results = self.run(calls)
         for call, result in zip(calls, results, strict=True):
-            if isinstance(result, Failure):
+            if isinstance(result, Failure) and result.error is not None:
                 raise RuntimeError(f"{call.name} raised {result.error!r}.") from result.error
         return results
 
     def _in_this_thread(self, call: Call) -> Any:
         if call.seed is not None:
             seed_host(call.seed)
-        if self.timeout and threading.current_thread().name == BACKGROUND:  # no signal gets there, so it is abandoned
-            return self._wait([in_thread(call.function)])[0]
         try:
             return call_within(self.timeout, call.function, call.name) if self.timeout else call.function()
         except Overdue:

@@ -1,7 +1,9 @@
 """Environments that answer each turn, with Gymnasium's `reset` and `step` on text."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,13 +14,13 @@ from ..data.context import CONTEXT
 from ..data.control_tokens import THREE_TURNS
 from ..data.messages import Chat, message_text, refuse_media
 from ..data.responses import ResponseReader
-from ..data.tokenization import valid_unicode
-from ..types import Prompt, Row
+from ..data.tokenization import MAX_CHARACTERS, valid_unicode
+from ..types import Ending, Prompt, Row
 from ..utils.rows import changed_row, place_of
 from ..utils.seeds import Purpose, Seed, as_integer
 from ..utils.text import quote
 from ..utils.user_code import private_copy
-from .calls import Call, Caller
+from .calls import Call, Caller, Failure
 from .environments import EnvironmentPool
 from .request import RolloutRequest
 from .sampler import Sampler
@@ -33,7 +35,7 @@ class Gym(World):
     """Holds the environments that `gym_factory` builds."""
 
     takes_turns = True
-    settings = ("max_turns", "max_turn_length")
+    settings = ("max_turns", "max_turn_length", "tool_timeout")
     pool: EnvironmentPool
 
     def __init__(self, factory: Any, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -70,10 +72,13 @@ class GymSource(TurnSource):
             number = _gym_seed(seed, request.purpose)
             name = f"{type(environment).__name__}.reset, in episode {request.seeds.number(place)} with seed={number},"
             calls.append(Call(name, partial(environment.reset, seed=number, options=options), seed))
-        rows, started = [], zip(request.rows, environments, calls, self._run("reset", calls), strict=True)
-        for (index, row), environment, call, (observation, info) in started:
+        rows, results = [], self._run("reset", calls, environments, request)
+        for (index, row), environment, call, result in zip(request.rows, environments, calls, results, strict=True):
+            if result is None:
+                raise TimeoutError(f"{call.name} did not return. {_timeout_advice(request)}")
+            observation, info = result
             chat = _first_chat(index, row, request.dataset, _checked_text(observation, call.name))
-            hidden = {CONTEXT: info[CONTEXT]} if isinstance(info, Mapping) and CONTEXT in info else {}
+            hidden = {CONTEXT: info[CONTEXT]} if CONTEXT in (info or {}) else {}
             rows.append((index, changed_row(row, {**row, **hidden, "prompt": chat, "environments": environment})))
         return request.encoder.encode(rows, request.dataset)
 
@@ -85,14 +90,33 @@ class GymSource(TurnSource):
             action = each.messages[-1]["content"]
             name = f"{type(environment).__name__}.step({quote(action)}), at turn {each.turns} of episode {each.number},"
             calls.append(Call(name, partial(environment.step, action), each.seed_for(0)))
-        replies = []
-        for each, call, result in zip(dialogues, calls, self._run("step", calls), strict=True):
-            observation, reward, terminated, truncated, _ = result
-            each.rewards[len(each.tokens) - 1] = _checked_reward(reward, call.name)
-            if terminated or truncated or each.turns == request.settings.max_turns:
-                each.end(is_finished=bool(terminated or truncated))
-            replies.append([{"role": "user", "content": _checked_text(observation, call.name)}] if each.is_open else [])
-        return replies
+        results = self._run("step", calls, [each.prompt.columns["environments"] for each in dialogues], request)
+        return [self._take_result(request, *step) for step in zip(dialogues, calls, results, strict=True)]
+
+    def _take_result(self, request: RolloutRequest, dialogue: Dialogue, call: Call, result: Any) -> Chat:
+        """Record what `step` returned. Returns the observation as a message, or nothing if the episode has ended."""
+        if result is None:
+            name = type(dialogue.prompt.columns["environments"]).__name__
+            warnings.warn(f"{name}.step did not return, so its episode ends. {_timeout_advice(request)}", stacklevel=1)
+            dialogue.end("timeout", is_interrupted=True)
+            return []
+        observation, reward, terminated, truncated, _ = result
+        dialogue.rewards[len(dialogue.tokens) - 1] = _checked_reward(reward, call.name)
+        terminated = _checked_flag(terminated, "terminated", call.name)
+        truncated = _checked_flag(truncated, "truncated", call.name) and not terminated
+        if truncated and request.settings.gamma < 1:
+            dialogue.last_reply = self._last_reply(request, dialogue, _checked_text(observation, call.name))
+        if ending := _ending(request, dialogue, terminated, truncated):
+            dialogue.end(ending, is_interrupted=not (terminated or truncated))
+            return []
+        return [{"role": "user", "content": _checked_text(observation, call.name)}]
+
+    def _last_reply(self, request: RolloutRequest, dialogue: Dialogue, observation: str) -> list[int]:
+        """Return the tokens of a truncated episode's last observation, or as much of its end as the model can read."""
+        reply = [{"role": "user", "content": observation[-(MAX_CHARACTERS // 8) :]}]  # escaping can lengthen the text
+        tokens, window = self._reply_tokens(request, dialogue, reply), request.encoder.context_window
+        excess = len(dialogue.prompt.for_critic) + len(dialogue.tokens) + len(tokens) - window if window else 0
+        return tokens[max(0, excess) :]
 
     def _reply_tokens(self, request: RolloutRequest, dialogue: Dialogue, reply: Chat) -> list[int]:
         tokenizer = request.encoder.tokenizer
@@ -102,12 +126,32 @@ class GymSource(TurnSource):
         is_written = dialogue.has_stopped and tokens[stop : stop + 1] == dialogue.tokens[-1:]
         return tokens[stop + 1 :] if is_written else tokens
 
-    def _run(self, method: str, calls: Sequence[Call]) -> list[Sequence[Any]]:
-        results = self.pool.caller.results(calls)
-        for call, result in zip(calls, results, strict=True):
-            if not isinstance(result, tuple | list) or len(result) != len(RESULTS[method]):
+    def _run(self, method: str, calls: Sequence[Call], environments: Sequence[Any], request: RolloutRequest) -> list:
+        """Call `reset` or `step` on each environment. A call that times out gives None."""
+        caller = replace(self.pool.caller, timeout=request.settings.tool_timeout or None)
+        results = caller.results(calls)
+        for call, environment, result in zip(calls, environments, results, strict=True):
+            if isinstance(result, Failure):
+                self.pool.lease_of(environment).timeout = caller.timeout
+            elif not isinstance(result, tuple | list) or len(result) != len(RESULTS[method]):
                 raise ValueError(f"{call.name} gave {quote(result)}. Return ({', '.join(RESULTS[method])}).")
-        return results
+            elif not isinstance(result[-1], Mapping | None):
+                raise ValueError(f"{call.name} gave the info {quote(result[-1])}. Return a dict as the last item.")
+        return [None if isinstance(result, Failure) else result for result in results]
+
+
+def _ending(request: RolloutRequest, dialogue: Dialogue, terminated: bool, truncated: bool) -> Ending | None:
+    """Tell why the episode ends with its latest turn. Returns None if it goes on."""
+    settings = request.settings
+    if not dialogue.has_stopped and len(dialogue.turn) != settings.max_turn_length:
+        return "response_length"
+    if terminated or truncated:
+        return "finished" if terminated else "truncated"
+    return "turn_limit" if dialogue.turns == settings.max_turns else None
+
+
+def _timeout_advice(request: RolloutRequest) -> str:
+    return f"If it needs more than {request.settings.tool_timeout:g} seconds, raise tool_timeout, or set it to 0."
 
 
 def _gym_seed(seed: Seed, purpose: Purpose) -> int:
@@ -121,10 +165,23 @@ def _checked_text(observation: Any, what: str) -> str:
     return valid_unicode(observation)
 
 
+def _as_python(value: Any) -> Any:
+    """Turn a NumPy or torch scalar, or an array of one element, into Python's own number or bool."""
+    return value.item() if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1 else value
+
+
 def _checked_reward(reward: Any, what: str) -> float:
-    if not hasattr(reward, "__float__") or not math.isfinite(reward):
+    number = _as_python(reward)
+    if not hasattr(number, "__float__") or hasattr(number, "shape") or not math.isfinite(number):
         raise ValueError(f"{what} gave the reward {quote(reward)}. Return a finite number.")
-    return float(reward)
+    return float(number)
+
+
+def _checked_flag(flag: Any, name: str, what: str) -> bool:
+    value = _as_python(flag)
+    if not isinstance(value, int | float) or value not in (0, 1):
+        raise ValueError(f"{what} gave {name}={quote(flag)}. Return True or False, for the one agent that is trained.")
+    return bool(value)
 
 
 def _first_chat(index: int, row: Any, dataset: str, observation: str) -> Chat:

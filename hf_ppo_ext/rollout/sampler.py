@@ -67,7 +67,8 @@ class Sampler:
         stopped = request.stops.has_stopped(response, prompt.is_chat)
         misses_eos = request.stops.misses_eos(response, prompt.is_chat)
         if transcript := fields.get("transcript"):  # a final stop token may have ended only a turn
-            stopped, misses_eos = transcript.is_finished, not transcript.is_finished
+            stopped = transcript.ending in ("finished", "truncated")
+            misses_eos = not stopped
         is_trained = not (misses_eos and request.settings.mask_truncated_completions)
         return Episode(prompt, response, stopped, misses_eos=misses_eos, is_trained=is_trained, **fields)
 

@@ -9,7 +9,7 @@ import torch
 from ..data.messages import Chat
 from ..data.tokenization import MAX_CHARACTERS
 from ..sampling.engine import Completion
-from ..types import CachedPrefix, Episode, Prompt, TokenSequence, Transcript
+from ..types import CachedPrefix, Ending, Episode, Prompt, TokenSequence, Transcript
 from ..utils.seeds import Purpose, Seed
 from .request import RolloutRequest
 from .sources import EpisodeSource
@@ -28,8 +28,7 @@ class Dialogue:
         rewards: The environment's reward for each turn, by the index in `tokens` of the turn's last token.
         errors: The error message that each failed tool call returned to the policy.
         has_stopped: Whether the latest turn ended by itself, and not at a limit.
-        is_finished: Whether the episode came to its natural end.
-        overflowed: Whether it ended because it reached `response_length`.
+        ending: Why the episode ended, or None while it goes on. `Transcript` explains this field and the next two.
         cached: The engine's key-value cache of the tokens so far.
     """
 
@@ -44,12 +43,16 @@ class Dialogue:
     rewards: dict[int, float] = field(default_factory=dict)
     calls: int = 0
     errors: list[str] = field(default_factory=list)
-    is_open: bool = True
     has_stopped: bool = False
-    is_finished: bool = False
-    overflowed: bool = False
+    ending: Ending | None = None
+    is_interrupted: bool = False
+    last_reply: list[int] | None = None
     cached: CachedPrefix | None = None
     _lead: list[int] | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.ending is None
 
     @property
     def turns(self) -> int:
@@ -85,14 +88,14 @@ class Dialogue:
         self.mask += [False] * len(tokens)
         self._lead = tokens
 
-    def end(self, *, is_finished: bool, overflowed: bool = False) -> None:
-        self.is_open, self.is_finished, self.overflowed, self.cached = False, is_finished, overflowed, None
+    def end(self, ending: Ending, *, is_interrupted: bool) -> None:
+        self.ending, self.is_interrupted, self.cached = ending, is_interrupted, None
 
     def transcript(self) -> Transcript:
+        assert self.ending is not None
         rewards = [self.rewards.get(place, 0.0) for place in range(len(self.tokens))]
-        return Transcript(
-            self.messages, self.turns, self.calls, self.errors, rewards, self.is_finished, self.overflowed
-        )
+        outcome = self.ending, self.is_interrupted, self.last_reply
+        return Transcript(self.messages, self.turns, self.calls, self.errors, rewards, *outcome)
 
 
 class TurnSource(EpisodeSource, ABC):
@@ -160,7 +163,7 @@ class TurnSource(EpisodeSource, ABC):
             tokens = self._reply_tokens(request, dialogue, reply)
             if len(tokens) < room:
                 return dialogue.add_reply(reply, tokens)
-        dialogue.end(is_finished=False, overflowed=True)
+        dialogue.end("response_length", is_interrupted=True)
 
 
 def _room(request: RolloutRequest, dialogue: Dialogue) -> int:

@@ -1,10 +1,12 @@
 """Rollouts one step ahead: with `max_staleness=1`, rollout n + 1 is collected while update n trains.
 
-The background thread lives only while an update trains, and runs no model and no collective. So evaluation, saving and
-callbacks never meet it, and between two updates the next rollout is plain data.
+The optimizer's steps run in a background thread, and the rollout is collected on the main thread. So users' rewards,
+tools and gyms run where they always do, and can use signals and objects that belong to a thread. The background thread
+ends with its update, so evaluation, saving and callbacks never meet it.
 """
 
 import copy
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, nullcontext
@@ -23,7 +25,7 @@ from ..rollout.request import RolloutRequest
 from ..rollout.sampler import Sampler
 from ..sampling.vllm import VLLMServerEngine
 from ..types import Episode, PendingRollout, Rollout, Row, Scores
-from ..utils.deadlines import BACKGROUND, in_thread
+from ..utils.deadlines import in_thread
 from .rollouts import Rollouts
 
 DrawRows = Callable[[int], Sequence[Row]]  # gives this process's rows for an update. It is asked for them in order.
@@ -52,35 +54,40 @@ class RolloutsAhead:
             episodes = [_with_row(each, row) for each, (_, row) in zip(episodes, draw(state.global_step), strict=True)]
         return Rollout.of(episodes, pending.response_length), pending.scores
 
-    @contextmanager
-    def collecting(self, draw: DrawRows, state: TrainerState) -> Iterator[None]:
-        """Collect the next rollout from the weights as they are now, while the block changes them."""
+    def collect_during(self, draw: DrawRows, state: TrainerState, optimise: Callable[[], Any]) -> Any:
+        """Collect the next rollout from the present weights, while `optimise` changes them. Returns its result."""
         if state.global_step + 1 >= state.max_steps:
-            yield
-            return
-        state, ranks = copy.copy(state), self.rollouts.backend.ranks
+            return optimise()
+        state, rollouts = copy.copy(state), self.rollouts
         state.global_step += 1
-        future: Future | None = None
+        finish = None
         with self._deferring_errors():
             rows = draw(state.global_step)
-            self.rollouts.use_seeds_of(state.global_step)
-            request = self.rollouts.training_request(rows)
-            future = in_thread(partial(_on_device, self._begin(request, state), self.rollouts.args.device), BACKGROUND)
+            rollouts.use_seeds_of(state.global_step)
+            request = rollouts.training_request(rows)
+            finish = self._begin(request, state)
+        if finish is None:
+            return optimise()
+        training, collected = in_thread(partial(_on_device, optimise, rollouts.args.device)), Future[Any]()
         try:
-            yield
-        except Exception:  # but Ctrl-C does not wait
-            wait([future] if future else [])
-            raise
-        if future is not None:
-            with self._deferring_errors():
-                with self.timer("wait"), ranks.together():
-                    rollout, outputs = future.result()
-                with self.timer("score"):
-                    scores = self.rollouts.score(rollout, state, outputs)
-                self.pending = PendingRollout(rollout.episodes, request.settings.response_length, scores)
+            collected.set_result(finish())
+        except Exception as error:
+            collected.set_exception(error)
+        finally:
+            collected_at = time.perf_counter()
+            wait([training])  # after Ctrl-C too, since the caller may go on to save the weights
+        metrics, trained_at = training.result()
+        self.timer.seconds["wait"] += max(0.0, collected_at - trained_at)
+        with self._deferring_errors():
+            with rollouts.backend.ranks.together():
+                rollout, outputs = collected.result()
+            with self.timer("score"):
+                scores = rollouts.score(rollout, state, outputs)
+            self.pending = PendingRollout(rollout.episodes, request.settings.response_length, scores)
+        return metrics
 
     def _begin(self, request: RolloutRequest, state: TrainerState) -> Callable[[], tuple[Rollout, FunctionOutputs]]:
-        """Do the part of a rollout that needs the device or the other processes, and return the rest."""
+        """Do the part of a rollout that needs a model or the other processes. Returns a function for the rest."""
         rollouts, source = self.rollouts, self.rollouts.source
         engine = source.sampler.engine
 
@@ -96,7 +103,7 @@ class RolloutsAhead:
         return lambda: with_function_outputs(rollout)
 
     def _as_stale(self, rollout: Rollout, temperature: float) -> Rollout:
-        """Make the policy's present log-probabilities the sampler's, since it will have moved on."""
+        """Store the current log-probabilities as `sampler_logprobs`, since the policy is about to change."""
         rollouts, episodes = self.rollouts, list(rollout.episodes)
         unknown = [n for n, each in enumerate(episodes) if each.logprobs is None and each.sampler_logprobs is None]
         computed = rollouts.backend.logprobs(rollouts.policy, [rollout.sequences[n] for n in unknown], temperature)
@@ -124,6 +131,7 @@ def _with_row(episode: Episode, row: Any) -> Episode:
     return replace(episode, prompt=replace(episode.prompt, columns=columns))
 
 
-def _on_device(work: Callable[[], Any], device: torch.device) -> Any:
+def _on_device(work: Callable[[], Any], device: torch.device) -> tuple[Any, float]:
+    """Call `work` in a new thread, and return its result and the time at which it ended."""
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # a new thread is on GPU 0
-        return work()
+        return work(), time.perf_counter()

@@ -36,10 +36,10 @@ def check_wiring(args: PPOConfig, has_reward: bool, rollout_func: Any, train_dat
         raise ValueError("kl_horizon counts episodes, and one rollout would take kl_coef below 0. Raise it.")
 
 
+# The settings that act only with tools or a gym, and what each needs
 WORLD_SETTINGS = {
-    **dict.fromkeys(
-        ("max_tool_calling_iterations", "tool_timeout", "tools_in_threads"), "`tools`, or an environment with some"
-    ),
+    **dict.fromkeys(("max_tool_calling_iterations", "tools_in_threads"), "`tools`, or an environment with some"),
+    "tool_timeout": "`tools`, an environment with some, or a gym_factory",
     **dict.fromkeys(("max_turns", "max_turn_length"), "a gym_factory"),
 }
 

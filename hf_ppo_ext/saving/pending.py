@@ -46,6 +46,13 @@ def read_pending(folder: Path, listed: list[str], ranks: Ranks) -> PendingRollou
 
 
 def _episode(stored: dict[str, Any]) -> Episode:
-    transcript = stored["transcript"] and Transcript(*stored["transcript"])
+    transcript = stored["transcript"] and _transcript(stored["transcript"])
     parts: Any = {"prompt": Prompt(**stored["prompt"]), "sampler_logprobs": torch.tensor(stored["sampler_logprobs"])}
     return Episode(**stored | parts | {"transcript": transcript})
+
+
+def _transcript(stored: list[Any]) -> Transcript:
+    if isinstance(is_finished := stored[5], bool):  # format 3 has two flags in place of the ending
+        ending = "finished" if is_finished else "response_length" if stored[6] else "turn_limit"
+        stored = [*stored[:5], ending, not is_finished]
+    return Transcript(*stored)

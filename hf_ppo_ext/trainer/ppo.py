@@ -144,7 +144,9 @@ class PPOTrainer(TrainerBridge):
         run, state = self.parts.run, self.state
         run.rollouts.begin_update(state.global_step)
         rollout, scores = run.ahead.take(draw, state) or self._collect(draw(state.global_step))
-        return self._learn(rollout, scores, run.ahead.collecting(draw, state) if self.args.max_staleness else None)
+        return self._learn(
+            rollout, scores, partial(run.ahead.collect_during, draw, state) if self.args.max_staleness else None
+        )
 
     def _collect(self, rows: Sequence[Row]) -> tuple[Rollout, Scores]:
         rollouts, timer = self.parts.run.rollouts, self.parts.run.update.timer
@@ -153,16 +155,13 @@ class PPOTrainer(TrainerBridge):
         with timer("score"):
             return rollout, rollouts.score(rollout, self.state)
 
-    def _learn(
-        self, rollout: Rollout, scores: Scores, meanwhile: AbstractContextManager | None = None
-    ) -> dict[str, float]:
+    def _learn(self, rollout: Rollout, scores: Scores, overlap: Callable | None = None) -> dict[str, float]:
         run, step, settings = self.parts.run, self.state.global_step, UpdateSettings.of(self.args)
         hooks = Hooks(self.compute_rewards, self.compute_advantages, self.compute_policy_loss, self.compute_value_loss)
         optimizer = self.parts.optimizer_step, self.parts.averaging.restart
         loop = OptimizerLoop(run.networks, self.model_wrapped, run.backend, settings, *optimizer, step)
         head = run.update.calibration if self._calibrates else ValueHeadRule(run.backend)
-        with meanwhile or nullcontext():
-            metrics = run.update.learn(rollout, scores, hooks, head, loop, self.state)
+        metrics = run.update.learn(rollout, scores, hooks, head, loop, self.state, overlap)
         run.rollouts.begin_update(step + 1)
         return run.update.finish(metrics)
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor
 
 from ..backends.replicated import Backend
 from ..config.stages import ReturnSettings
 from ..distributed.ranks import Ranks
 from ..rewards.kl_transform import KLRewardTransform, measure_kl
-from ..types import Rollout, RolloutEvaluation
+from ..types import Rollout, RolloutEvaluation, TokenSequence
 from ..utils.text import quote
 from ..wrappers.wrapper import PolicyAndValueWrapper
 
@@ -42,7 +43,21 @@ class RolloutEvaluator:
         for row, episode in enumerate(rollout.episodes):
             if episode.sampler_logprobs is not None:
                 sampler_logprobs[row, : len(episode.response)] = episode.sampler_logprobs
-        return RolloutEvaluation(logprobs, values, sampler_logprobs, ref_logprobs, kl, kl_coef)
+        return RolloutEvaluation(
+            logprobs, values, sampler_logprobs, ref_logprobs, kl, kl_coef, self._last_values(rollout)
+        )
+
+    def _last_values(self, rollout: Rollout) -> Tensor:
+        """Return the value of the state in which each truncated episode was left, and 0 for the other episodes."""
+        states = {
+            row: TokenSequence.after(each.prompt.for_critic, each.response + each.transcript.last_reply)
+            for row, each in enumerate(rollout.episodes)
+            if each.transcript and each.transcript.last_reply is not None
+        }
+        values = torch.zeros(len(rollout))
+        if self.backend.ranks.max(len(states)):
+            values[list(states)] = torch.cat([values[:0], *self.backend.values_of(self.networks, [*states.values()])])
+        return values
 
     def _logprobs(self, rollout: Rollout, temperature: float) -> Tensor:
         """Return the old log-probabilities: those from sampling where there are any, and else from a forward pass."""

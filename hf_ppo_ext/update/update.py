@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from transformers import TrainerState
 
-from ..algorithm.advantages import discounted_returns
+from ..algorithm.advantages import at_last_token, discounted_returns
 from ..algorithm.statistics import Moments, whiten
 from ..backends.replicated import Backend
 from ..config.stages import ReturnSettings
 from ..modeling.critics import critic_metadata
 from ..reporting.health import HealthChecks
 from ..reporting.metrics import OUTSIDE, SKILL, MetricWindow, PhaseTimer, critic_metrics, rollout_metrics
+from ..rewards.interruptions import charge_interruptions
 from ..rewards.scores import refuse_huge_scores, scale_scores
 from ..types import Experience, Rollout, RolloutEvaluation, Scores
 from .calibration import Calibration, ValueHeadRule
@@ -56,6 +57,7 @@ class Update:
         head: ValueHeadRule,
         loop: OptimizerLoop,
         state: TrainerState,
+        overlap: Callable | None = None,
     ) -> dict[str, float]:
         """Evaluate the rollout, turn its scores into advantages, and optimise. Returns the update's metrics."""
         settings, ranks, rollout = loop.settings, self.backend.ranks, rollout.with_scores(scores)
@@ -73,17 +75,20 @@ class Update:
             check_per_token({"compute_advantages": advantages, "compute_advantages (returns)": returns}, rollout, ranks)
             refuse_huge_scores(scores, returns, rollout, ranks)
             self.has_moved_policy |= bool(ranks.max(bool(advantages.any())) or settings.entropy_coef)
-        with (
-            self.timer("optimise"),
-            head.training(experience := Experience(rollout, baseline, advantages, returns), loop.weights_replaced),
-        ):
-            terms = loss_terms(settings, self.router_coef, loop.networks.policy, self.backend)
-            metrics = loop.run(Objective(experience, settings, hooks, terms, head.scale))
+        experience = Experience(rollout, baseline, advantages, returns)
+
+        def optimise() -> dict[str, float]:
+            with self.timer("optimise"), head.training(experience, loop.weights_replaced):
+                terms = loss_terms(settings, self.router_coef, loop.networks.policy, self.backend)
+                return loop.run(Objective(experience, settings, hooks, terms, head.scale))
+
+        metrics = optimise() if overlap is None else overlap(optimise)
         self._record_context(rollout)
         return self._report(replace(experience, old=old), scores, real_returns, metrics, state)
 
     def observe(self, rollout: Rollout, scores: Scores, settings: ReturnSettings) -> Scores:
         """Add the scores of the trained episodes to the running statistics, and return all scores scaled."""
+        scores = charge_interruptions(rollout, scores, self.backend.ranks)
         if settings.normalize_scores:
             trained = scores.totals[rollout.trained[:, 0]]
             self.score_moments = self.score_moments.merge(Moments.of(trained, self.backend.ranks.sum))
@@ -98,10 +103,10 @@ class Update:
         """Return the per-token rewards that the `compute_rewards` hook gives, checked, and whitened if asked."""
         rewards, ranks = hook(rollout, scaled, old), self.backend.ranks
         check_per_token({"compute_rewards": rewards}, rollout, ranks)
-        if not settings.whiten_rewards:
-            return rewards
-        counted = rollout.value_mask & rollout.trained  # the critic also learns from the others, on the same scale
-        return whiten(rewards, rollout.value_mask, keep_mean=True, total=ranks.sum, counted=counted)
+        if settings.whiten_rewards:
+            counted = rollout.value_mask & rollout.trained  # the critic also learns from the others, on the same scale
+            rewards = whiten(rewards, rollout.value_mask, keep_mean=True, total=ranks.sum, counted=counted)
+        return rewards + at_last_token(settings.gamma * old.last_values, rollout.policy_mask)
 
     def _record_context(self, rollout: Rollout) -> None:
         own = any(each.prompt.critic_ids is not None for each in rollout.episodes)

@@ -9,7 +9,6 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
-BACKGROUND = "hf_ppo_ext-next-rollout"  # the name of the thread that collects a rollout during an update
 PATIENCE = 300.0  # seconds after which the console says what the run waits for
 
 logger = logging.getLogger(__name__)
@@ -19,7 +18,7 @@ class Overdue(BaseException):
     """Raised inside a function that has timed out. It is a `BaseException`, so `except Exception` does not catch it."""
 
 
-def in_thread(function: Callable[[], Any], name: str | None = None) -> Future:
+def in_thread(function: Callable[[], Any]) -> Future:
     """Start `function` in a thread of its own, and return the future of its result or error."""
     future: Future = Future()
 
@@ -29,7 +28,7 @@ def in_thread(function: Callable[[], Any], name: str | None = None) -> Future:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=attempt, name=name, daemon=True).start()  # a pool's are joined at exit, even if they hang
+    threading.Thread(target=attempt, daemon=True).start()  # a pool would wait for a hung thread at exit
     return future
 
 

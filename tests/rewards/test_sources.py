@@ -69,7 +69,7 @@ def test_weights_sum_sources_and_none_abstains(tmp_path):
     line = first_line(tmp_path, reward_funcs=sources, reward_weights=[2.0, 0.5, -1.0])
     assert [line[f"rewards/{name}/mean"] for name in ("odd_only", "constant", "constant_2")] == [2, 1, 2]
     assert line["objective/scores"] == 0.5
-    with pytest.warns(UserWarning, match="Every reward source gave None for 'w6 '"):
+    with pytest.warns(UserWarning, match="with a weight gave None for 'w6 '"):
         assert scores_of(tmp_path, reward_funcs=odd_only) == [None, 1, None, 3]
 
 
@@ -207,3 +207,13 @@ def test_an_encoder_gives_the_named_labels_probability(positions, tmp_path):
 def test_refusals(parts, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         tiny.trainer(tmp_path, **parts())
+
+
+def test_a_source_of_weight_0_does_not_turn_a_judges_none_into_a_score(tmp_path):
+    def judge(prompts):
+        return [None, 2.0, None, 4.0]
+
+    trainer = tiny.trainer(tmp_path, reward_funcs=[judge, tiny.high_tokens], reward_weights=[1, 0], max_steps=1)
+    with pytest.warns(UserWarning, match="with a weight gave None"):
+        trainer.train()
+    assert tiny.column(trainer, "objective/scores") == [3]

@@ -2,6 +2,7 @@
 
 import json
 import random
+import sqlite3
 import threading
 
 import numpy as np
@@ -165,3 +166,33 @@ def test_refusals(tmp_path):
         tiny.settings(tmp_path, max_staleness=2)
     with pytest.raises(ValueError, match="max_staleness acts on the rollouts of train"):
         tiny.trainer(tmp_path, **AHEAD).step([[7]], [[8]], [torch.tensor(1.0)])
+
+
+@pytest.mark.parametrize("need", ["math_verify", "sqlite3"])
+def test_a_function_that_needs_the_main_thread_scores_as_it_does_without_staleness(need, tmp_path):
+    library, database = pytest.importorskip(need), sqlite3.connect(":memory:")
+
+    def careful(prompts):
+        try:
+            if need == "sqlite3":
+                return [database.execute("select 1").fetchone()[0]] * len(prompts)
+            return [float(library.verify(library.parse("$1/2$"), library.parse("$0.5$")))] * len(prompts)
+        except Exception:
+            return [0.0] * len(prompts)
+
+    assert (
+        tiny.column(tiny.trained(tmp_path, reward_funcs=careful, max_steps=3, **AHEAD), "objective/scores") == [1] * 3
+    )
+
+
+def test_ctrl_c_in_a_reward_function_leaves_no_optimizer_running(tmp_path):
+    def judge(prompts, trainer_state):
+        if trainer_state.global_step:
+            raise KeyboardInterrupt
+        return [*range(len(prompts))]
+
+    trainer, steps = tiny.trainer(tmp_path, reward_funcs=judge, num_ppo_epochs=6, **AHEAD), []
+    trainer.optimizer.optimizer.register_step_post_hook(lambda *_: steps.append(1))
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert len(steps) == 5  # the sixth is Trainer's

@@ -32,6 +32,7 @@ from .sampling import OutcomeSampler
 from .settings import DEFAULT_EPISODES, TARGET, FitSettings
 
 PREFIXES, CONTINUATIONS = 200, 16
+STEPS_BETWEEN_FITS = 2**24  # more updates than any run has, so that no two fits share a seed
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,12 @@ class CriticFitter:
     def has_reward(self) -> bool:
         return bool(self.rollouts.scorer.sources)
 
+    @property
+    def _key(self) -> tuple[Purpose, int]:
+        """What sets the random numbers of the next fit apart from those of the critic's earlier fits."""
+        earlier_fits = recorded(self.networks.value_model, "fits") or 0
+        return Purpose.CRITIC_FIT, self.state.global_step + earlier_fits * STEPS_BETWEEN_FITS
+
     def fit(self, dataset: Any, settings: FitSettings) -> CriticFit:
         critic, backend, step = self.networks.value_model, self.rollouts.backend, self.state.global_step
         if not has_trainable_weights(critic):
@@ -60,7 +67,7 @@ class CriticFitter:
         if settings.layer_decay != 1 and (self.networks.shares_backbone or not any(layers_above(critic).values())):
             raise ValueError("layer_decay needs a critic with transformer layers of its own. Remove it.")
         target: Target = settings.target or ("returns" if step == 0 and self.has_reward else "score")
-        rng = np.random.default_rng([backend.args.seed, Purpose.CRITIC_FIT, step])
+        rng = np.random.default_rng([backend.args.seed, *self._key])
         try:
             examples = self._examples(dataset, target, settings, rng)
         finally:
@@ -74,6 +81,7 @@ class CriticFitter:
         critic_metadata(critic)["value_meaning"] = (
             "score" if target == "score" else returns_meaning(backend.args.kl_coef)
         )
+        critic_metadata(critic)["fits"] = (recorded(critic, "fits") or 0) + 1
         critic_metadata(critic)["needs_context"] = any(each.has_context for each in examples)
         return result
 
@@ -117,7 +125,7 @@ class CriticFitter:
         return OutcomeSampler(self.rollouts, targets, key, use_context)
 
     def _examples(self, dataset: Any, target: Target, settings: FitSettings, rng: np.random.Generator) -> list[Example]:
-        sampler = self.outcome_sampler(target, (Purpose.CRITIC_FIT, self.state.global_step), settings.use_context)
+        sampler = self.outcome_sampler(target, self._key, settings.use_context)
         episodes = settings.episodes or DEFAULT_EPISODES
         if settings.exploration_temperature is not None:
             needs = {

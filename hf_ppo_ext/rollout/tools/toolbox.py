@@ -117,7 +117,7 @@ class Toolbox(World):
             )
 
     def _rewards(self, source: str, environments: list[Any]) -> list[Any]:
-        """Ask the environments of one reward source. One that a late tool may still lock gets no longer than it did."""
+        """Call `get_reward` for one reward source. After a tool has timed out, `get_reward` gets the same timeout."""
         assert self.pool is not None
         leases = [self.pool.lease_of(each) for each in environments]
         rewards: dict[int, Any] = {}
@@ -166,10 +166,13 @@ class ToolSource(TurnSource):
         schemas = self.toolbox.schemas_of(environment)
         message, functions = template.read(dialogue.lead, dialogue.turn, schemas)
         dialogue.messages.append(message or {"role": "assistant", "content": template.reader.text(dialogue.turn)})
-        may_call = dialogue.has_stopped and dialogue.turns - 1 != request.settings.max_tool_calling_iterations
-        if not (schemas and functions and may_call):
-            is_finished = dialogue.has_stopped and not (schemas and functions)
-            dialogue.end(is_finished=is_finished, overflowed=not dialogue.has_stopped)
+        if not dialogue.has_stopped:
+            dialogue.end("response_length", is_interrupted=True)
+        elif not (schemas and functions):
+            dialogue.end("finished", is_interrupted=False)
+        elif dialogue.turns - 1 == request.settings.max_tool_calling_iterations:
+            dialogue.end("turn_limit", is_interrupted=True)
+        if not dialogue.is_open:
             return []
         tools = {tool.__name__: tool for tool in self.toolbox.tools_of(environment)}
         return [ToolCall(function, tools, dialogue.seed_for(place)) for place, function in enumerate(functions)]

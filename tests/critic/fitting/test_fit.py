@@ -396,3 +396,23 @@ def test_the_stop_token_0_is_a_stop_token_and_an_unknown_eval_set_is_refused(tmp
     assert critic.model.config.response_end["text_ids"] == [0]
     with pytest.raises(ValueError, match="no eval set 'typo'"):
         tiny.trainer(tmp_path, eval_dataset=tiny.prompts()).evaluate_critic("typo")
+
+
+def test_each_fit_of_a_critic_samples_new_episodes(tmp_path):
+    seen = []
+
+    def reward(prompts, completion_ids):
+        seen[-1] |= {(prompt, *ids) for prompt, ids in zip(prompts, completion_ids, strict=True)}
+        return tiny.high_tokens(completion_ids)
+
+    sampling = {"reward_funcs": reward, "response_length": 6, "temperature": 3.0, "stop_token": "none"}
+    policy, trainer = tiny.store(tiny.policy(), tmp_path / "policy"), tiny.trainer(tmp_path, **sampling)
+    for fit in (
+        lambda: trainer.fit_critic(8, target="score"),
+        lambda: trainer.fit_critic(8, target="score"),
+        lambda: tiny.fit(policy, tmp_path / "first", **sampling),
+        lambda: tiny.fit(policy, tmp_path / "second", value_model=tmp_path / "first", **sampling),
+    ):
+        seen.append(set())
+        fit()
+    assert all(seen) and not seen[0] & seen[1] and not seen[2] & seen[3]
