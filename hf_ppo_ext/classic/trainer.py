@@ -20,13 +20,14 @@ from transformers import BatchEncoding, set_seed
 from ..algorithm.statistics import Moments
 from ..distributed.accelerators import accumulate_over
 from ..distributed.ranks import Ranks
+from ..distributed.tensors import is_sharded
 from ..forward.logits import fp32_logits
 from ..forward.modes import ppo_mode
 from ..modeling.critics import critic_metadata, returns_meaning
 from ..modeling.precision import should_widen, widened
 from ..saving.card_facts import CardFacts
 from ..saving.provenance import git_state
-from ..saving.publisher import warn_of_failed_push
+from ..saving.repos import warn_of_failed_push
 from ..wrappers.publishing import Publishable
 from ..wrappers.value_head import PreTrainedModelWrapper
 from . import sequences, trackers
@@ -232,14 +233,24 @@ class PPOTrainer(Objective, Publishable):
     def _push_if_best(self, scores: Tensor) -> None:
         if self.config.push_to_hub_if_best_kwargs and self.compare_step % self.config.compare_steps == 0:
             mean = Moments.of(scores, self._ranks.sum).mean
-            with self._ranks.together():
-                if mean > self.highest_reward:
-                    try:
-                        self.push_to_hub(**self.config.push_to_hub_if_best_kwargs)
-                        self.highest_reward = mean
-                    except OSError as error:  # a failure of the Hub must not end a run
-                        warn_of_failed_push(error)
+            if mean > self.highest_reward and self._push_from_all_processes(self.config.push_to_hub_if_best_kwargs):
+                self.highest_reward = mean
         self.compare_step += 1
+
+    def _push_from_all_processes(self, keywords: Mapping[str, Any]) -> bool:
+        """Push while the other processes wait, and tell every process whether the push succeeded."""
+
+        def push() -> bool:
+            try:
+                self.push_to_hub(**keywords)
+            except OSError as error:  # a failure of the Hub must not end a run
+                warn_of_failed_push(error)
+                return False
+            return True
+
+        if any(map(is_sharded, self.model.parameters())):  # every process contributes its shards
+            return self._ranks.gather(push())[0]
+        return self._ranks.gather(self._ranks.run_on_first(push))[0]
 
     @contextmanager
     def _scoring(self, model: Any) -> Iterator[None]:

@@ -65,9 +65,8 @@ def run(arguments: list[str]) -> None:
         args.keep_model_dtype = True
     datasets = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
     trainer = PPOTrainer(args, reward_model=args.reward_model_path, **models, **functions, **datasets)
-    trainer.create_model_card(dataset_name=job.dataset_name)
-    if trainer.parts.storage.publisher is not None:
-        trainer.parts.storage.publisher.inputs = job.input_files
+    trainer.parts.storage.facts.update({"dataset_name": job.dataset_name})  # for the cards, once the model is saved
+    trainer.parts.storage.publisher.inputs = job.input_files
     try:
         resumes = (
             has_checkpoint(Path(args.output_dir))

@@ -88,14 +88,12 @@ class CriticJob:
             run = build_run(args, model=model, train_dataset=dataset, eval_dataset=eval_dataset, **parts)
         if run.train_dataset is None:
             raise ValueError("A fit needs prompts. Pass a dataset.")
-        policy, ranks, exporter, repo = run.networks.policy, run.backend.ranks, run.exporter, None
+        policy, ranks, exporter = run.networks.policy, run.backend.ranks, run.exporter
         fitter = CriticFitter(run.networks, run.rollouts, run.update, TrainerState())
         fitter.state.episode = 0
         if eval_dataset is not None:
             fitter.check_held_out(eval_dataset)
-        with ranks.together():
-            if self.pushes and ranks.index == 0:
-                repo = self._open_repo(exporter.critic_origin)
+        repo = ranks.run_on_first(lambda: self._open_repo(exporter.critic_origin)) if self.pushes else None
 
         facts = self._card_facts(own_name(policy), name, has_reward)
         facts.critic_repo, facts.critic_revision = repo.id if repo else None, args.hub_revision
@@ -105,9 +103,7 @@ class CriticJob:
             files = exporter.export_critic(self.folder, facts)  # before the report, which may fail
             facts.critic_report = None if eval_dataset is None else fitter.evaluate(eval_dataset)
         files += exporter.write_critic_card(self.folder, facts)
-        with ranks.together():
-            if repo is not None:
-                repo.upload_model(self.folder, files, "Fit the critic")
+        ranks.run_on_first(lambda: repo and repo.upload_model(self.folder, files, "Fit the critic"))
         return facts
 
     def _card_facts(self, policy: str, dataset: str | None, has_reward: bool) -> CardFacts:

@@ -1,13 +1,17 @@
 """The ranks of a distributed job, and the collective operations between them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
+from threading import Thread
 from typing import Any
 
 import torch
 from accelerate import PartialState
 from torch import Tensor, distributed
+
+HEARTBEAT_SECONDS = 0.5  # how often the first process tells the others that it is still working
 
 
 @dataclass(frozen=True)
@@ -48,11 +52,34 @@ class Ranks:
         """Merge the dicts of all processes into one, sorted by key."""
         return dict(sorted(item for share in self.gather(numbered) for item in share.items()))
 
+    def run_on_first(self, work: Callable[[], Any]) -> Any:
+        """Run `work` on the first process, however long it takes. Returns its result there, and None on the others.
+
+        A collective fails after `ddp_timeout`, which an upload can outlast. So the work runs on a thread, and the
+        processes meet in many short collectives until it is done. If the work raises, all processes raise.
+        """
+        if self.size == 1:
+            return work()
+        outcome: Future = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work() if self.index == 0 else None)
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        Thread(target=run, daemon=True).start()  # a daemon, so that Ctrl-C ends the process
+        while not all(self.gather(bool(wait([outcome], HEARTBEAT_SECONDS).done))):
+            pass
+        with self.together():
+            return outcome.result()
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """Run a block, and if it raises on any process, raise on all of them.
 
-        A collective inside the block must come after a nested `together` block, or it would wait for a failed process.
+        If the block contains a collective, wrap the code before that collective in a `together` of its own. Otherwise
+        the collective would wait for a process that has already failed.
         """
         try:
             yield

@@ -23,7 +23,7 @@ from ..rollout.sources import EpisodeSource
 from ..rollout.worlds import World
 from ..sampling.stopping import StopRules
 from ..types import Rollout, Row, Scores
-from ..utils.secrets import redact
+from ..utils.secrets import refuse_secrets
 from ..utils.seeds import Purpose, Seed, global_random_state_seeded
 from .checks import check_rows
 
@@ -62,10 +62,8 @@ class Rollouts:
         }
         # Stored as a string, since a saved config sorts its keys, and templates depend on their order
         stored = json.dumps(keywords, default=lambda value: get_json_schema(value) if callable(value) else str(value))
-        return {
-            "chat_template_kwargs": json.dumps(redact(json.loads(stored))),
-            "max_prompt_length": self.args.max_prompt_length,
-        }
+        refuse_secrets(json.loads(stored), "chat_template_kwargs or the tools' descriptions")
+        return {"chat_template_kwargs": stored, "max_prompt_length": self.args.max_prompt_length}
 
     def request(
         self,

@@ -58,6 +58,7 @@ class CardFacts:
         critic_revision: The critic's branch, if it is not the policy's `revision`.
         critic_fit: How the critic was fitted, unless it has changed since.
         critic_report: How it was measured, unless it has changed since.
+        resumed_rewards: The rewards that trained a resumed checkpoint, by name, until this run makes an update.
     """
 
     policy_repo: str | None = None
@@ -79,11 +80,15 @@ class CardFacts:
     critic_revision: str | None = None
     critic_fit: CriticFit | None = None
     critic_report: CriticReport | None = None
+    resumed_rewards: dict[str, float] | None = None
     scores_before: dict[str, float | None] = field(default_factory=dict)
 
-    def take_settings(self, args: PPOConfig) -> None:
-        """Copy the settings that belong on a card from `args`, and note which have their default values."""
-        settings = args.to_dict()
+    def take_settings(self, args: PPOConfig, saved: Mapping[str, Any] | None = None) -> None:
+        """Copy the settings that belong on a card from `args`, and note which have their default values.
+
+        `saved` are a checkpoint's settings, whose values take the place of those in `args`.
+        """
+        settings = {name: (saved or {}).get(name, value) for name, value in args.to_dict().items()}
         stock = {field.name for kind in (TrainingArguments, Transformers4Fields) for field in fields(kind)}
         own = [name for name in settings if name not in stock and not any(part in name for part in NOT_FOR_CARDS)]
         self.defaults = {

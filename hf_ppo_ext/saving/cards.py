@@ -3,22 +3,24 @@
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import ModelCard, ModelCardData
+import yaml
+from huggingface_hub import ModelCard, ModelCardData, metadata_load
 
 from ..modeling.critics import HEAD_FILE
-from ..modeling.loading import is_hub_id
+from ..modeling.loading import find_file, is_hub_id
 from ..reports import TARGET_NAMES
 from ..utils.text import as_code, for_markdown, markdown_table
 from .card_facts import CardFacts, score_metric
+from .folders import CARD, MARKER, is_users_card, write_texts
 from .plots import CALIBRATION_PLOT, TRAINING_CURVE, line_plot
 from .snippets import AdapterBase, ChatUse, critic_usage, policy_usage, serving_usage, source_arguments
 
 CRITIC_KEY = "value_model"  # the metadata field of the policy's card that names the critic's repo
-MARKER = "<!-- Written by hf_ppo_ext. Remove this line, and your edits will be kept. -->"
 LIBRARIES = ("hf_ppo_ext", "transformers", "trl", "peft", "accelerate", "datasets", "torch")
 # For each metric: its label, and what it means
 POLICY_FIGURES = {
@@ -46,6 +48,10 @@ class Card(NamedTuple):
     text: str
     pictures: dict[str, str]
 
+    def write(self, folder: Path) -> None:
+        """Write the card and its pictures to `folder`. A card of the user's own is kept."""
+        write_texts(folder, self.pictures | ({} if is_users_card(folder / CARD) else {CARD: self.text}))
+
 
 class Origin(NamedTuple):
     """What a card tells of how its network was made.
@@ -65,9 +71,22 @@ class Origin(NamedTuple):
     chat: ChatUse | None
 
 
+def licence_of(name: str, source: dict[str, Any]) -> dict[str, str]:
+    """Return the licence's fields from the card in the repo or folder `name`, or nothing if that cannot be read."""
+    with suppress(OSError, ValueError, yaml.YAMLError):  # an unreadable card must not stop a save
+        data = (name and (path := find_file(name, CARD, source)) and metadata_load(path)) or {}
+        found = {key: data[key] for key in ("license", "license_name", "license_link") if data.get(key)}
+        if not str(found.get("license_link")).startswith("https://"):  # a relative link would be dead on our card
+            found.pop("license_link", None)
+        return found
+    return {}
+
+
 def policy_card(facts: CardFacts, origin: Origin, adapter: AdapterBase | None, auto_class: str) -> Card:
     """Write the card of a policy. `adapter` is None for a whole model."""
     base = facts.finetuned_from or origin.base
+    if facts.resumed_rewards is not None:
+        origin = origin._replace(rewards=facts.resumed_rewards)
     datasets = [name if is_hub_id(name) else os.path.basename(name.rstrip("/")) for name in facts.datasets]
     metadata = {"library_name": "peft" if adapter else "transformers", CRITIC_KEY: facts.critic_repo}
     return _render(

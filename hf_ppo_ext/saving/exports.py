@@ -39,9 +39,8 @@ from ..utils.overrides import overriding
 from ..utils.secrets import redact
 from .bases import find_revision, needs_merging, sample_base
 from .card_facts import CardFacts
-from .cards import Card, Origin, critic_card, policy_card
-from .folders import CARD, is_users_card, move_in, replace_model
-from .licences import licence_of
+from .cards import Card, Origin, critic_card, licence_of, policy_card
+from .folders import CARD, move_in, replace_model
 from .origins import UNRECORDED, WeightOrigin
 from .snippets import AdapterBase, ChatUse
 from .weights import is_finite, write_tensors
@@ -140,12 +139,6 @@ def _has_stock_head(model: Model) -> bool:
     head = base_of(model).score
     head = getattr(head, "original_module", head)  # PEFT wraps a head that it trains
     return isinstance(head, nn.Linear) and head.bias is None
-
-
-def _write_card(card: Card, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, text in (card.pictures | ({} if is_users_card(folder / CARD) else {CARD: card.text})).items():
-        (folder / name).write_text(text, encoding="utf-8")
 
 
 def _why_not_exportable(backbone: Model, critic: Model) -> str | None:
@@ -274,18 +267,18 @@ class Exporter:
             critic.save_pretrained(folder, max_shard_size=self.max_shard_size)
 
     def write_cards(self, folder: Path, facts: CardFacts) -> None:
-        """Write the cards of both networks. One process calls this."""
+        """Write the policy's card, and the critic's if that was exported to `folder`. Only one process calls this."""
         policy, auto_class = self.policy, adapter_for(self.policy).auto_class
-        _write_card(policy_card(facts, self._origin(policy, policy), _adapter_base(policy), auto_class), folder)
-        if self._exports_critic(facts):
-            _write_card(self._critic_card(facts), folder / CRITIC_FOLDER)
+        policy_card(facts, self._origin(policy, policy), _adapter_base(policy), auto_class).write(folder)
+        if self._exports_critic(facts) and (folder / CRITIC_FOLDER).exists():
+            self._critic_card(facts).write(folder / CRITIC_FOLDER)
 
     def write_critic_card(self, folder: Path, facts: CardFacts) -> list[str]:
         """Write the critic's card beside its export in `folder`, and return the names of the card's files."""
         card = self._critic_card(facts)
         with self.ranks.together():
             if self.ranks.writes:
-                _write_card(card, folder)
+                card.write(folder)
         return [CARD, *card.pictures]
 
     def _origin(self, model: Model, backbone_owner: Model) -> Origin:

@@ -7,7 +7,7 @@ import re
 import shutil
 import warnings
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,11 +15,11 @@ from safetensors import SafetensorError
 
 from ..distributed.ranks import Ranks
 from ..modeling.critics import CRITIC_FOLDER, CRITIC_LABELS, HEAD_FILE, PAIR_FILE
-from .cards import MARKER
 from .plots import CALIBRATION_PLOT, TRAINING_CURVE
 from .weights import TENSORS_FILE
 
 CARD = "README.md"
+MARKER = "<!-- Written by hf_ppo_ext. Remove this line, and your edits will be kept. -->"
 SETTINGS_FILE = "training_args.json"
 COMPLETIONS_FOLDER = "_completions"
 EARLIER_FOLDER = "_earlier"  # where a save moves the folders that it must not overwrite or delete
@@ -64,7 +64,30 @@ def move_aside(path: Path, owner: str) -> None:
 
 
 def is_users_card(path: Path) -> bool:
-    return path.name == CARD and path.exists() and MARKER.encode() not in path.read_bytes()
+    """Tell whether `path` is a model card that the user wrote or has taken over, which we never overwrite."""
+    text = path.read_bytes() if path.name == CARD and path.exists() else b""
+    return bool(text) and MARKER.encode() not in text
+
+
+def weights_stamp(folder: Path) -> list[tuple[str, int, int]]:
+    """Identify the weight files of the policy and the critic in `folder`, to notice when they are replaced."""
+    files = [path for place in (folder, folder / CRITIC_FOLDER) for path in sorted(place.glob("*"))]
+    weights = (path for path in files if path.suffix == ".safetensors" or WHOLE_WEIGHTS.fullmatch(path.name))
+    return [(path.name, path.stat().st_ino, path.stat().st_mtime_ns) for path in weights]
+
+
+def write_texts(folder: Path, texts: Mapping[str, str]) -> None:
+    """Write text files by name. The old files are replaced only once all new ones are complete."""
+    folder.mkdir(parents=True, exist_ok=True)
+    drafts = {name: folder / f"_writing-{name}" for name in texts}
+    try:
+        for name, draft in drafts.items():
+            draft.write_text(texts[name], encoding="utf-8")
+        for name, draft in drafts.items():
+            draft.replace(folder / name)
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from ..modeling.critics import CRITIC_FOLDER, PAIR_FILE
 from .card_facts import CardFacts
 from .exports import Exporter
 from .folders import list_files
-from .origins import WeightOrigin
+from .origins import WeightOrigin, origin_beside_policy, origin_of
 from .repos import Repo, is_closed_source
 
 logger = logging.getLogger(__name__)
@@ -139,17 +139,27 @@ class HubRepos:
         return self.policy.upload_model(folder, names, message)
 
 
-def push_export(
-    exporter: Exporter, facts: CardFacts, name: str, critic: str | bool, access: HubAccess, message: str
+def push_without_trainer(
+    exporter: Exporter, facts: CardFacts, name: str, critic: str | bool, message: str, **settings: Any
 ) -> Any:
-    """Export to a temporary folder and publish that. Returns the policy's commit, on the first process."""
-    repos, ranks = None, exporter.ranks
-    with ranks.together():
-        if ranks.writes:
-            repos = HubRepos.open(name, critic, exporter.critic_origin, access)
-            exporter.refuse_own_base(repos.policy.id)
-            facts.policy_repo, facts.critic_repo, facts.revision = repos.policy.id, repos.critic_id, access.revision
+    """Export to a temporary folder and publish that. Returns the policy's commit on the first process.
+
+    `name` and `critic` are as for `HubRepos.open`, and `settings` are the `token`, `private` and `revision`.
+    """
+    access, ranks = HubAccess(**settings, critic_setting="value_repo_id"), exporter.ranks
+    origin = WeightOrigin()
+    if critic and not exporter.with_head:  # a head that is saved with the policy is published with the policy
+        origin |= origin_of(exporter.value_model)
+    if critic and exporter.shares_backbone:
+        origin |= origin_beside_policy(exporter.policy)
+
+    def open_repos() -> HubRepos:
+        repos = HubRepos.open(name, critic, origin, access)
+        exporter.refuse_own_base(repos.policy.id)
+        facts.policy_repo, facts.critic_repo, facts.revision = repos.policy.id, repos.critic_id, access.revision
+        return repos
+
+    repos = ranks.run_on_first(open_repos)
     with tempfile.TemporaryDirectory() as folder:
         exporter.export(Path(folder), facts)
-        with ranks.together():
-            return repos and repos.upload_export(Path(folder), message)
+        return ranks.run_on_first(lambda: repos.upload_export(Path(folder), message))

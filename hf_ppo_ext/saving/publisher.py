@@ -1,139 +1,160 @@
-"""Pushing a trainer's `output_dir` to the Hub: choosing the files, and uploading them on a background thread."""
+"""Publishing a trainer's exports and checkpoints as its settings say."""
 
-import os
-import shutil
-import tempfile
-import warnings
-from collections.abc import Collection, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..modeling.critics import CRITIC_FOLDER
-from ..utils.secrets import redact
-from .hub import HubRepos
-from .pending import PENDING_PREFIX
-from .records import STATE_FILE, read_state
-from .repos import PassingFault
-
-UNPUBLISHED_PREFIXES, TRACKER_FOLDERS = ("_", ".", "checkpoint-"), ("wandb", "mlruns")
-MAX_SEARCHED_BYTES = 2**24  # a larger file is data, and not searched for secrets
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".gguf", ".onnx", ".h5", ".msgpack")
+from ..config import PPOConfig
+from .card_facts import CardFacts
+from .exports import Exporter
+from .hub import HubAccess, HubRepos, refuse_shared_pull_request
+from .origins import WeightOrigin
+from .repos import warn_of_failed_push
+from .uploads import Uploader
 
 
-def _users_files(output_dir: Path, left_out: Collection[Path]) -> list[str]:
-    """List the user's files that are pushed with the export. Other models and secrets are skipped, with a warning."""
-    names = []
-    for place, folders, files in os.walk(output_dir):
-        folder = Path(place)
-        if folder not in (output_dir, output_dir / CRITIC_FOLDER) and any(
-            name.endswith(WEIGHT_SUFFIXES) for name in files
-        ):
-            warnings.warn(f"{folder} holds another model, so it is not uploaded.", stacklevel=1)
-            folders.clear()
-            continue
-        kept = [name for name in folders if not name.startswith(UNPUBLISHED_PREFIXES) and name not in TRACKER_FOLDERS]
-        folders[:] = kept + ([CRITIC_FOLDER] if folder == output_dir and CRITIC_FOLDER in folders else [])
-        for path in (folder / name for name in files if not name.startswith(UNPUBLISHED_PREFIXES)):
-            if path.resolve() in left_out or not path.is_file():
-                continue
-            if reason := _why_not_uploaded(path):
-                warnings.warn(f"{path} {reason}, so it is not uploaded.", stacklevel=1)
-            else:
-                names.append(path.relative_to(output_dir).as_posix())
-    return names
-
-
-def _why_not_uploaded(path: Path) -> str | None:
-    if path.name.endswith(WEIGHT_SUFFIXES):
-        return "may hold the weights of another model"
-    text = path.read_bytes().decode(errors="replace") if path.stat().st_size <= MAX_SEARCHED_BYTES else ""
-    return None if redact(text) == text else "holds a token or a password"
-
-
-def _checkpoint_files(folder: Path) -> list[str]:
-    return [STATE_FILE, *(name for name in read_state(folder)["files"] if not name.startswith(PENDING_PREFIX))]
-
-
-def _snapshot(folder: Path, names: Iterable[str], beside: Path) -> Path:
-    """Hard-link files into a new folder, so that rotation or a new save cannot remove them during an upload."""
-    snapshot = Path(tempfile.mkdtemp(prefix="_uploading-", dir=beside))
-    for name in names:
-        (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(folder / name, snapshot / name)
-        except OSError:  # a file system without links
-            shutil.copyfile(folder / name, snapshot / name)
-    return snapshot
-
-
-def warn_of_failed_push(error: BaseException | None) -> None:
-    if error is not None:
-        outlook = " The next push, or `push_to_hub()`, will catch up." if isinstance(error, PassingFault) else ""
-        warnings.warn(f"{error}{outlook}", stacklevel=1)
+class _Opened(NamedTuple):
+    repos: Any  # the `HubRepos` on the first process, and None on the others
+    succeeded: bool  # the same on all processes
 
 
 class Publisher:
-    """Pushes in order on one background thread. Only the first process has one.
+    """Opens a trainer's repos and pushes to them. Every process must call each method, and the first one uploads.
 
     Attributes:
         inputs: Files that the job read, such as its prompts. They are not pushed, even from inside `output_dir`.
     """
 
-    def __init__(self, output_dir: Path) -> None:
-        self.output_dir = output_dir
+    def __init__(self, args: PPOConfig, exporter: Exporter, facts: CardFacts) -> None:
+        refuse_shared_pull_request(args.hub_revision, args.save_value_model)
+        self.args, self.exporter, self.facts, self.ranks = args, exporter, facts, exporter.ranks
         self.inputs: list[Path] = []
-        self._worker = ThreadPoolExecutor(max_workers=1)
-        self._latest: Future | None = None
-        self._pending_checkpoints: dict[str, Path] = {}  # not yet uploaded, by their path in the repo
-        for leftover in output_dir.glob("_uploading-*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        self.uploader = Uploader(Path(args.output_dir))
+        if self.ranks.index == 0:
+            self.uploader.remove_abandoned_snapshots()
+        self._repos: Any = None  # the `HubRepos` that checkpoints go to, on the first process
+        # The critic's origin when those repos were checked, and whether they were checked for holding checkpoints
+        self._checked_for: tuple[WeightOrigin, bool] | None = None
+        self._has_closed_repo = False
+        self._refuse_public_space()
 
-    def wait(self) -> None:
-        if self._latest is not None:
-            self._latest.exception()
+    def is_private(self) -> bool:
+        """Tell whether the run is set to be private, or has a private or gated repo. Any one process may call this."""
+        return bool(self.args.hub_private_repo) or self._has_closed_repo
 
-    def push_checkpoint(self, repos: HubRepos, checkpoint: Path, strategy: str, always: bool, message: str) -> None:
-        """Push a checkpoint in the background. A failure only warns, and the next push tries again."""
-        if strategy != "every_save":
-            self._pending_checkpoints["last-checkpoint" if strategy == "checkpoint" else checkpoint.name] = checkpoint
-        if self._latest is None or self._latest.done() or always or strategy == "all_checkpoints":
+    def open_repos(self, token: str | None = None, private: bool | None = None, revision: str | None = None) -> str:
+        """Create the run's repos, check them, and return the policy's id. Arguments of None default to `args`."""
+        self._keep_for_checkpoints(self._open(token, private, revision))
+        return str(self.facts.policy_repo)
+
+    def check_repos_again(self, *, raises: bool = True) -> bool:
+        """Check the run's repos again if the critic has a new source, or if `hub_strategy` now sends checkpoints.
+
+        Returns:
+            Whether there are repos that checkpoints may be pushed to.
+        """
+        if not self.args.push_to_hub or self._checked_for is None:
+            return False
+        origin, with_checkpoints = self._checked_for
+        has_new_source = origin | self.exporter.critic_origin != origin
+        if not self.ranks.gather(has_new_source or (self._pushes_checkpoints() and not with_checkpoints))[0]:
+            return True
+        opened = self._open(revision=self.facts.revision, raises=raises)
+        if opened.succeeded:
+            self._keep_for_checkpoints(opened)
+        return opened.succeeded
+
+    def push_checkpoint(self, checkpoint: Path, message: str, before_upload: Callable[[], Any]) -> None:
+        """Start to push a checkpoint in the background, if the settings ask for that."""
+        args = self.args
+        if args.hub_strategy != "end" and self.check_repos_again(raises=False) and self.ranks.index == 0:
+            before_upload()
+            self.uploader.push_checkpoint(self._repos, checkpoint, args.hub_strategy, args.hub_always_push, message)
+
+    def push_output(
+        self,
+        exported: Collection[str],
+        message: str,
+        before_upload: Callable[[], Any],
+        *,
+        blocking: bool,
+        raises: bool,
+        **access: Any,
+    ) -> Any:
+        """Publish the export in `output_dir`, and return the policy's commit or its future on the first process.
+
+        Args:
+            exported: The names of the export's files.
+            message: The commit message.
+            before_upload: Called once the repos are known, so that the cards can link to them.
+            blocking: Whether to wait for the upload.
+            raises: Whether a failure of the Hub raises. Otherwise it gives a warning, and the result is None.
+            access: A `token`, `private` or `revision` that applies to this push alone.
+        """
+        revision_of_run = self.facts.revision
+        repos, succeeded = self._open(**access, raises=raises)  # every time, since access and privacy may change
+        if not succeeded:
+            return None
+
+        def upload() -> Any:
+            future = self.uploader.push_output(repos, exported, self.inputs, message, warns=not (raises and blocking))
+            if not blocking:
+                return future
+            return future.result() if raises or future.exception() is None else None
+
+        try:
+            with self.ranks.together():
+                before_upload()
+            return self.ranks.run_on_first(upload)
+        finally:
+            if self._checked_for is not None:
+                self.facts.revision = revision_of_run
+
+    def _open(
+        self, token: str | None = None, private: bool | None = None, revision: str | None = None, raises: bool = True
+    ) -> _Opened:
+        """Create and check the repos, and name them on the cards. Without `raises`, a failure of the Hub only warns."""
+        args = self.args
+        access = HubAccess(
+            token or args.hub_token,
+            args.hub_private_repo if private is None else private,
+            revision or args.hub_revision,
+            private_setting="hub_private_repo",
+            critic_setting="hub_value_model_id",
+        )
+        name = args.hub_model_id or Path(args.output_dir).absolute().name
+        critic = args.save_value_model and (args.hub_value_model_id or True)
+
+        def open_repos() -> HubRepos | None:
             try:
-                self._submit(repos, checkpoint, read_state(checkpoint)["exported"], message, warns=True)
-            except OSError as error:  # no room for the snapshot
+                return HubRepos.open(name, critic, self.exporter.critic_origin, access, self._pushes_checkpoints())
+            except OSError as error:
+                if raises:
+                    raise
                 warn_of_failed_push(error)
+                return None
 
-    def push_output(self, repos: HubRepos, exported: Collection[str], message: str, *, warns: bool) -> Future:
-        """Push the `exported` files of `output_dir`, the user's own files, and any checkpoints not yet uploaded."""
-        self.wait()
-        left_out = {path.resolve() for path in (*self.inputs, *(self.output_dir / name for name in exported))}
-        names = [*exported, *_users_files(self.output_dir, left_out)]
-        return self._submit(repos, self.output_dir, names, message, warns)
+        repos = self.ranks.run_on_first(open_repos)
+        found = self.ranks.gather(repos and (repos.policy.id, repos.critic_id, repos.policy.is_closed))[0]
+        if found is None:
+            return _Opened(None, False)
+        self.facts.policy_repo, self.facts.critic_repo, is_closed = found
+        self.facts.revision = access.revision
+        self._has_closed_repo |= is_closed
+        self._refuse_public_space()
+        self.exporter.refuse_own_base(str(self.facts.policy_repo))
+        return _Opened(repos, True)
 
-    def _submit(self, repos: HubRepos, source: Path, names: Iterable[str], message: str, warns: bool) -> Future:
-        export = _snapshot(source, names, self.output_dir)
-        checkpoints = {
-            place: (folder, _snapshot(folder, _checkpoint_files(folder), self.output_dir))
-            for place, folder in list(self._pending_checkpoints.items())
-            if folder.is_dir()
-        }
+    def _keep_for_checkpoints(self, opened: _Opened) -> None:
+        self._repos = opened.repos
+        self._checked_for = self.exporter.critic_origin, self._pushes_checkpoints()
 
-        def push() -> Any:
-            try:
-                commit = repos.upload_export(export, message)
-                for place, (folder, snapshot) in checkpoints.items():
-                    if self._pending_checkpoints.get(place) is not None:
-                        repos.policy.upload_checkpoint(snapshot, place, f"{message}, {folder.name}")
-                    if self._pending_checkpoints.get(place) == folder:
-                        del self._pending_checkpoints[place]
-                return commit
-            except Exception as error:
-                if warns:
-                    warn_of_failed_push(error)
-                raise
-            finally:
-                for snapshot in (export, *(snapshot for _, snapshot in checkpoints.values())):
-                    shutil.rmtree(snapshot, ignore_errors=True)
+    def _pushes_checkpoints(self) -> bool:
+        return self.args.push_to_hub and self.args.hub_strategy in ("checkpoint", "all_checkpoints")
 
-        self._latest = self._worker.submit(push)
-        return self._latest
+    def _refuse_public_space(self) -> None:
+        if self.is_private() and getattr(self.args, "trackio_static_space_id", None):
+            raise ValueError(
+                "The run is private, and a static Space is always public. "
+                "Remove trackio_static_space_id, and set trackio_space_id for a private dashboard."
+            )

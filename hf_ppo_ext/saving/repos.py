@@ -4,6 +4,7 @@ import glob
 import json
 import logging
 import time
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 
 from huggingface_hub import HfApi
 from huggingface_hub.errors import RepositoryNotFoundError
+from huggingface_hub.utils import parse_ratelimit_headers
 
 from .folders import CARD, holds_other_than_critic, is_users_card, list_files, stale_files
 from .records import STATE_FILE
@@ -20,12 +22,27 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 TRANSIENT_STATUSES = (408, 409, 412, 429)  # these and all 5xx statuses are retried
-RETRY_WAITS = (1, 2, 4, 8)  # in seconds, unless the server sends Retry-After
-MAX_WAIT = 60
+RETRY_WAITS = (1, 2, 4, 8)  # in seconds, unless the server says how long to wait
+MAX_WAIT = 300  # the Hub counts requests in windows of five minutes
 
 
-class PassingFault(OSError):
+class TransientHubError(OSError):
     """A transient failure of the network or the Hub, so that a later attempt may succeed."""
+
+
+def warn_of_failed_push(error: BaseException) -> None:
+    outlook = " The next push, or `push_to_hub()`, will catch up." if isinstance(error, TransientHubError) else ""
+    warnings.warn(f"{error}{outlook}", stacklevel=1)
+
+
+def _seconds_to_wait(response: Any, default: float) -> float:
+    """Return the wait that a failed response asks for in its `RateLimit` or `Retry-After` header, or `default`."""
+    headers, asked = getattr(response, "headers", {}), []
+    if (limit := parse_ratelimit_headers(headers)) and response.status_code == 429:  # other responses carry it too
+        asked.append(limit.reset_in_seconds + 1)  # the header is rounded to whole seconds
+    if (retry_after := headers.get("Retry-After", "")).isdigit():
+        asked.append(int(retry_after))
+    return min(max(asked, default=default), MAX_WAIT)
 
 
 def _request(repo: str, action: str, send: Callable[[], Result]) -> Result:
@@ -45,9 +62,8 @@ def _request(repo: str, action: str, send: Callable[[], Result]) -> Result:
             if is_rejected or (status is not None and status < 500 and status not in TRANSIENT_STATUSES):
                 raise OSError(f"{cause} No push can succeed until that is corrected.") from error
             if not waits:
-                raise PassingFault(f"{cause} Local files are whole. Try again.") from error
-            wait, asked = waits.pop(0), getattr(response, "headers", {}).get("Retry-After", "")
-            time.sleep(min(int(asked), MAX_WAIT) if asked.isdigit() else wait)
+                raise TransientHubError(f"{cause} The local files are complete. Try again.") from error
+            time.sleep(_seconds_to_wait(response, default=waits.pop(0)))
 
 
 def is_closed_source(api: HfApi, name: str) -> bool:

@@ -29,7 +29,6 @@ from ..reports import CriticFit, CriticReport, Target
 from ..rewards.scores import check_scores
 from ..run.ahead import DrawRows
 from ..run.build import build_run
-from ..saving.publisher import warn_of_failed_push
 from ..types import PolicyBatch, Rollout, RolloutEvaluation, Row, Scores, TokenLoss, ValueBatch
 from ..update.calibration import ValueHeadRule
 from ..update.objective import Hooks
@@ -499,19 +498,18 @@ class PPOTrainer(TrainerBridge):
         folder = Path(output_dir or self.args.output_dir)
         self.save_pretrained(folder)
         if self.args.push_to_hub and not _internal_call:
-            self._push("Model save", saved=folder.resolve() == Path(self.args.output_dir).resolve())
+            if not self.parts.storage.is_output_dir(folder):
+                self.save_pretrained(self.args.output_dir)
+            self._push("Model save")
 
     def create_model_card(self, **kwargs: Any) -> None:
-        """Write the cards of the policy and the critic to `output_dir`.
+        """Write the cards of the policy and the critic to `output_dir`, unless it holds other weights than these.
 
         Args:
             kwargs: Such as `dataset_name`, `tags`, `license` and `language`. They also hold for later saves.
         """
         self.parts.storage.facts.update(kwargs)
-        if self.is_world_process_zero():
-            self.parts.storage.exporter.write_cards(
-                Path(self.args.output_dir), self.parts.storage.card_facts(self.state)
-            )
+        self.parts.storage.write_cards(self.state)
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None, revision: str | None = None) -> None:
         """Create the repos, and check write access to them.
@@ -522,7 +520,7 @@ class PPOTrainer(TrainerBridge):
             revision: The branch. Default: `hub_revision`.
         """
         if hasattr(self, "parts"):  # Trainer's constructor asks before ours has checked its inputs
-            self.hub_model_id = self.parts.storage.open_repos(token, private, revision)
+            self.hub_model_id = self.parts.storage.publisher.open_repos(token, private, revision)
 
     def push_to_hub(
         self,
@@ -547,24 +545,20 @@ class PPOTrainer(TrainerBridge):
             The policy's commit, or with `blocking=False` its future. None on all but the first process.
         """
         self.parts.storage.facts.update(kwargs)
+        self.save_pretrained(self.args.output_dir)
         return self._push(
             commit_message or "End of training", blocking, token=token, revision=revision, private=private
         )
 
-    def _push(self, message: str, blocking: bool = True, *, saved: bool = False, **access: Any) -> Any:
-        if not saved:
-            self.save_pretrained(self.args.output_dir)
+    def _push(self, message: str, blocking: bool = True, **access: Any) -> Any:
+        def before_upload() -> None:
+            self.hub_model_id = str(self.parts.storage.facts.policy_repo)
+            self.parts.announce_push()
+            if self.is_world_process_zero():
+                self.create_model_card()
+
         raises = not self.is_in_train  # a failure of the Hub must not end a run
-        with self.parts.storage.keeping_repos():
-            try:
-                self.init_hf_repo(**access)  # again: access and privacy may have changed
-            except (OSError, RuntimeError) as error:  # the other processes get a RuntimeError
-                if raises:
-                    raise
-                warn_of_failed_push(error)
-                return None
-            self.parts.announce_push()  # only now is it known whether the run is private
-            return self.parts.storage.push(message, self.create_model_card, blocking=blocking, raises=raises)
+        return self.parts.storage.push(message, before_upload, blocking=blocking, raises=raises, **access)
 
     # TRL's attributes
 

@@ -10,7 +10,10 @@ from trl.trainer import utils as trl_utils
 REDACTED = "<REDACTED>"
 MIN_LENGTH = 8  # a shorter secret would also match ordinary text
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^\s/]+(?=@)|(?<=[?&]token=)[^\s&]+|(?<=[?&]api_key=)[^\s&]+")
-_SECRET_NAME = re.compile(r"^token$|(hub|hf|access|api).?(token|key)|auth(?!or$)|secret|password", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"^token$|(hub|hf|access|api).?(token|key)|auth(?!or)|authori[sz]ation|secret(s?$|.?(key|token|id))|password",
+    re.IGNORECASE,
+)
 _known: set[str] = set()  # the tokens that were passed as settings
 
 
@@ -52,6 +55,16 @@ def redact(value: Any) -> Any:
         text = text.replace(secret, REDACTED) if len(secret) >= MIN_LENGTH else text
     text = trl_utils.redact_secrets(_URL_CREDENTIALS.sub(REDACTED, text))
     return value if text == value else text  # so that a string enum keeps its type
+
+
+def refuse_secrets(keywords: Mapping[str, Any], where: str) -> None:
+    """Raise if `keywords` hold a secret. This is for what a saved model needs, which masking would change."""
+    for name, masked in redact(keywords).items():
+        if masked != keywords[name]:
+            raise ValueError(
+                f"{name!r} in {where} looks like a token or a password, by its name or by its text. The critic's "
+                "config and the model cards must hold it unchanged. Remove the secret, or reword it if it is none."
+            )
 
 
 def protect(value: Any, name: str) -> Any:

@@ -8,8 +8,7 @@ from ..distributed.ranks import Ranks
 from ..distributed.tensors import is_sharded
 from ..saving.card_facts import CardFacts
 from ..saving.exports import Exporter
-from ..saving.hub import HubAccess, push_export
-from ..saving.origins import origin_beside_policy
+from ..saving.hub import push_without_trainer
 
 
 class Publishable:
@@ -86,11 +85,9 @@ class Publishable:
             raise ValueError("revision and branch both name the branch, and they differ. Keep one.")
         if not (exporter := self._exporter(save_value_model, max_shard_size)):
             return None
-        if save_value_model:  # the policy's repo gets the value head too, so only an adapter's base is in question
-            exporter.critic_origin = origin_beside_policy(exporter.policy)
-        access = HubAccess(token, private, revision or branch, critic_setting="value_repo_id")
+        access = {"token": token, "private": private, "revision": revision or branch}
         critic = value_repo_id or save_value_model
-        return push_export(exporter, self._export_parts()[2], repo_id, critic, access, commit_message)
+        return push_without_trainer(exporter, self._export_parts()[2], repo_id, critic, commit_message, **access)
 
     def _exporter(self, with_critic: bool, max_shard_size: str) -> Exporter | None:
         """Return the exporter, or None on a process that has neither files to write nor shards to contribute."""

@@ -25,8 +25,7 @@ from ..saving.card_facts import CardFacts
 from ..saving.cards import CRITIC_KEY
 from ..saving.exports import Exporter
 from ..saving.folders import CARD, SETTINGS_FILE
-from ..saving.hub import CRITIC_SUFFIX, HubAccess, push_export
-from ..saving.origins import origin_beside_policy, origin_of
+from ..saving.hub import CRITIC_SUFFIX, push_without_trainer
 from ..types import TokenOutputs, TokenSequence
 from .value_head import ValueHead
 
@@ -208,11 +207,8 @@ class PolicyAndValueWrapper(nn.Module):
             The policy's commit.
         """
         exporter = self._exporter(processing_class, max_shard_size)
-        exporter.critic_origin = origin_of(self.value_model)
-        if self.shares_backbone:
-            exporter.critic_origin |= origin_beside_policy(self.policy)
-        access = HubAccess(token, private, revision, critic_setting="value_repo_id")
-        return push_export(exporter, CardFacts(), repo_id, value_repo_id or True, access, commit_message)
+        access = {"token": token, "private": private, "revision": revision}
+        return push_without_trainer(exporter, CardFacts(), repo_id, value_repo_id or True, commit_message, **access)
 
     def _exporter(self, processing_class: Any, max_shard_size: str) -> Exporter:
         tokenizer = self.processing_class if processing_class is None else processing_class

@@ -314,7 +314,7 @@ def test_ctrl_c_says_in_one_line_how_to_resume(project, capsys):
         main(f"{command} --reward_funcs stopping.reward".split())
     expected = "hf-ppo: interrupted. The newest checkpoint is out/checkpoint-1. To go on from it, add --resume"
     assert expected in capsys.readouterr().err.splitlines()[-1]
-    main(command.split())
+    main(f"{command} --resume_from_checkpoint true".split())
     assert not (project / "out/_earlier").exists() and (project / "out/checkpoint-2").exists()
 
 
@@ -325,3 +325,14 @@ def test_a_jobs_own_input_files_are_not_pushed(project, hub, repo_id):
         f"train --config run.yaml {FLAGS} --dataset_name out/prompts.csv --push_to_hub --hub_model_id {repo_id}".split()
     )
     assert "config.json" in hub.repos[repo_id].files and "prompts.csv" not in hub.repos[repo_id].files
+
+
+def test_a_job_that_fails_leaves_the_earlier_models_cards_alone(project):
+    main(f"train --config run.yaml {FLAGS}".split())
+    cards = {path: path.read_text() for path in (project / "out").rglob("README.md")}
+    (project / "broken.py").write_text("def reward(completions):\n    return 1 / 0\n")
+    for more, message in (("", "ZeroDivisionError"), ("--resume_from_checkpoint auto", "belongs to another job")):
+        with pytest.raises(SystemExit, match=message):
+            main(f"train --config run.yaml {FLAGS} --reward_funcs broken.reward {more}".split())
+        assert {path: path.read_text() for path in cards} == cards
+    assert "prompts.csv" in cards[project / "out/README.md"]

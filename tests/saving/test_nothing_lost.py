@@ -1,12 +1,18 @@
 """No save, push or failure overwrites or loses a result."""
 
+import json
+import resource
+import threading
+import time
+
 import pytest
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from hf_ppo_ext import AutoModelForCausalLMWithValueHead, Critic, PolicyAndValueWrapper
 from tests.classic import parts
-from tests.support import tiny
+from tests.support import processes, tiny
+from tests.support.hub_server import RateLimit
 
 
 @pytest.mark.parametrize("adapter", [False, True])
@@ -116,7 +122,7 @@ def test_a_fit_is_saved_before_its_report_can_fail(tmp_path):
     assert Critic.from_pretrained(tmp_path).score("w7")
 
 
-def test_a_passing_fault_is_retried_and_a_lasting_one_raises_at_the_end(tmp_path, hub, repo_id):
+def test_a_transient_error_is_retried_and_a_lasting_one_raises_at_the_end(tmp_path, hub, repo_id):
     settings = {"push_to_hub": True, "hub_model_id": repo_id, "save_value_model": True}
     hub.faults[f"{repo_id}/commit"] = [503]
     first = tiny.trained(tmp_path, **settings)
@@ -147,3 +153,138 @@ def test_auto_starts_and_then_resumes(tmp_path):
     again = tiny.trainer(tmp_path, callbacks=[tiny.on_step_end(lambda state: steps.append(state.global_step))])
     again.train("auto")
     assert steps == [2] and tiny.distance(again, whole) == 0
+
+
+def short(completion_ids):
+    return [-len(ids) for ids in completion_ids]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"reward_funcs": short}, r"rewards \['high_tokens'\] \(now \['short'\]\)"),
+        ({"reward_funcs": short, "max_steps": 3}, "the rewards"),
+        ({"reward_weights": [2.0]}, "reward_weights"),
+        ({"learning_rate": 0.5}, r"learning_rate=0.01 \(now 0.5\)"),
+        ({"model": "other"}, r"model 'base' \(now 'other'\)"),
+    ],
+    ids=["reward", "unfinished", "weights", "setting", "model"],
+)
+def test_auto_refuses_another_jobs_folder(change, named, tmp_path):
+    def build(model="base", **settings):
+        folder = tiny.store(tiny.policy(), tmp_path / model)
+        return tiny.trainer(tmp_path / "run", model=folder, save_steps=1, **{"max_steps": 1} | settings)
+
+    build().train("auto")
+    before = contents(tmp_path / "run")
+    with pytest.raises(ValueError, match=f"belongs to another job.*{named}"):
+        build(**change).train("auto")
+    assert contents(tmp_path / "run") == before
+    assert build(logging_steps=7).train("auto").global_step == 1
+
+
+def test_resumed_weights_keep_their_reward_and_settings_until_they_are_trained(tmp_path):
+    def described(**settings):
+        trainer = tiny.trainer(tmp_path, reward_funcs=short, cliprange=0.125, save_value_model=True, **settings)
+        trainer.train(True)
+        trainer.save_model()
+        cards = "".join((tmp_path / name / "README.md").read_text() for name in ("", "_value_model"))
+        config = json.loads((tmp_path / "_value_model/config.json").read_text())
+        return (
+            [*config["reward_weights"]],
+            cards.count("`short` with"),
+            cards.count("`high_tokens` with"),
+            "`0.125`" in cards,
+        )
+
+    tiny.trained(tmp_path, save_steps=1, max_steps=1)
+    assert described(max_steps=1) == (["high_tokens"], 0, 2, False)
+    assert described(max_steps=2) == (["short"], 2, 0, True)
+
+
+@pytest.mark.parametrize("since", ["another trainer", "an update", "a fit", "another save"])
+def test_no_card_is_written_beside_weights_that_it_does_not_describe(since, tmp_path):
+    trainer = tiny.trainer(tmp_path, save_value_model=True, max_steps=1)
+    trainer.save_model()
+    if since == "another trainer":
+        trainer = tiny.trainer(tmp_path, save_value_model=True)
+    elif since == "an update":
+        trainer.train()
+    elif since == "a fit":
+        trainer.fit_critic(8)
+    else:
+        tiny.trainer(tmp_path, save_value_model=True).save_model()
+    before = contents(tmp_path)
+    trainer.create_model_card(tags="later")
+    assert contents(tmp_path) == before
+    trainer.save_model()
+    assert "- later" in (tmp_path / "README.md").read_text()
+
+
+def test_a_full_disk_leaves_the_cards_as_they_were(tmp_path):
+    trainer = tiny.trainer(tmp_path, save_value_model=True)
+    trainer.save_model()
+    before, limits = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(OSError, match="Could not write"):
+            trainer.create_model_card(tags="later")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(tmp_path) == before
+
+
+def test_a_second_trainer_spares_an_upload_under_way_and_clears_an_abandoned_one(tmp_path, hub, repo_id):
+    first = tiny.trainer(tmp_path, hub_model_id=repo_id, save_value_model=True)
+    gate = hub.faults["/preupload/"] = threading.Event()
+    upload = first.push_to_hub(blocking=False)
+    (tmp_path / "_uploading-killed").mkdir()
+    tiny.trainer(tmp_path, model=tiny.policy(seed=3), save_value_model=True).save_model()
+    gate.set()
+    upload.result()
+    assert tiny.distance(PolicyAndValueWrapper.from_pretrained(repo_id), first) == 0
+    assert not list(tmp_path.glob("_uploading*"))
+
+
+def test_a_push_waits_as_long_as_the_rate_limit_asks(tmp_path, hub, repo_id):
+    trainer = tiny.trainer(tmp_path, hub_model_id=repo_id)
+    hub.faults[f"{repo_id}/commit"] = RateLimit(seconds=1.5)  # the fixture's own retries do not wait at all
+    trainer.push_to_hub()
+    assert tiny.distance(AutoModelForCausalLM.from_pretrained(repo_id), trainer.policy_model) == 0
+
+
+SLOW_UPLOADS = """
+import datetime, sys
+from torch import distributed
+from hf_ppo_ext import PolicyAndValueWrapper
+from tests.classic import parts
+from tests.support import tiny
+
+folder, name = sys.argv[1:]
+trainer = tiny.trainer(f"{folder}/run", hub_model_id=f"{name}-trainer")
+distributed.barrier()
+distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=4))  # once the slow imports are over
+trainer.push_to_hub()
+PolicyAndValueWrapper(tiny.policy(), tiny.classifier()).push_to_hub(f"{name}-wrapper")
+pushing = {"push_to_hub": True, "hub_model_id": f"{name}-fit"}
+tiny.fit(tiny.policy(), f"{folder}/fit", processing_class=tiny.tokenizer(), **pushing)
+parts.trainer(push_to_hub_if_best_kwargs={"repo_id": f"{name}-classic"}).step(*parts.episodes())
+distributed.barrier()
+"""
+
+
+@pytest.mark.slow
+def test_other_processes_outwait_an_upload_that_is_longer_than_their_timeout(tmp_path, hub, repo_id):
+    class Slow(threading.Event):
+        def wait(self, timeout):
+            time.sleep(6)
+
+    ways = ("trainer", "wrapper", "fit", "classic")
+    hub.faults[f"{repo_id}-({'|'.join(ways)})/commit"] = Slow()
+    (tmp_path / "job.py").write_text(SLOW_UPLOADS)
+    processes.torchrun(tmp_path / "job.py", tmp_path, repo_id)
+    assert all("model.safetensors" in hub.repos[f"{repo_id}-{way}"].files for way in ways)

@@ -6,7 +6,7 @@ import pickle
 import pytest
 from transformers import TrainerCallback
 
-from hf_ppo_ext import classic
+from hf_ppo_ext import Critic, classic
 from tests.support import tiny, tools
 
 KEY = "sk-" + "a1" * 16
@@ -67,3 +67,21 @@ def test_a_secret_in_a_tools_output_or_a_logged_column_is_redacted(tmp_path, mon
     assert "tool: <REDACTED>" in record["model response"] and record["trace"] == {"error": "bad key <REDACTED>"}
     assert json.loads((tmp_path / "_completions/step-000000.jsonl").read_text()) == record
     assert "opensesame" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["author_name", "authors", "secret_word"])
+def test_a_template_keyword_that_is_no_secret_reaches_the_published_critic_unchanged(name, tmp_path):
+    tokenizer = tiny.tokenizer(chat_template=f"{{{{ {name} }}}} {tiny.CHAT_TEMPLATE}")
+    chat = [{"role": "user", "content": "w7"}]
+    parts = {"processing_class": tokenizer, "train_dataset": [{"prompt": chat}] * 4, "save_value_model": True}
+    tiny.trained(tmp_path, chat_template_kwargs={name: "w20 w21 w22"}, max_steps=1, **parts).save_model()
+    [(tokens, _)] = Critic.from_pretrained(tmp_path).token_values(chat)
+    assert "".join(tokens) == "w20 w21 w22 user w7 <eos> assistant"
+    assert "REDACTED" not in (tmp_path / "README.md").read_text()
+
+
+def test_a_secret_that_the_critic_would_need_is_refused(tmp_path):
+    for keywords in ({"note": f"use {KEY}"}, {"api_key": "opensesame"}):
+        with pytest.raises(ValueError, match=r"in chat_template_kwargs.* looks like a token") as raised:
+            tiny.trainer(tmp_path, chat_template_kwargs=keywords)
+        assert KEY not in str(raised.value) and "opensesame" not in str(raised.value)

@@ -3,8 +3,10 @@
 import base64
 import hashlib
 import json
+import math
 import re
 import threading
+import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -28,6 +30,18 @@ class Repo:
         return self.branches["main"]
 
 
+@dataclass
+class RateLimit:
+    """A fault that refuses requests for some seconds after the first, with the header that the Hub sends."""
+
+    seconds: float
+    ends: float | None = None
+
+    def seconds_left(self):
+        self.ends = self.ends or time.monotonic() + self.seconds
+        return self.ends - time.monotonic()
+
+
 def digest(files):
     return hashlib.sha1(repr([(path, hash(files[path])) for path in sorted(files)]).encode()).hexdigest()
 
@@ -40,7 +54,8 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}
         self.requests = []  # each one's path and body
-        self.faults = {}  # a pattern of paths -> a status, a list of them to use up, "drop", or an Event to wait for
+        # By a pattern of paths: a status, a list of them to use up, "drop", a RateLimit, or an Event to wait for
+        self.faults = {}
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -68,6 +83,11 @@ class Handler(BaseHTTPRequestHandler):
             if re.search(pattern, path):
                 if isinstance(fault, threading.Event):
                     fault.wait(60)
+                elif isinstance(fault, RateLimit):
+                    if (left := fault.seconds_left()) > 0:
+                        return self.reply(
+                            {"error": "Slow down"}, 429, [("RateLimit", f'"api";r=0;t={math.floor(left)}')]
+                        )
                 elif isinstance(fault, list):
                     if fault:
                         return self.refuse(fault.pop(0), "Injected")
