@@ -45,6 +45,7 @@ def policy_loss(
 def dppo_loss(
     logprobs: Tensor,
     old_logprobs: Tensor,
+    sampler_logprobs: Tensor,
     advantages: Tensor,
     clip_low: float,
     clip_high: float,
@@ -52,12 +53,12 @@ def dppo_loss(
 ) -> tuple[Tensor, Tensor]:
     """Compute DPPO's loss (arXiv 2602.04879), which bounds the change of a token's probability, and not its ratio.
 
-    It is `policy_loss` with the ratio clipped to `[1 − low / π_old, 1 + high / π_old]`, and returns the same.
+    It is `policy_loss` with the probability clipped to `[π_sampler − low, π_sampler + high]`, and returns the same.
     """
     inverse = probability_ratio(torch.zeros_like(old_logprobs), old_logprobs)
-    return policy_loss(
-        probability_ratio(logprobs, old_logprobs), advantages, clip_low * inverse, clip_high * inverse, dual_clip
-    )
+    shift = probability_ratio(sampler_logprobs, old_logprobs) - 1  # 0 where the old policy itself sampled
+    ratio = probability_ratio(logprobs, old_logprobs)
+    return policy_loss(ratio, advantages, clip_low * inverse - shift, clip_high * inverse + shift, dual_clip)
 
 
 def sao_loss(

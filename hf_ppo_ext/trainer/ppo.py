@@ -232,7 +232,9 @@ class PPOTrainer(TrainerBridge):
                 ratio, probability_ratio(batch.logprobs, batch.sampler_logprobs), batch.advantages, *limits
             )
         elif args.policy_loss == "dppo":
-            loss, clipped = dppo_loss(batch.logprobs, batch.old_logprobs, batch.advantages, *limits, args.dual_clip)
+            loss, clipped = dppo_loss(
+                batch.logprobs, batch.old_logprobs, batch.sampler_logprobs, batch.advantages, *limits, args.dual_clip
+            )
         else:
             loss, clipped = policy_loss(ratio, batch.advantages, *limits, args.dual_clip)
         return TokenLoss(loss, {"policy/clipfrac_avg": clipped})

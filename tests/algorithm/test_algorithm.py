@@ -106,9 +106,17 @@ def test_statistics_match_numpy():
 
 def test_dppo_bounds_the_probability_and_not_the_ratio():
     old, new = torch.tensor([0.01, 0.5, 0.5, 0.5, 0.5]), torch.tensor([0.1, 0.8, 0.8, 0.1, 0.1])
-    loss, clipped = losses.dppo_loss(new.log(), old.log(), torch.tensor([1.0, 1, -1, -1, 1]), 0.2, 0.2)
+    loss, clipped = losses.dppo_loss(new.log(), old.log(), old.log(), torch.tensor([1.0, 1, -1, -1, 1]), 0.2, 0.2)
     assert loss.tolist() == pytest.approx([-10, -1.4, 1.6, 0.6, -0.2], abs=1e-5)
     assert clipped.tolist() == [False, True, False, True, False]
+
+
+def test_dppo_measures_the_change_from_the_samplers_probability():
+    # The sampler's 0.4 allows 0.2 to 0.7. The old policy's 0.5 would allow 0.3 to 0.8.
+    new, old, sampler = torch.tensor([0.75, 0.65, 0.25, 0.1]), torch.full([4], 0.5), torch.full([4], 0.4)
+    loss, clipped = losses.dppo_loss(new.log(), old.log(), sampler.log(), torch.tensor([1.0, 1, -1, -1]), 0.2, 0.3)
+    assert loss.tolist() == pytest.approx([-1.4, -1.3, 0.5, 0.4], abs=1e-5)
+    assert clipped.tolist() == [True, False, False, True]
 
 
 def test_sao_drops_tokens_outside_its_range_whatever_their_advantage():

@@ -12,7 +12,7 @@ from huggingface_hub import list_repo_files, snapshot_download
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PPOTrainer
+from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PPOConfig, PPOTrainer
 from tests.support import gyms, tiny, tools
 
 AHEAD = {"max_staleness": 1}
@@ -55,13 +55,27 @@ def test_each_rollout_comes_from_the_weights_of_one_update_before(parts, tmp_pat
         assert (step > 0) == ((old.logprobs - old.sampler_logprobs).abs().max() > 0.01)
 
 
-def test_the_loss_is_weighed_against_the_sampler(tmp_path):
-    settings = {**AHEAD, "num_ppo_epochs": 1, "kl_coef": 0.0, "whiten_advantages": False, "lam": 1.0}
-    trainer = tiny.trainer(tmp_path, reward_funcs=lambda prompts: [1.0] * len(prompts), vf_coef=0.0, **settings)
+def second_update(folder, **settings):
+    """The policy loss of a stale rollout whose advantages are all 1, and its old and its sampler's probabilities."""
+    settings |= {**AHEAD, "num_ppo_epochs": 1, "kl_coef": 0.0, "whiten_advantages": False, "lam": 1.0, "vf_coef": 0.0}
+    trainer = tiny.trainer(folder, reward_funcs=lambda prompts: [1.0] * len(prompts), learning_rate=0.03, **settings)
     rollout, old, _ = watched(trainer)[1]
-    weights = (old.logprobs - old.sampler_logprobs).exp().clamp(max=2)[rollout.policy_mask]
-    assert tiny.logs(trainer)[1]["loss/policy_avg"] == pytest.approx(-weights.mean().item(), abs=1e-4)
-    assert abs(weights.mean() - 1) > 1e-3
+    mask = rollout.policy_mask
+    return tiny.logs(trainer)[1]["loss/policy_avg"], old.logprobs[mask].exp(), old.sampler_logprobs[mask].exp()
+
+
+@pytest.mark.parametrize("recipe", [None, "sao"])
+def test_the_loss_is_weighed_against_the_sampler_up_to_the_cap(recipe, tmp_path):
+    given = recipe and PPOConfig.from_recipe(recipe, use_cpu=True).importance_weight_cap
+    loss, old, sampler = second_update(tmp_path, importance_weight_cap=given)
+    expected = {cap: -(old / sampler).clamp(max=cap).mean().item() for cap in (2, 6)}
+    assert loss == pytest.approx(expected[6 if recipe else 2], abs=1e-4) and expected[6] < expected[2] - 1e-3
+
+
+def test_dppo_on_a_stale_rollout_gives_its_authors_loss(tmp_path):
+    loss, old, sampler = second_update(tmp_path, policy_loss="dppo", cliprange=0.02, importance_weight_cap=1e6)
+    assert loss == pytest.approx(-(old.minimum(sampler + 0.02) / sampler).mean().item(), abs=1e-4)
+    assert (old > sampler + 0.03).any()
 
 
 @pytest.mark.parametrize("kind", ["rows", "stream", "loader", "groups"])

@@ -16,6 +16,7 @@ cliprange: 0.3
 cliprange_high: 5.0
 lam_length_alpha: 1.5
 max_staleness: 1
+importance_weight_cap: 6.0
 
 lam_value: 1.0
 value_learning_rate: 5.0e-6
