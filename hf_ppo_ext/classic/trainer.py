@@ -26,7 +26,7 @@ from ..forward.modes import ppo_mode
 from ..modeling.critics import critic_metadata, returns_meaning
 from ..modeling.precision import should_widen, widened
 from ..saving.card_facts import CardFacts
-from ..saving.provenance import git_state
+from ..saving.git import git_state
 from ..saving.repos import warn_of_failed_push
 from ..wrappers.publishing import Publishable
 from ..wrappers.value_head import PreTrainedModelWrapper

@@ -18,7 +18,7 @@ def parse_renames(given: Any) -> dict[str, str]:
 
 
 def renamed(columns: Iterable[str], renames: Mapping[str, str]) -> dict[str, str]:
-    """Return the name that each column is to have."""
+    """Map each column's name to its name after `renames`."""
     names = {column: renames.get(column, column) for column in columns}
     if missing := [column for column in renames if column not in names]:
         raise ValueError(f"--rename_columns names {missing}, but the columns are {quote(list(names))}")
@@ -41,7 +41,7 @@ def as_chat(row: Mapping[str, Any], system_prompt: str | None) -> dict[str, Any]
 
 
 class ChatRows:
-    """A dataset's rows as chats, made as they are read. `Dataset.map` would give each message the keys of all."""
+    """A dataset's rows as chats, made as they are read. `Dataset.map` would add keys that a message lacks."""
 
     def __init__(self, rows: Any, system_prompt: str | None) -> None:
         self.rows, self.system_prompt = rows, system_prompt

@@ -1,4 +1,4 @@
-"""Rewriting the library's messages for the command, whose user knows flags and not Python's arguments."""
+"""Rewriting the library's messages so that they name the command's flags, and not Python's arguments."""
 
 import re
 from dataclasses import fields
@@ -26,8 +26,11 @@ def with_flags(message: str) -> str:
 
     def flag(match: re.Match) -> str:
         _, ticks, name, value = match.groups()
-        if name not in FLAGS or not ("_" in name or ticks or value or match.start() == 0):  # or it is a plain word
+        if name not in FLAGS:
+            return match[0]
+        if not ("_" in name or ticks or value or match.start() == 0):  # an ordinary word, such as "seed"
             return match[0]
         return f"--{FLAGS[name]}" + (f" {value.strip(chr(39))}" if value and value != "True" else "")
 
-    return message if message.startswith("Cannot read") else _PATTERN.sub(flag, message)  # a file has keys
+    is_about_a_file = message.startswith("Cannot read")  # a config file has keys, and not flags
+    return message if is_about_a_file else _PATTERN.sub(flag, message)

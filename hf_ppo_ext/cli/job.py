@@ -1,4 +1,4 @@
-"""What `hf-ppo train` and `hf-ppo fit-critic` share: flags, a YAML file, and loading what those name."""
+"""What `hf-ppo train` and `hf-ppo fit-critic` share: parsing flags and YAML, and loading models and datasets."""
 
 import argparse
 import os
@@ -44,7 +44,9 @@ class JobArguments(ScriptArguments):
     gym_factory: str | None = setting(
         None, "The dotted path of a class or factory of environments that answer each turn."
     )
-    value_model_path: str | None = setting(None, "Where to load the critic from. Default: a copy, as in PPOTrainer.")
+    value_model_path: str | None = setting(
+        None, "Where to load the critic from. Default: a copy of the reward model or the policy."
+    )
     value_use_peft: bool = setting(False, "Train the critic through an adapter with the --lora_* settings.")
     trust_remote_code: bool = setting(False, "Run the code in the models' repos.")
     config_path: str | None = field(default=None, init=False)
@@ -81,7 +83,7 @@ class _Parser(TrlParser):
             raise ValueError(f"Cannot read {path}: {str(error).rstrip('.')}.{advice}") from error
 
     def read_recipe(self, arguments: list[str]) -> None:
-        """Make a recipe's values the defaults of the settings that the config file leaves open."""
+        """Make a recipe's values the defaults of the settings that the config file does not give."""
         peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         peek.add_argument("--recipe", nargs="?", default=self.get_default("recipe"))
         if name := peek.parse_known_args(arguments)[0].recipe:
@@ -103,7 +105,7 @@ class _Parser(TrlParser):
 def parse_job(arguments: list[str], command: str, settings: type) -> tuple[JobArguments, Any, ModelConfig]:
     """Parse a command's flags: the shared ones, and the fields of the dataclass `settings`."""
     parser = _Parser((JobArguments, settings, ModelConfig), prog=f"hf-ppo {command}", allow_abbrev=False)
-    parser.set_defaults(dtype=None)  # trl's float32 would look like the user's choice
+    parser.set_defaults(dtype=None)  # trl's default of float32 could not be told from the user's choice
     arguments = [
         part for word in arguments for part in (word.split("=", 1) if word.startswith("--config=") else [word])
     ]
@@ -128,7 +130,7 @@ def parse_job(arguments: list[str], command: str, settings: type) -> tuple[JobAr
         parser.error("--ignore_bias_buffers is not supported")
     if job.max_eval_samples is not None and job.max_eval_samples < 1:
         parser.error("--max_eval_samples must be at least 1")
-    if isinstance(job.reward_funcs, dict):  # factories in a config file, without the dashes of a list
+    if isinstance(job.reward_funcs, dict):  # a config file may give factories as a mapping, and not as a list
         job.reward_funcs = [{path: keywords} for path, keywords in job.reward_funcs.items()]
     return job, args, model
 
@@ -141,8 +143,8 @@ def load_prompts(
     name: str | None, split: str, job: JobArguments, processes: int | None, limit: int | None = None
 ) -> Any:
     if name is None:  # an environment gives the prompts
-        if idle := [flag for flag in DATASET_FLAGS if getattr(job, flag)]:
-            raise ValueError(f"--{idle[0]} acts on a dataset. Give --dataset_name, or remove it.")
+        if unused := [flag for flag in DATASET_FLAGS if getattr(job, flag)]:
+            raise ValueError(f"--{unused[0]} acts on a dataset. Give --dataset_name, or remove it.")
         return None
     if processes and (job.dataset_streaming or is_file(name)):
         warnings.warn("One process reads a file or a stream. Remove --dataset_num_proc.", stacklevel=1)
@@ -197,7 +199,7 @@ def load_models(
     else:
         loading_policy = loading
     extra = args.model_init_kwargs if isinstance(args.model_init_kwargs, dict) else {}
-    args.model_init_kwargs = access = shared_keywords(source | extra)  # for the reward models
+    args.model_init_kwargs = access = shared_keywords(source | extra)  # the trainer loads reward models with these
     dtype = (job.value_use_peft and mixed_dtype(args)) or "float32"
     critic = as_critic(job.value_model_path, new_head=True, **{"dtype": dtype, **loading, **access})
     value_adapter = None

@@ -22,13 +22,14 @@ MAX_ROWS_ABOVE_HEADER = 20
 BLANK = re.compile(r"\s*(```\w*\s*)?")  # nothing, or the fence around a table that was pasted from a chat
 
 Renames = Mapping[str, str]
-Records = Iterator[tuple[str, dict[str, Any]]]  # each with its place in the file, such as "line 7"
+Records = Iterator[tuple[str, dict[str, Any]]]  # each record comes with its place in the file, such as "line 7"
 
 
 def read_prompt_file(path: Path, renames: Renames | None = None, *, needs_prompts: bool = True) -> list[PlacedRow]:
     """Read the file's non-empty rows. After `renames`, the prompts must be in `prompt` or `input_ids`.
 
-    Without `needs_prompts`, JSON and Parquet may have neither. A table's header is found by its `prompt`.
+    Without `needs_prompts`, a JSON or Parquet file may lack both columns. A CSV or TSV file always needs `prompt`,
+    since that is how its header row is found.
     """
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:

@@ -1,4 +1,4 @@
-"""Files of scored responses: what their cells mean, once `prompt_files` has read them as text."""
+"""Turning the text cells of a file of scored responses into completions and numeric scores."""
 
 import math
 import re
@@ -14,13 +14,13 @@ FIRST_UNSPACED = 0x0E00  # Thai, Chinese and Japanese come after the alphabets t
 
 
 def scored_rows(rows: Any, name: str) -> list[dict[str, Any]]:
-    """Give each row a `completion` and a numeric `score`, under whichever of their names the file has them."""
+    """Give each row a `completion` and a numeric `score`, whatever the file calls those two columns."""
     scored, is_table = [], name.lower().endswith((".csv", ".tsv"))
     for index, row in each_row(rows):
         what = f"The example in {place_of(index, row, name)}"
         response_column, score_column = (find_column(row, names, what) for names in (RESPONSE_COLUMNS, SCORE_COLUMNS))
         response, score = row[response_column], _number(row[score_column], what)
-        if is_table and _run_together(row.get("prompt"), response):
+        if is_table and _lost_leading_space(row.get("prompt"), response):
             response = f" {response}"
         others = {column: cell for column, cell in row.items() if column not in (response_column, score_column)}
         scored.append(changed_row(row, others | {"completion": response, "score": score}))
@@ -29,8 +29,8 @@ def scored_rows(rows: Any, name: str) -> list[dict[str, Any]]:
     return scored
 
 
-def _run_together(prompt: Any, response: str) -> bool:
-    """Tell whether to restore a space before the response, which an unquoted cell loses. Not for Thai or CJK text."""
+def _lost_leading_space(prompt: Any, response: str) -> bool:
+    """Tell whether the response needs its leading space back, which an unquoted cell loses. Thai and CJK need none."""
     ends_in_word = isinstance(prompt, str) and not prompt[-1:].isspace()
     return ends_in_word and response[:1].isalnum() and ord(response[0]) < FIRST_UNSPACED
 

@@ -10,7 +10,7 @@ from ..config import PPOConfig
 from ..config.bounds import setting
 from ..modeling.precision import trains_in_half_precision
 from ..rollout.worlds import EMPTY_PROMPT
-from ..saving.records import has_checkpoint, is_of_run, numbered
+from ..saving.records import belongs_to_run, checkpoint_folders, has_checkpoint
 from ..trainer.ppo import PPOTrainer
 from .job import JobArguments, find_functions, is_file, load_models, load_prompts, parse_job
 
@@ -61,7 +61,7 @@ def run(arguments: list[str]) -> None:
         train_dataset = load_prompts(job.dataset_name, job.dataset_train_split, job, args.dataset_num_proc)
         eval_dataset = load_held_out(job, args)
     models = load_models(policy_name, job, model, args, trains=True)
-    if models["peft_config"] is None and trains_in_half_precision(models["model"]):  # only after an explicit dtype
+    if models["peft_config"] is None and trains_in_half_precision(models["model"]):  # the user gave a 16-bit --dtype
         args.keep_model_dtype = True
     datasets = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
     trainer = PPOTrainer(args, reward_model=args.reward_model_path, **models, **functions, **datasets)
@@ -74,18 +74,18 @@ def run(arguments: list[str]) -> None:
             else args.resume_from_checkpoint
         )
         if args.do_eval and not (args.eval_on_start or resumes):
-            trainer.evaluate()  # for the card to compare with
+            trainer.evaluate()  # the card shows the score before and after training
         trainer.train()
     except KeyboardInterrupt:
         raise KeyboardInterrupt(_how_to_resume(Path(args.output_dir), trainer.parts.storage.run_id)) from None
     if args.do_eval and args.eval_strategy == "no":
-        trainer.save_pretrained(args.output_dir)  # first, since evaluation may fail
-        trainer.log_metrics("eval", trainer.evaluate())  # the progress bar, which would print them, has closed
+        trainer.save_pretrained(args.output_dir)  # save first, since evaluation may fail
+        trainer.log_metrics("eval", trainer.evaluate())  # the progress bar has closed, and prints no metrics
     trainer.save_model()
 
 
 def _how_to_resume(output_dir: Path, run_id: str | None) -> str:
-    newest = next((folder for folder in numbered(output_dir) if is_of_run(folder, run_id)), None)
+    newest = next((folder for folder in checkpoint_folders(output_dir) if belongs_to_run(folder, run_id)), None)
     if newest is None:
         return "This run has saved no checkpoint. Set --save_steps to save sooner."
     return f"The newest checkpoint is {newest}. To go on from it, add --resume_from_checkpoint true."

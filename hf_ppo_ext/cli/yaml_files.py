@@ -1,4 +1,4 @@
-"""Reading YAML without its implicit types, by which `No` is False, `007` is 7 and `12:30` is 750."""
+"""Reading YAML without its implicit types, which would turn `No` into False, `007` into 7 and `12:30` into 750."""
 
 import re
 from typing import Any
@@ -11,7 +11,7 @@ TEXT_TAG = "tag:yaml.org,2002:str"
 
 
 class Unquoted(str):
-    """A value that was written without quotes. The setting that it is for decides whether it is a string."""
+    """A value that was written without quotes. The type of its setting decides whether it stays a string."""
 
     where: str
 
@@ -45,7 +45,7 @@ class _Loader(yaml.SafeLoader):
         keys = [key.value for key, _ in node.value]
         if twice := next((key for place, (key, _) in enumerate(node.value) if key.value in keys[:place]), None):
             raise ValueError(f"`{twice.value}` is given twice, again in line {twice.start_mark.line + 1}. Keep one")
-        self.flatten_mapping(node)  # which applies `<<`
+        self.flatten_mapping(node)  # this applies merge keys (`<<`)
         mapping = {}
         for key, value in node.value:
             self.key = key = str(key.value)
@@ -59,7 +59,7 @@ def load_yaml(text: str) -> Any:
 
 
 def typed(value: Any) -> Any:
-    """Convert the unquoted values in a free-form mapping to numbers, booleans or None. Raises for an ambiguous one."""
+    """Convert the unquoted values in a free-form mapping to numbers, booleans or None. Ambiguous values raise."""
     if isinstance(value, dict):
         return {key: typed(item) for key, item in value.items()}
     if isinstance(value, list):

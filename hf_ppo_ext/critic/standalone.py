@@ -21,10 +21,10 @@ from ..rollout.worlds import EMPTY_PROMPT
 from ..run.build import build_run
 from ..run.checks import WORLD_SETTINGS
 from ..saving.card_facts import CardFacts
-from ..saving.folders import holds_other_than_critic
+from ..saving.folders import holds_other_model
+from ..saving.git import git_state
 from ..saving.hub import CRITIC_SUFFIX, HubAccess, open_critic_repo
 from ..saving.origins import WeightOrigin
-from ..saving.provenance import git_state
 from ..saving.repos import Repo
 from ..utils.rows import PlacedRow, place_of
 from .fitting.fitter import CriticFitter
@@ -124,7 +124,7 @@ class CriticJob:
 
 
 def _refuse_other_model(folder: Path) -> None:
-    if folder.is_dir() and holds_other_than_critic(os.listdir(folder), folder.joinpath):
+    if folder.is_dir() and holds_other_model(os.listdir(folder), folder.joinpath):
         raise ValueError(
             f"{folder} holds a model that is no critic. Write to another, such as {folder / CRITIC_FOLDER}."
         )

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 from transformers.integrations import CometCallback, MLflowCallback, TensorBoardCallback, TrackioCallback, WandbCallback
 
 from ..saving.folders import COMPLETIONS_FOLDER
-from ..saving.provenance import GitState
+from ..saving.git import GitState
 from ..utils.text import for_markdown, markdown_table
 from .completions import Record
 from .tables import of_one_type

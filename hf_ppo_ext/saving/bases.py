@@ -18,11 +18,11 @@ from ..modeling.loading import is_hub_id, source_name, source_revision
 from ..modeling.parts import Model, base_of
 
 SAMPLE_SIZE = 64  # values per tensor
-FP32_TOLERANCE = 1e-4  # of a tensor's scale. PiSSA's base comes from an SVD, which rounds differently elsewhere.
+FP32_TOLERANCE = 1e-4  # of a tensor's scale. PiSSA's base comes from an SVD, whose rounding varies by machine.
 # These initialisations change the base weights using data or random numbers, which loading cannot repeat.
 UNREPEATABLE_INITS = ("pissa_niter", "corda", "astra", "lora_ga")
 # Adapter settings that do not change what saved tensors compute, or that their names and shapes already show
-INERT_SETTINGS = (
+IGNORED_SETTINGS = (
     *("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping", "task_type"),
     *("target_modules", "exclude_modules", "modules_to_save", "init_lora_weights", "init_weights", "eva_config"),
 )
@@ -62,14 +62,15 @@ def _are_close(first: Tensor, second: Tensor) -> bool:
 
 
 def differing_weights(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> list[str]:
-    """Name the weights whose samples differ by more than a change of dtype explains."""
+    """Return the names of the weights whose samples differ by more than a change of dtype would explain."""
     return sorted(name for name in first.keys() & second.keys() if not _are_close(first[name], second[name]))
 
 
 def find_revision(model: PeftModel, samples: Mapping[str, Tensor]) -> str | None:
     """Return the revision of the adapter's base on the Hub, or None for the default branch.
 
-    transformers does not record it. For a model that the user loaded, the weights are compared with the Hub cache.
+    transformers does not record the revision. So for a model that the user loaded, the weights are compared with
+    each revision in the Hub cache.
     """
     name = source_name(model)
     if (known := source_revision(model) or model.active_peft_config.revision) or not is_hub_id(name):
@@ -80,9 +81,9 @@ def find_revision(model: PeftModel, samples: Mapping[str, Tensor]) -> str | None
     if not others:
         return None
 
-    def matches(snapshot: Path) -> int:
+    def count_matching_tensors(snapshot: Path) -> int:
         files = [*snapshot.glob("model*.safetensors")] or [*snapshot.glob("pytorch_model*.bin")]
-        prefix = base_of(model).base_model_prefix  # which some repos leave out
+        prefix = base_of(model).base_model_prefix  # some repos store their tensors without this prefix
         return sum(
             _are_close(samples[key], _sample(tensor))
             for file in files
@@ -90,7 +91,7 @@ def find_revision(model: PeftModel, samples: Mapping[str, Tensor]) -> str | None
             for key in samples.keys() & {stored, f"{prefix}.{stored}"}
         )
 
-    best = max([cache / f"snapshots/{main}", *others], key=matches)  # a tie goes to main
+    best = max([cache / f"snapshots/{main}", *others], key=count_matching_tensors)  # main comes first, so it wins a tie
     return best.name if best in others else None
 
 
@@ -101,7 +102,7 @@ def needs_merging(model: Model) -> bool:
 
 
 def adapter_settings(model: Model) -> dict[str, Any]:
-    """Return the adapter settings that affect what its weights compute, as JSON values. Empty without an adapter."""
+    """Return the adapter settings that affect what its weights compute, as JSON values, or {} for no adapter."""
     settings = model.active_peft_config.to_dict() if isinstance(model, PeftModel) else {}
-    kept = {name: value for name, value in settings.items() if name not in INERT_SETTINGS and "dropout" not in name}
+    kept = {name: value for name, value in settings.items() if name not in IGNORED_SETTINGS and "dropout" not in name}
     return json.loads(json.dumps(kept, default=lambda value: sorted(value) if isinstance(value, set) else str(value)))

@@ -11,15 +11,16 @@ from ..config.advice import WHY_REMOVED
 from ..config.transformers4 import Transformers4Fields
 from ..reports import CriticFit, CriticReport
 from ..utils.secrets import redact
+from .git import GitState
 from .plots import Points
-from .provenance import GitState
 
-# TrainingArguments fields that belong on a card, beside our own
+# The fields of TrainingArguments that a card shows, in addition to PPO's own settings
 CARD_SETTINGS = (
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay", "max_grad_norm"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "bf16", "fp16", "seed"),
 )
-NOT_FOR_CARDS = (
+# A setting is left off the cards if its name contains any of these
+LEFT_OFF_CARDS = (
     *("_path", "_kwargs", "completions", "sample_generations", "value_model", "shard_size", "num_proc"),
     *("vllm_server", "vllm_group"),
 )
@@ -29,9 +30,9 @@ def score_metric(eval_set: str) -> str:
     return f"eval_{eval_set}_score" if eval_set else "eval_score"
 
 
-def _idle_settings(args: PPOConfig) -> tuple[str, ...]:
-    """Return the prefixes of the settings that play no part under `args`."""
-    plays = {
+def _unused_settings(args: PPOConfig) -> tuple[str, ...]:
+    """Return the prefixes of the settings that have no effect under `args`."""
+    is_used = {
         "vllm_": args.use_vllm,
         "ds3_": args.deepspeed,
         "fsdp_": args.fsdp,
@@ -41,7 +42,7 @@ def _idle_settings(args: PPOConfig) -> tuple[str, ...]:
         "pass_threshold": args.reports_pass_rates,
     }
     return (
-        *(start for start, acts in plays.items() if not acts),
+        *(prefix for prefix, used in is_used.items() if not used),
         *WHY_REMOVED,
     )
 
@@ -51,13 +52,13 @@ class CardFacts:
     """The information for the model cards that cannot be read from the models themselves.
 
     Attributes:
-        scores_before: The held-out score before the first update, or None, by the set's name. A single set's is "".
+        scores_before: Each eval set's score before the first update, or None, by name. A single set has the name "".
         defaults: The names of the `hyperparameters` that have their default values.
         logged_step: The update that the training `metrics` are from.
         curves: For some logged metrics, the update and the value of each entry.
         critic_revision: The critic's branch, if it is not the policy's `revision`.
-        critic_fit: How the critic was fitted, unless it has changed since.
-        critic_report: How it was measured, unless it has changed since.
+        critic_fit: The result of fitting the critic, or None if the critic has been trained since.
+        critic_report: The result of measuring the critic, or None if the critic has been trained since.
         resumed_rewards: The rewards that trained a resumed checkpoint, by name, until this run makes an update.
     """
 
@@ -90,19 +91,19 @@ class CardFacts:
         """
         settings = {name: (saved or {}).get(name, value) for name, value in args.to_dict().items()}
         stock = {field.name for kind in (TrainingArguments, Transformers4Fields) for field in fields(kind)}
-        own = [name for name in settings if name not in stock and not any(part in name for part in NOT_FOR_CARDS)]
+        own = [name for name in settings if name not in stock and not any(part in name for part in LEFT_OFF_CARDS)]
         self.defaults = {
             field.name
             for field in fields(args)
             if settings.get(field.name) == field.default or field.metadata.get("help", "").startswith("Derived")
         }
-        prefixes = _idle_settings(args)
-        idle = {name for name in self.defaults if name.startswith(prefixes)}
-        shown = [name for name in (*CARD_SETTINGS, *own) if name not in idle and settings[name] is not None]
+        prefixes = _unused_settings(args)
+        unused = {name for name in self.defaults if name.startswith(prefixes)}
+        shown = [name for name in (*CARD_SETTINGS, *own) if name not in unused and settings[name] is not None]
         self.hyperparameters = {name: settings[name] for name in shown}
 
     def take_evaluation(self, metrics: Mapping[str, float], sets: list[str], is_untrained: bool) -> None:
-        """Note an evaluation of the trainer's own `sets`, or of its only one."""
+        """Record the scores before training. `sets` names the trainer's eval sets, and is empty for a single set."""
         for name in sets or [""]:
             self.scores_before[name] = metrics.get(score_metric(name)) if is_untrained else self.scores_before.get(name)
 

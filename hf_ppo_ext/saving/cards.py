@@ -16,13 +16,13 @@ from ..modeling.loading import find_file, is_hub_id
 from ..reports import TARGET_NAMES
 from ..utils.text import as_code, for_markdown, markdown_table
 from .card_facts import CardFacts, score_metric
-from .folders import CARD, MARKER, is_users_card, write_texts
+from .folders import CARD, GENERATED_CARD_MARKER, is_users_card, write_texts
 from .plots import CALIBRATION_PLOT, TRAINING_CURVE, line_plot
-from .snippets import AdapterBase, ChatUse, critic_usage, policy_usage, serving_usage, source_arguments
+from .snippets import AdapterBase, ChatSetup, critic_usage, policy_usage, serving_usage, source_arguments
 
 CRITIC_KEY = "value_model"  # the metadata field of the policy's card that names the critic's repo
 LIBRARIES = ("hf_ppo_ext", "transformers", "trl", "peft", "accelerate", "datasets", "torch")
-# For each metric: its label, and what it means
+# The label and the explanation of each metric that a card shows
 POLICY_FIGURES = {
     "objective/kl": (
         "KL",
@@ -53,13 +53,13 @@ class Card(NamedTuple):
         write_texts(folder, self.pictures | ({} if is_users_card(folder / CARD) else {CARD: self.text}))
 
 
-class Origin(NamedTuple):
-    """What a card tells of how its network was made.
+class TrainingDetails(NamedTuple):
+    """How a network was trained, as its card describes it.
 
     Attributes:
-        base: The id or folder of the model that it started from.
-        licence: That model's, as fields of a card.
-        adapter: The settings of the adapter that it trained, if any.
+        base: The id or folder of the model that the network started from.
+        licence: The base model's licence, as fields of a card's metadata.
+        adapter: The settings of the adapter that was trained, if any.
         rewards: The weight of each reward source, by name.
     """
 
@@ -68,7 +68,7 @@ class Origin(NamedTuple):
     tags: list[str]
     adapter: dict[str, Any]
     rewards: dict[str, float]
-    chat: ChatUse | None
+    chat: ChatSetup | None
 
 
 def licence_of(name: str, source: dict[str, Any]) -> dict[str, str]:
@@ -82,32 +82,32 @@ def licence_of(name: str, source: dict[str, Any]) -> dict[str, str]:
     return {}
 
 
-def policy_card(facts: CardFacts, origin: Origin, adapter: AdapterBase | None, auto_class: str) -> Card:
-    """Write the card of a policy. `adapter` is None for a whole model."""
-    base = facts.finetuned_from or origin.base
+def policy_card(facts: CardFacts, details: TrainingDetails, adapter: AdapterBase | None, auto_class: str) -> Card:
+    """Render the card of a policy. `adapter` is None for a whole model."""
+    base = facts.finetuned_from or details.base
     if facts.resumed_rewards is not None:
-        origin = origin._replace(rewards=facts.resumed_rewards)
+        details = details._replace(rewards=facts.resumed_rewards)
     datasets = [name if is_hub_id(name) else os.path.basename(name.rstrip("/")) for name in facts.datasets]
     metadata = {"library_name": "peft" if adapter else "transformers", CRITIC_KEY: facts.critic_repo}
     return _render(
         "policy.md",
         facts,
-        origin,
-        _metadata(facts, origin._replace(base=base), pipeline_tag="text-generation", **metadata),
+        details,
+        _metadata(facts, details._replace(base=base), pipeline_tag="text-generation", **metadata),
         _training_curve(facts, "objective/scores", "mean score"),
         is_adapter=adapter is not None,
-        base=is_hub_id(base) and _link(base),  # a path should stay private
+        base=is_hub_id(base) and _link(base),  # a local path does not belong on a card
         datasets=", ".join(map(as_code, datasets)),
         dataset_args=", ".join(map(as_code, facts.dataset_args)),
         critic=facts.critic_repo and _link(facts.critic_repo, facts.revision),
         scores=_scores(facts),
         figures=_figures(facts, POLICY_FIGURES),
-        usage=policy_usage(source_arguments(facts.policy_repo, facts.revision), adapter, auto_class, origin.chat),
+        usage=policy_usage(source_arguments(facts.policy_repo, facts.revision), adapter, auto_class, details.chat),
     )
 
 
-def critic_card(facts: CardFacts, origin: Origin, backbone: type | None, **head: Any) -> Card:
-    """Write the card of a critic.
+def critic_card(facts: CardFacts, details: TrainingDetails, backbone: type | None, **head: Any) -> Card:
+    """Render the card of a critic.
 
     `backbone` is the class of the saved backbone, or None if the critic is saved as a classifier. `head` has the
     template's variables `meaning`, `needs_context`, `offset` and `pads_with_eos`.
@@ -120,46 +120,51 @@ def critic_card(facts: CardFacts, origin: Origin, backbone: type | None, **head:
     return _render(
         "critic.md",
         facts,
-        origin,
+        details,
         _metadata(
-            facts, origin._replace(tags=["value-model", *origin.tags]), library_name="transformers", pipeline_tag=task
+            facts, details._replace(tags=["value-model", *details.tags]), library_name="transformers", pipeline_tag=task
         ),
         _critic_pictures(facts),
         policy=facts.policy_repo and _link(facts.policy_repo, facts.revision),
         limits=", ".join(f"{name} {settings[name]}" for name in ("temperature", "response_length") if name in settings),
         warning=report.warning if report else is_useless and "this critic is no better than a constant.",
         figures=_figures(facts, CRITIC_FIGURES),
-        usage=critic_usage(source, backbone, head["offset"], origin.chat),
-        serving=backbone is None and serving_usage(source, head["offset"], origin.chat),
+        usage=critic_usage(source, backbone, head["offset"], details.chat),
+        serving=backbone is None and serving_usage(source, head["offset"], details.chat),
         **head | {"fit": fit, "report": report, "source": source, "head_file": backbone and HEAD_FILE},
     )
 
 
-def _metadata(facts: CardFacts, origin: Origin, **more: Any) -> ModelCardData:
+def _metadata(facts: CardFacts, details: TrainingDetails, **more: Any) -> ModelCardData:
     datasets = [name for name in facts.datasets if is_hub_id(name)] or None
     more |= {"language": facts.language, "datasets": datasets} | (
-        {"license": facts.license} if facts.license else origin.licence
+        {"license": facts.license} if facts.license else details.licence
     )
-    tags = list(dict.fromkeys(["generated_from_trainer", "hf_ppo_ext", "ppo", *origin.tags, *facts.tags]))
-    return ModelCardData(base_model=origin.base if is_hub_id(origin.base) else None, tags=tags, **more)
+    tags = list(dict.fromkeys(["generated_from_trainer", "hf_ppo_ext", "ppo", *details.tags, *facts.tags]))
+    return ModelCardData(base_model=details.base if is_hub_id(details.base) else None, tags=tags, **more)
 
 
 def _render(
-    template: str, facts: CardFacts, origin: Origin, data: ModelCardData, pictures: dict[str, str], **values: Any
+    template: str,
+    facts: CardFacts,
+    details: TrainingDetails,
+    data: ModelCardData,
+    pictures: dict[str, str],
+    **values: Any,
 ) -> Card:
     """Render a card: `template` is its body, and card.md has the parts that both cards share."""
     frame, body = ((TEMPLATES / name).read_text(encoding="utf-8") for name in ("card.md", template))
     chosen = {name: value for name, value in facts.hyperparameters.items() if name not in facts.defaults}
     defaults = {name: value for name, value in facts.hyperparameters.items() if name in facts.defaults}
     values["title"] = for_markdown(facts.model_name or (facts.policy_repo or "PPO policy").split("/")[-1])
-    values["chosen"], values["adapter"] = _table(chosen), _table(origin.adapter)
-    values["rewards"] = ", ".join(f"{as_code(name)} with weight {weight:g}" for name, weight in origin.rewards.items())
+    values["chosen"], values["adapter"] = _table(chosen), _table(details.adapter)
+    values["rewards"] = ", ".join(f"{as_code(name)} with weight {weight:g}" for name, weight in details.rewards.items())
     values["folded"] = {
         "Hyperparameters at their defaults": _table(defaults),
         "Final metrics": _table({name: f"{value:.5g}" for name, value in facts.metrics.items()}),
         "Library versions": _table({name: version(name) for name in LIBRARIES}),
     }
-    values |= {"marker": MARKER, "pictures": pictures, "git": facts.git, "target_names": TARGET_NAMES}
+    values |= {"marker": GENERATED_CARD_MARKER, "pictures": pictures, "git": facts.git, "target_names": TARGET_NAMES}
     text = frame.replace("{{ body }}", body.strip())
     return Card(str(ModelCard.from_template(data, template_str=text, table=markdown_table, **values)), pictures)
 
@@ -182,7 +187,7 @@ def _figures(facts: CardFacts, figures: Mapping[str, tuple[str, str]]) -> str:
 
 
 def _scores(facts: CardFacts) -> str:
-    """Write the table of mean scores before and after training."""
+    """Return the table of mean scores before and after training."""
     rows = []
     for name, before in ({"": None} | facts.scores_before).items():
         if (after := facts.metrics.get(score_metric(name))) is not None or before is not None:

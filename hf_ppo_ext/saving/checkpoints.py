@@ -20,7 +20,7 @@ from .card_facts import CardFacts
 from .exports import Exporter, is_stock_classifier, round_trips, write_policy
 from .folders import SETTINGS_FILE, list_files, move_aside, staged, write_errors_explained
 from .origins import UNRECORDED, WeightOrigin
-from .records import FRESH_START, is_of_run, numbered, read_state, seal
+from .records import NEW_RUN_ADVICE, belongs_to_run, checkpoint_folders, read_state, write_record
 from .weights import SavedWeights, write_tensors
 
 REFERENCE_FOLDER = "_reference"
@@ -28,14 +28,15 @@ SAMPLES_FILE = "base_samples.safetensors"
 
 
 def check_resumable(folder: Path, state: dict[str, Any], geometry: dict[str, Any]) -> None:
+    """Raise if the checkpoint has no optimizer, or if its batch sizes or back end differ from `geometry`."""
     if not state["has_optimizer"]:
-        raise ValueError(f"{folder} was saved with save_only_model, so it has no optimizer to resume. {FRESH_START}")
+        raise ValueError(f"{folder} was saved with save_only_model, so it has no optimizer to resume. {NEW_RUN_ADVICE}")
     saved, now = ({"num_generations": 1} | sizes for sizes in (state["geometry"], geometry))
     changed = [f"{name}={old} (now {now[name]})" for name, old in saved.items() if now[name] != old]
     if changed:
         raise ValueError(
             f"{folder} was saved with another batch geometry: {', '.join(changed)}. Restore that: the batch size is "
-            f"per_device_train_batch_size × gradient_accumulation_steps × processes. {FRESH_START}"
+            f"per_device_train_batch_size × gradient_accumulation_steps × processes. {NEW_RUN_ADVICE}"
         )
 
 
@@ -46,7 +47,7 @@ def saved_origin(state: dict[str, Any]) -> WeightOrigin:
 
 
 class Checkpoints:
-    """Writes, loads and deletes checkpoints. Every process calls these methods."""
+    """Writes, loads and deletes checkpoints. Every process must call these methods, unless noted."""
 
     def __init__(self, exporter: Exporter, own_reference: Model, ranks: Ranks) -> None:
         self.exporter, self.ranks = exporter, ranks
@@ -61,7 +62,7 @@ class Checkpoints:
         with write_errors_explained(folder), staged(folder.with_name("_unfinished-checkpoint"), self.ranks) as staging:
             self.exporter.write(staging, facts, {SETTINGS_FILE: settings})
             exported = sorted(list_files(staging)) if self.ranks.writes else []
-            self._write_what_exports_lack(staging, with_reference=state["has_optimizer"])
+            self._write_training_weights(staging, with_reference=state["has_optimizer"])
             yield staging
             self.ranks.gather(None)  # wait until every process has written its part
             with self.ranks.together():
@@ -69,12 +70,15 @@ class Checkpoints:
                     if self.base_samples:
                         save_file(self.base_samples, staging / SAMPLES_FILE)
                     origin = asdict(self.exporter.critic_origin)
-                    seal(staging, {**state, "adapters": self.adapters, "exported": exported, "critic_origin": origin})
-                    if folder.exists() and not is_of_run(folder, state["run_id"]):
+                    write_record(
+                        staging, {**state, "adapters": self.adapters, "exported": exported, "critic_origin": origin}
+                    )
+                    if folder.exists() and not belongs_to_run(folder, state["run_id"]):
                         move_aside(folder, "another run")
                     _put_in_place(staging, folder)
 
-    def _write_what_exports_lack(self, folder: Path, *, with_reference: bool) -> None:
+    def _write_training_weights(self, folder: Path, *, with_reference: bool) -> None:
+        """Write the weights that resuming needs and the exports lack: exact trained tensors, and the reference."""
         exporter, ranks = self.exporter, self.ranks
         if not round_trips(exporter.policy):
             write_tensors(exporter.policy, folder, ranks)
@@ -132,13 +136,13 @@ class Checkpoints:
     def rotate(self, newest: Path, best: str | None, limit: int | None, run_id: str | None) -> None:
         """Delete this run's oldest checkpoints beyond `limit`.
 
-        transformers' `rotate_checkpoints` would also delete other runs', a user's `checkpoint-9-keep`, and at times
-        `newest`.
+        transformers' `rotate_checkpoints` is not used, because it also deletes the checkpoints of other runs, a user's
+        folder such as `checkpoint-9-keep`, and sometimes `newest` itself.
         """
         if not limit or limit < 0 or not self.ranks.writes:
             return
         protected = {newest.name, Path(best or newest).name}
-        own = (folder for folder in numbered(newest.parent) if is_of_run(folder, run_id))
+        own = (folder for folder in checkpoint_folders(newest.parent) if belongs_to_run(folder, run_id))
         others = [folder for folder in own if folder.name not in protected]
         others.sort(key=lambda folder: -folder.stat().st_mtime_ns)
         for folder in others[max(0, limit - len(protected)) :]:
@@ -146,6 +150,7 @@ class Checkpoints:
 
 
 def _put_in_place(staging: Path, folder: Path) -> None:
+    """Rename `staging` to `folder`. An existing `folder` is deleted only after its replacement is in place."""
     aside = folder.with_name(f"_replaced-{folder.name}")
     shutil.rmtree(aside, ignore_errors=True)
     if folder.exists():

@@ -39,15 +39,15 @@ from ..utils.overrides import overriding
 from ..utils.secrets import redact
 from .bases import find_revision, needs_merging, sample_base
 from .card_facts import CardFacts
-from .cards import Card, Origin, critic_card, licence_of, policy_card
+from .cards import Card, TrainingDetails, critic_card, licence_of, policy_card
 from .folders import CARD, move_in, replace_model
 from .origins import UNRECORDED, WeightOrigin
-from .snippets import AdapterBase, ChatUse
+from .snippets import AdapterBase, ChatSetup
 from .weights import is_finite, write_tensors
 
 
 def _gather_weights(model: Model, *, keep: bool) -> dict[str, Tensor]:
-    """Gather the weights for `save_pretrained`. For an adapter, add the embeddings, which PEFT saves if resized."""
+    """Gather the weights for `save_pretrained`. An adapter's include the embeddings, in case they were resized."""
     tensors = model.state_dict(keep_vars=True)
     if isinstance(model, PeftModel):
         layers = (model.get_input_embeddings(), model.get_output_embeddings())
@@ -71,10 +71,10 @@ def write_policy(model: Model, folder: Path, max_shard_size: str, ranks: Ranks) 
 
 def _write_adapter(model: PeftModel, folder: Path, state: dict[str, Tensor] | None) -> None:
     adapter, config = model.active_adapter, model.active_peft_config
-    with overriding() as override:  # only for this save, since the user may put the same config on another base
+    with overriding() as override:  # undone afterwards, since the user may reuse the config on another base
         override(config, "revision", source_revision(model) or config.revision)
         model.save_pretrained(str(folder), state_dict=state, selected_adapters=[adapter])
-    if adapter != "default":  # PEFT puts other names in a subfolder, where no loader looks
+    if adapter != "default":  # PEFT saves any other adapter in a subfolder, where loaders do not look
         move_in(folder / adapter, folder)
         shutil.rmtree(folder / adapter)
 
@@ -90,7 +90,7 @@ def _adapter_base(model: Model) -> AdapterBase | None:
     return AdapterBase(dtype, adapter_for(base).config.vocab_size, bitsandbytes)
 
 
-NOT_ADAPTER_CHOICES = (
+ADAPTER_BOOKKEEPING = (
     "base_model_name_or_path",
     "peft_type",
     "task_type",
@@ -100,7 +100,7 @@ NOT_ADAPTER_CHOICES = (
 )
 
 
-def _adapter_choices(model: Model) -> dict[str, Any]:
+def _adapter_settings_for_card(model: Model) -> dict[str, Any]:
     """Return the kind and size of the model's adapter, and its other settings that are not at their defaults."""
     if not isinstance(model, PeftModel):
         return {}
@@ -111,7 +111,7 @@ def _adapter_choices(model: Model) -> dict[str, Any]:
         if isinstance(value, set)
         else redact(value)
         for name, value in vars(config).items()
-        if name in always or (value and value != defaults.get(name, value) and name not in NOT_ADAPTER_CHOICES)
+        if name in always or (value and value != defaults.get(name, value) and name not in ADAPTER_BOOKKEEPING)
     }
 
 
@@ -153,7 +153,7 @@ def _why_not_exportable(backbone: Model, critic: Model) -> str | None:
 
 @dataclass
 class Exporter:
-    """Writes the policy and the critic. Every process calls these methods, since weights may be sharded.
+    """Writes the policy and the critic. Every process must call these methods, since weights may be sharded.
 
     Attributes:
         with_critic: Whether to export the critic as a standalone model. A newly fitted critic is exported anyway.
@@ -168,7 +168,7 @@ class Exporter:
     with_critic: bool
     max_shard_size: str
     with_head: bool = False
-    hub_access: dict[str, Any] = field(default_factory=dict, repr=False)  # for reading the base models' cards
+    hub_access: dict[str, Any] = field(default_factory=dict, repr=False)  # keywords for reading the base models' cards
     critic_origin: WeightOrigin = UNRECORDED
 
     def __post_init__(self) -> None:
@@ -199,6 +199,7 @@ class Exporter:
             self._bare_backbone = type(backbone) if empty_classifier(backbone) is None else None
 
     def refuse_own_base(self, place: str | Path) -> None:
+        """Raise if the policy is an adapter, and `place` is the folder or repo of its base model."""
         base = source_name(self.policy)
         if base and isinstance(self.policy, PeftModel) and os.path.realpath(base) == os.path.realpath(place):
             raise ValueError(f"The adapter would replace its own base model in {place}. Save it somewhere else.")
@@ -221,6 +222,7 @@ class Exporter:
         return replace_model(folder, write, self.ranks)
 
     def write(self, folder: Path, facts: CardFacts, texts: Mapping[str, str] | None = None) -> None:
+        """Write the policy, the critic, their cards and `texts` straight into `folder`, which should be empty."""
         for role, model in (("policy", self.policy), ("critic", self.value_model)):
             if self.ranks.max(not is_finite(model)):
                 raise FloatingPointError(
@@ -236,7 +238,7 @@ class Exporter:
         with self.ranks.together():
             if not self.ranks.writes:
                 return
-            (folder / CARD).unlink(missing_ok=True)  # PEFT's blank template
+            (folder / CARD).unlink(missing_ok=True)  # PEFT writes a blank card, which would pass for the user's
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(folder)
             if head:
@@ -249,7 +251,8 @@ class Exporter:
         return self.with_critic or (facts.critic_fit is not None and self._export_obstacle is None)
 
     def write_critic(self, folder: Path) -> None:
-        if self.shares_backbone:  # for AutoModelForCausalLMWithValueHead to load
+        """Write the critic as a standalone model with its tokenizer, and without a card."""
+        if self.shares_backbone:  # the value head alone, which AutoModelForCausalLMWithValueHead loads
             write_tensors(self.value_model, folder, self.ranks)
         critic = self._standalone_critic()
         with self.ranks.together():
@@ -258,7 +261,7 @@ class Exporter:
             config = critic.config
             config.id2label, config.label2id = {0: "value"}, CRITIC_LABELS
             config.problem_type = "regression"  # so that pipelines return the raw number
-            vars(config).pop("auto_map", None)  # the class is transformers' own
+            vars(config).pop("auto_map", None)  # an exported critic needs no remote code
             vars(config).update(critic_metadata(self.value_model))
             config.value_offset = self.offset or value_offset(self.value_model)
             if (tokenizer := self._critic_tokenizer()) is not None:
@@ -269,7 +272,7 @@ class Exporter:
     def write_cards(self, folder: Path, facts: CardFacts) -> None:
         """Write the policy's card, and the critic's if that was exported to `folder`. Only one process calls this."""
         policy, auto_class = self.policy, adapter_for(self.policy).auto_class
-        policy_card(facts, self._origin(policy, policy), _adapter_base(policy), auto_class).write(folder)
+        policy_card(facts, self._training_details(policy, policy), _adapter_base(policy), auto_class).write(folder)
         if self._exports_critic(facts) and (folder / CRITIC_FOLDER).exists():
             self._critic_card(facts).write(folder / CRITIC_FOLDER)
 
@@ -281,20 +284,22 @@ class Exporter:
                 card.write(folder)
         return [CARD, *card.pictures]
 
-    def _origin(self, model: Model, backbone_owner: Model) -> Origin:
+    def _training_details(self, model: Model, backbone_owner: Model) -> TrainingDetails:
         base, critic, chat = source_name(backbone_owner), self.value_model, None
         if base not in self._licences:
             self._licences[base] = licence_of(base, self.hub_access)
         if recorded(critic, "trained_on_chats") and getattr(self.tokenizer, "chat_template", None):
             keywords = json.loads(recorded(critic, "prompt_format")["chat_template_kwargs"])
-            chat = ChatUse(keywords, self.tokenizer.decode(recorded(critic, "response_end")["chat_ids"][:1]))
+            chat = ChatSetup(keywords, self.tokenizer.decode(recorded(critic, "response_end")["chat_ids"][:1]))
         rewards = recorded(critic, "reward_weights") or {}
-        return Origin(base, self._licences[base], _tags(model), _adapter_choices(backbone_owner), rewards, chat)
+        return TrainingDetails(
+            base, self._licences[base], _tags(model), _adapter_settings_for_card(backbone_owner), rewards, chat
+        )
 
     def _critic_card(self, facts: CardFacts) -> Card:
         return critic_card(
             facts,
-            self._origin(self.value_model, self._backbone_owner),
+            self._training_details(self.value_model, self._backbone_owner),
             meaning=value_meaning(self.value_model),
             needs_context=recorded(self.value_model, "needs_context"),
             offset=self.offset or value_offset(self.value_model),
@@ -303,14 +308,15 @@ class Exporter:
         )
 
     def _standalone_critic(self) -> Model:
+        """Build an unsharded critic with any adapter merged in. Processes that do not write get None."""
         keep = self.ranks.writes
         if self.shares_backbone:
             weight, bias = whole(self.value_model.summary.weight), whole(self.value_model.summary.bias)
             self.offset = bias.item()
             owner = merged_copy(self.policy, keep=keep, in_fp32=isinstance(self.policy, PeftModel))
             return critic_on(owner, weight) if keep else None
-        is_ours = isinstance(self.value_model, BackboneCritic) or is_stock_classifier(self.value_model)
-        if isinstance(base_of(self.value_model), PreTrainedModel | BackboneCritic) and not is_ours:
+        is_plain_critic = isinstance(self.value_model, BackboneCritic) or is_stock_classifier(self.value_model)
+        if isinstance(base_of(self.value_model), PreTrainedModel | BackboneCritic) and not is_plain_critic:
             owner = merged_copy(self.value_model, keep=keep, in_fp32=isinstance(self.value_model, PeftModel))
             return critic_on(owner, owner.score.weight.detach()) if keep else None
         backbone = adapter_for(self.value_model).backbone

@@ -19,16 +19,16 @@ from .plots import CALIBRATION_PLOT, TRAINING_CURVE
 from .weights import TENSORS_FILE
 
 CARD = "README.md"
-MARKER = "<!-- Written by hf_ppo_ext. Remove this line, and your edits will be kept. -->"
+GENERATED_CARD_MARKER = "<!-- Written by hf_ppo_ext. Remove this line, and your edits will be kept. -->"
 SETTINGS_FILE = "training_args.json"
 COMPLETIONS_FOLDER = "_completions"
 EARLIER_FOLDER = "_earlier"  # where a save moves the folders that it must not overwrite or delete
 WHOLE_WEIGHTS = re.compile(r"(model|pytorch_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?")
-# The files that a tokenizer reads if they are there
+# The optional files that a tokenizer reads, so an earlier tokenizer's must not be left behind
 TOKENIZER_FILES = re.compile(
     r"chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja|(tokenizer|added_tokens|special_tokens_map)\.json"
 )
-# No model loads from a folder that has none of these.
+# A model loads from a folder only if the folder has one of these files.
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 
 
@@ -42,12 +42,12 @@ def stale_files(old: Collection[str], new: Collection[str]) -> set[str]:
     own |= {PAIR_FILE, SETTINGS_FILE, TRAINING_CURVE, CALIBRATION_PLOT}
     if weights := set(filter(WHOLE_WEIGHTS.fullmatch, old)):  # without weights, a config.json is the user's file
         own |= {*weights, "config.json", "generation_config.json"}
-    if "tokenizer_config.json" in new:  # an export without a tokenizer keeps the old one
+    if "tokenizer_config.json" in new:  # an export without a tokenizer leaves the old tokenizer in place
         own.update(filter(TOKENIZER_FILES.fullmatch, old))
     return own.intersection(old).difference(new)
 
 
-def holds_other_than_critic(names: Collection[str], find: Callable[[str], Path]) -> bool:
+def holds_other_model(names: Collection[str], find: Callable[[str], Path]) -> bool:
     """Tell whether the files in `names` include a model other than one of our critics. `find` gives a file's path."""
     if "config.json" in names and json.loads(find("config.json").read_bytes()).get("label2id") != CRITIC_LABELS:
         return True
@@ -55,7 +55,7 @@ def holds_other_than_critic(names: Collection[str], find: Callable[[str], Path])
 
 
 def move_aside(path: Path, owner: str) -> None:
-    """Move a folder into `_earlier/` next to it, with a warning that says that it belonged to `owner`."""
+    """Move the folder `path` into a sibling folder `_earlier/`, and warn that it belonged to `owner`."""
     places = (path.parent / EARLIER_FOLDER / str(number) / path.name for number in itertools.count(1))
     place = next(place for place in places if not place.exists())
     place.parent.mkdir(parents=True, exist_ok=True)
@@ -66,7 +66,7 @@ def move_aside(path: Path, owner: str) -> None:
 def is_users_card(path: Path) -> bool:
     """Tell whether `path` is a model card that the user wrote or has taken over, which we never overwrite."""
     text = path.read_bytes() if path.name == CARD and path.exists() else b""
-    return bool(text) and MARKER.encode() not in text
+    return bool(text) and GENERATED_CARD_MARKER.encode() not in text
 
 
 def weights_stamp(folder: Path) -> list[tuple[str, int, int]]:
@@ -109,7 +109,7 @@ def write_errors_explained(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def staged(folder: Path, ranks: Ranks) -> Iterator[Path]:
-    """Yield an empty staging folder, so that a failed write damages nothing. It is removed afterwards."""
+    """Yield an empty staging folder, so that a failed write damages nothing. The folder is removed afterwards."""
     try:
         with ranks.together():
             if ranks.writes:
@@ -142,7 +142,8 @@ def replace_model(folder: Path, write: Callable[[Path], None], ranks: Ranks) -> 
 def move_in(source: Path, target: Path) -> None:
     """Move the export in `source` over the one in `target`.
 
-    The old `ENTRY_FILES` are deleted first and the new ones are moved last, so a mix of two exports never loads.
+    The old `ENTRY_FILES` are deleted first and the new ones are moved last. So if the process is killed in between,
+    the folder fails to load, and never loads as a mix of two exports.
     """
     names = sorted(list_files(source), key=lambda name: Path(name).name in ENTRY_FILES)
     for name in names:

@@ -16,12 +16,12 @@ from .card_facts import CardFacts
 from .exports import Exporter
 from .folders import list_files
 from .origins import WeightOrigin, origin_beside_policy, origin_of
-from .repos import Repo, is_closed_source
+from .repos import Repo, is_restricted_repo
 
 logger = logging.getLogger(__name__)
 
 CRITIC_SUFFIX = "-value-model"
-MAKE_PRIVATE = "Make it private on the Hub, or choose another id."
+MAKE_PRIVATE_ADVICE = "Make it private on the Hub, or choose another id."
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class HubAccess:
     Attributes:
         private: Whether new repos are private. False also allows a public critic that is not known to be public.
         private_setting: The name of the user's setting for `private`, for error messages.
-        critic_setting: The name of the user's setting for the critic's repo, likewise.
+        critic_setting: The name of the user's setting for the critic's repo, for error messages.
     """
 
     token: str | None
@@ -42,6 +42,7 @@ class HubAccess:
 
 
 def refuse_shared_pull_request(revision: str | None, with_critic: bool) -> None:
+    """Raise if both repos are to be pushed to a pull request, which can only belong to one of them."""
     if with_critic and (revision or "").startswith("refs/"):
         raise ValueError(
             f"The revision {revision!r} belongs to the policy's repo alone, so the critic has nowhere to go. "
@@ -58,7 +59,7 @@ def check_critic_name(name: str, setting: str) -> None:
 
 def _source_not_known_public(origin: WeightOrigin, api: HfApi) -> str | None:
     """Describe a source of the weights that is not known to be public now, or return None if there is none."""
-    return origin.unknown or next((repo for repo in origin.repos if is_closed_source(api, repo)), None)
+    return origin.unknown or next((repo for repo in origin.repos if is_restricted_repo(api, repo)), None)
 
 
 def _open_repo(name: str, access: HubAccess, origin: WeightOrigin | None, private: bool = False) -> Repo:
@@ -67,12 +68,12 @@ def _open_repo(name: str, access: HubAccess, origin: WeightOrigin | None, privat
     source = _source_not_known_public(origin, api) if origin and access.private is None else None
     repo = Repo.open(api, name, bool(source) or private or access.private, access.revision)
     if access.private and not repo.is_private:
-        raise ValueError(f"{repo.id} exists and is {repo.openness}. {MAKE_PRIVATE}")
+        raise ValueError(f"{repo.id} exists and is {repo.visibility}. {MAKE_PRIVATE_ADVICE}")
     if source is not None:
         reason = f"its critic has weights from {source}, which is not known to be public"
         override = f"To publish those weights, set {access.private_setting}=False."
         if not repo.is_private:
-            raise ValueError(f"{repo.id} is {repo.openness}, and {reason}. {MAKE_PRIVATE} {override}")
+            raise ValueError(f"{repo.id} is {repo.visibility}, and {reason}. {MAKE_PRIVATE_ADVICE} {override}")
         logger.warning("%s is private, since %s. %s", repo.id, reason, override)
     return repo
 
@@ -80,15 +81,17 @@ def _open_repo(name: str, access: HubAccess, origin: WeightOrigin | None, privat
 def open_critic_repo(name: str, origin: WeightOrigin, access: HubAccess, policy: Repo | None = None) -> Repo:
     """Create or open a critic's repo, which must not be more public than the `origin` of its weights or `policy`."""
     check_critic_name(name, access.critic_setting)
-    repo = _open_repo(name, access, origin, private=policy is not None and policy.is_closed)
+    repo = _open_repo(name, access, origin, private=policy is not None and policy.is_restricted)
     if policy is not None:
         if repo.id.lower() == policy.id.lower():
             raise ValueError(f"The policy and the critic cannot share the repo {repo.id}. Give each its own.")
-        is_more_open = policy.is_closed and not repo.is_private and (policy.is_private or not repo.is_gated)
-        if is_more_open and access.private is not False:
-            raise ValueError(f"The critic's repo {repo.id} is {repo.openness}, and the policy's is not. {MAKE_PRIVATE}")
+        is_more_public = policy.is_restricted and not repo.is_private and (policy.is_private or not repo.is_gated)
+        if is_more_public and access.private is not False:
+            raise ValueError(
+                f"The critic's repo {repo.id} is {repo.visibility}, and the policy's is not. {MAKE_PRIVATE_ADVICE}"
+            )
     repo.create_branch()
-    if repo.holds_other_than_critic():
+    if repo.holds_other_model():
         raise ValueError(
             f"The critic would replace another model in {repo.id}. Give it its own repo with {access.critic_setting}."
         )
@@ -97,7 +100,7 @@ def open_critic_repo(name: str, origin: WeightOrigin, access: HubAccess, policy:
 
 @dataclass(frozen=True)
 class HubRepos:
-    """The repo of a policy, and that of its critic if it is published."""
+    """The policy's repo, and the critic's repo if the critic is published."""
 
     policy: Repo
     critic: Repo | None
@@ -116,7 +119,7 @@ class HubRepos:
             with_checkpoints: Whether the policy's repo gets checkpoints, which hold the critic.
         """
         refuse_shared_pull_request(access.revision, bool(critic))
-        if critic:  # before any repo is made
+        if critic:  # so that a bad name is refused before any repo is created
             check_critic_name(name + CRITIC_SUFFIX if critic is True else critic, access.critic_setting)
         policy = _open_repo(name, access, origin if with_checkpoints else None)
         critic = policy.id + CRITIC_SUFFIX if critic is True else critic
@@ -131,7 +134,7 @@ class HubRepos:
     def upload_export(self, folder: Path, message: str) -> Any:
         """Publish all of `folder`, which is a scratch copy of an export. Returns the policy's commit."""
         names = {name for name in list_files(folder) if not name.startswith(f"{CRITIC_FOLDER}/")} - {PAIR_FILE}
-        if self.critic is not None:  # first, so that the policy's commit can name the critic's
+        if self.critic is not None:  # the critic goes first, so that the policy's commit can record its commit
             commit = self.critic.upload_model(folder / CRITIC_FOLDER, list_files(folder / CRITIC_FOLDER), message)
             (folder / PAIR_FILE).unlink(missing_ok=True)  # it may be a hard link to the user's file
             (folder / PAIR_FILE).write_text(json.dumps({"repo": self.critic.id, "commit": commit.oid}) + "\n")

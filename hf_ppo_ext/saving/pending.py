@@ -1,6 +1,6 @@
-"""The rollout that a checkpoint of a run with `max_staleness=1` holds for its next update, in a JSON file per process.
+"""Saving the rollout that a run with `max_staleness=1` has sampled ahead, as one JSON file for each process.
 
-These files hold prompts and tools' results, so they are never uploaded, and a checkpoint is whole without them.
+These files hold prompts and tools' results, so they are never uploaded, and a checkpoint can resume without them.
 """
 
 import json
@@ -23,7 +23,7 @@ def _as_dict(record: Any) -> dict[str, Any]:
 
 
 def write_pending(folder: Path, pending: PendingRollout, ranks: Ranks) -> None:
-    """Write this process's part. Arrays become lists, and objects that JSON cannot hold become None."""
+    """Write this process's share of the rollout. Arrays become lists, and objects that JSON cannot hold become None."""
     episodes = [_as_dict(each) | {"prompt": _as_dict(each.prompt)} for each in pending.episodes]
     record = {"episodes": episodes, "response_length": pending.response_length, "scores": _as_dict(pending.scores)}
     text = json.dumps(record, skipkeys=True, default=lambda value: getattr(value, "tolist", lambda: None)())
@@ -31,7 +31,7 @@ def write_pending(folder: Path, pending: PendingRollout, ranks: Ranks) -> None:
 
 
 def read_pending(folder: Path, listed: list[str], ranks: Ranks) -> PendingRollout | None:
-    """Return this process's part, or None unless all have theirs. `listed` are the files that were saved."""
+    """Return this process's share, or None if any process lacks its file. `listed` are the checkpoint's saved files."""
     path = folder / f"{PENDING_PREFIX}{ranks.index}.json"
     if not all(ranks.gather(path.exists())):
         if path.name in listed:

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 
 TRAINING_CURVE, CALIBRATION_PLOT = "ppo_training_curve.svg", "critic_calibration.svg"
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 520, 300, 70, 500, 30, 250
-COLOURS = ("#0072b2", "#d55e00", "#009e73")  # which colour-blind readers can tell apart
+COLOURS = ("#0072b2", "#d55e00", "#009e73")  # colour-blind readers can tell these apart
 MAX_POINTS, MAX_DOTS = 200, 20
 
 Points = Sequence[tuple[float, float]]
 
 
 def line_plot(lines: Mapping[str, Points], x_label: str, y_label: str, *, diagonal: bool = False) -> str:
-    """Draw up to three named lines. With `diagonal`, both axes have one range, and y = x is marked."""
+    """Draw up to three named lines. With `diagonal`, both axes have the same range, and y = x is marked."""
     finite = {name: [point for point in points if math.isfinite(point[1])] for name, points in lines.items()}
     lines = {name: _downsampled(points) for name, points in finite.items()}
     xs, ys = ([point[axis] for points in lines.values() for point in points] for axis in (0, 1))

@@ -35,12 +35,12 @@ class Publisher:
         self._repos: Any = None  # the `HubRepos` that checkpoints go to, on the first process
         # The critic's origin when those repos were checked, and whether they were checked for holding checkpoints
         self._checked_for: tuple[WeightOrigin, bool] | None = None
-        self._has_closed_repo = False
+        self._has_restricted_repo = False
         self._refuse_public_space()
 
     def is_private(self) -> bool:
         """Tell whether the run is set to be private, or has a private or gated repo. Any one process may call this."""
-        return bool(self.args.hub_private_repo) or self._has_closed_repo
+        return bool(self.args.hub_private_repo) or self._has_restricted_repo
 
     def open_repos(self, token: str | None = None, private: bool | None = None, revision: str | None = None) -> str:
         """Create the run's repos, check them, and return the policy's id. Arguments of None default to `args`."""
@@ -135,12 +135,12 @@ class Publisher:
                 return None
 
         repos = self.ranks.run_on_first(open_repos)
-        found = self.ranks.gather(repos and (repos.policy.id, repos.critic_id, repos.policy.is_closed))[0]
+        found = self.ranks.gather(repos and (repos.policy.id, repos.critic_id, repos.policy.is_restricted))[0]
         if found is None:
             return _Opened(None, False)
-        self.facts.policy_repo, self.facts.critic_repo, is_closed = found
+        self.facts.policy_repo, self.facts.critic_repo, is_restricted = found
         self.facts.revision = access.revision
-        self._has_closed_repo |= is_closed
+        self._has_restricted_repo |= is_restricted
         self._refuse_public_space()
         self.exporter.refuse_own_base(str(self.facts.policy_repo))
         return _Opened(repos, True)

@@ -14,7 +14,7 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.utils import parse_ratelimit_headers
 
-from .folders import CARD, holds_other_than_critic, is_users_card, list_files, stale_files
+from .folders import CARD, holds_other_model, is_users_card, list_files, stale_files
 from .records import STATE_FILE
 
 logger = logging.getLogger(__name__)
@@ -66,8 +66,8 @@ def _request(repo: str, action: str, send: Callable[[], Result]) -> Result:
             time.sleep(_seconds_to_wait(response, default=waits.pop(0)))
 
 
-def is_closed_source(api: HfApi, name: str) -> bool:
-    """Tell whether a repo is private or gated. One that this token cannot see counts as private."""
+def is_restricted_repo(api: HfApi, name: str) -> bool:
+    """Tell whether a repo is private or gated. A repo that this token cannot see counts as private."""
 
     def look_up() -> bool:
         try:
@@ -95,31 +95,32 @@ class Repo:
 
         def create() -> "Repo":
             repo = api.create_repo(name, private=private, exist_ok=True).repo_id
-            api.auth_check(repo, write=True)  # creating succeeds on any repo that can be read
+            api.auth_check(repo, write=True)  # `create_repo` also succeeds on a repo that is read-only
             info = api.repo_info(repo)
             return cls(repo, revision, bool(info.private), bool(info.gated), api)
 
         return _request(name, "write to", create)
 
     @property
-    def is_closed(self) -> bool:
+    def is_restricted(self) -> bool:
+        """Whether the repo is private or gated."""
         return self.is_private or self.is_gated
 
     @property
-    def openness(self) -> str:
+    def visibility(self) -> str:
         """The repo's visibility as error messages describe it, if it is not private."""
         return "public (its gate may approve anyone)" if self.is_gated else "public"
 
     def create_branch(self) -> None:
-        """Create the revision's branch if it is missing. A pull request has to exist."""
+        """Create the revision's branch if it is missing. For a pull request, check that it exists."""
         revision = self.revision or "main"
         if revision.startswith("refs/"):
             _request(self.id, "write to", lambda: self.api.repo_info(self.id, revision=revision))
         elif revision != "main":
             _request(self.id, "write to", lambda: self.api.create_branch(self.id, branch=revision, exist_ok=True))
 
-    def holds_other_than_critic(self) -> bool:
-        return _request(self.id, "write to", lambda: holds_other_than_critic(self._list_files(), self._download))
+    def holds_other_model(self) -> bool:
+        return _request(self.id, "write to", lambda: holds_other_model(self._list_files(), self._download))
 
     def upload_model(self, folder: Path, names: Iterable[str], message: str) -> Any:
         """Publish the named files of `folder` in place of the repo's model, and return the commit."""
@@ -153,7 +154,7 @@ class Repo:
         return Path(self.api.hf_hub_download(self.id, path, revision=self.revision))
 
     def _commit(self, folder: Path, names: Iterable[str], stale: Iterable[str], message: str, **options: Any) -> Any:
-        # The client takes patterns, in which `*` also matches `/`.
+        # The client reads file names as glob patterns, so they are escaped.
         options["allow_patterns"] = sorted(map(glob.escape, names))
         options["delete_patterns"] = sorted(map(glob.escape, stale)) or None
         return self.api.upload_folder(

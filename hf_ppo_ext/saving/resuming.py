@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from ..config import PPOConfig
 from .folders import SETTINGS_FILE
-from .records import FRESH_START
+from .records import NEW_RUN_ADVICE
 
 OPTIMIZER_SETTINGS = (
     *("learning_rate", "value_learning_rate", "weight_decay"),
@@ -20,7 +20,7 @@ OPTIMIZER_SETTINGS = (
 SCHEDULE_SETTINGS = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "num_total_batches")
 # Settings that affect the state in a checkpoint. All others are read again in every update.
 STORED_SETTINGS = (*OPTIMIZER_SETTINGS, *SCHEDULE_SETTINGS, "kl_coef", "kl_target")
-# The settings in a parameter group. Some optimizers also keep their state there.
+# The keys of a parameter group that are settings. Its other keys may be state, which has to stay as it was saved.
 GROUP_SETTINGS = (
     *("initial_lr", "max_lr", "min_lr", "warmup_steps"),
     *("weight_decay", "betas", "eps", "momentum", "dampening", "nesterov", "alpha"),
@@ -40,36 +40,36 @@ class SettingChanges:
         self.old, self.new = json.loads((folder / SETTINGS_FILE).read_bytes()), json.loads(settings_text(args))
 
     def changed(self, *names: str) -> list[str]:
-        """Describe those of the named settings that have changed."""
+        """Return a text such as `lr=0.1 (now 0.2)` for each of the named settings that has changed."""
         old, new = self.old, self.new
         return [f"{name}={old[name]!r} (now {new[name]!r})" for name in names if old[name] != new[name]]
 
-    def refuse_unfit(self, old_class: str | None, new_class: str | None) -> None:
+    def refuse_incompatible(self, old_class: str | None, new_class: str | None) -> None:
         """Raise if the saved optimizer or scheduler state does not fit the new settings.
 
         `old_class` and `new_class` name the optimizer that the user passed to each run, or are None.
         """
-        old, new, faults = self.old, self.new, []
+        old, new, problems = self.old, self.new, []
         if old_class != new_class:
-            faults.append(f"the optimizer {old_class or old['optim']} (now {new_class or new['optim']})")
+            problems.append(f"the optimizer {old_class or old['optim']} (now {new_class or new['optim']})")
         elif new_class is None and old["optim"].removesuffix("_fused") != new["optim"].removesuffix("_fused"):
-            faults += self.changed("optim")
+            problems += self.changed("optim")
         if (old["value_learning_rate"] is None) != (new["value_learning_rate"] is None):  # the parameter groups differ
-            faults += self.changed("value_learning_rate")
+            problems += self.changed("value_learning_rate")
         if old.setdefault("freeze_value_attention", False) != new["freeze_value_attention"]:
-            faults += self.changed("freeze_value_attention")
+            problems += self.changed("freeze_value_attention")
         if STATEFUL_SCHEDULES & {old["lr_scheduler_type"], new["lr_scheduler_type"]}:
-            faults += self.changed("lr_scheduler_type", "lr_scheduler_kwargs")
-        if faults:
+            problems += self.changed("lr_scheduler_type", "lr_scheduler_kwargs")
+        if problems:
             raise ValueError(
-                f"{self.folder} was saved with {', '.join(faults)}, and its optimizer's state fits nothing else. "
-                f"Restore that. {FRESH_START}"
+                f"{self.folder} was saved with {', '.join(problems)}, and its optimizer's state fits nothing else. "
+                f"Restore that. {NEW_RUN_ADVICE}"
             )
 
     def run_state(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Return the saved run state, without its KL coefficient if changed settings override that."""
-        is_overruled = self.changed("kl_coef") or (self.changed("kl_target") and self.new["kl_target"] is None)
-        return {**saved, "kl_transform": None} if is_overruled else saved
+        is_overridden = self.changed("kl_coef") or (self.changed("kl_target") and self.new["kl_target"] is None)
+        return {**saved, "kl_transform": None} if is_overridden else saved
 
     @contextmanager
     def keeping_settings(self, optimizer: Any, scheduler: Any) -> Iterator[None]:
@@ -80,8 +80,8 @@ class SettingChanges:
         yield
         in_groups = {}
         for group, wanted in zip(optimizer.param_groups, wanted_groups, strict=True):
-            cycled = {"betas", "momentum"} if "max_momentum" in group else set()  # by torch's cyclic schedules
-            group.setdefault("initial_lr", self._saved_initial_rate(wanted["initial_lr"]))  # format 1 may lack it
+            cycled = {"betas", "momentum"} if "max_momentum" in group else set()  # cyclic schedules set these
+            group.setdefault("initial_lr", self._saved_initial_rate(wanted["initial_lr"]))  # absent in format 1
             if group["initial_lr"] != wanted["initial_lr"]:
                 group["lr"] = wanted["initial_lr"] * (group["lr"] / group["initial_lr"] if group["initial_lr"] else 1)
             for key in (keys - cycled) & wanted.keys():
@@ -90,7 +90,7 @@ class SettingChanges:
                     group[key] = wanted[key]
         _sync_scheduler(scheduler, optimizer.param_groups)
         changes = self.changed(*STORED_SETTINGS)
-        if not self.changed(*OPTIMIZER_SETTINGS):  # an optimizer of the user's own
+        if not self.changed(*OPTIMIZER_SETTINGS):  # the user's own optimizer may have changed without `args`
             changes += in_groups.values()
         if changes:
             warnings.warn(f"{self.folder} was saved with {', '.join(changes)}. The new values hold.", stacklevel=1)
@@ -104,7 +104,7 @@ def _sync_scheduler(scheduler: Any, groups: list[dict[str, Any]]) -> None:
     """Update a loaded scheduler to continue from the learning rates of the parameter `groups`."""
     if hasattr(scheduler, "base_lrs"):
         scheduler.base_lrs = [group["initial_lr"] for group in groups]
-    for part in getattr(scheduler, "_schedulers", ()):  # of a sequential or chained one
+    for part in getattr(scheduler, "_schedulers", ()):  # the parts of a sequential or chained scheduler
         part.base_lrs = [group["initial_lr"] for group in groups]
     if isinstance(scheduler, LambdaLR):  # the saved rate came from the old schedule, so compute it again
         for group, shape in zip(groups, scheduler.lr_lambdas, strict=True):

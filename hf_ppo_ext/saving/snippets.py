@@ -1,4 +1,4 @@
-"""The code on a card that runs its model without this package."""
+"""The example code on a model card, which runs the model without this package."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ TEXT, QUESTION, ANSWER = "The movie was", "What is the capital of France?", "Par
 
 
 def source_arguments(repo: str | None, revision: str | None) -> str:
-    """Write the arguments by which `from_pretrained` finds the model."""
+    """Return the source code of the arguments that `from_pretrained` needs to find the model."""
     return f"{repo or 'path/to/this/folder'!r}" + (f", revision={revision!r}" if repo and revision else "")
 
 
@@ -24,27 +24,27 @@ class AdapterBase:
     bitsandbytes: dict[str, Any] | None
 
 
-class ChatUse(NamedTuple):
-    """How a model that was trained on chats got them: its template's keywords, and the token that ends its turn."""
+class ChatSetup(NamedTuple):
+    """How chats were formatted in training: the template's keywords, and the token that ends the model's turn."""
 
     keywords: dict[str, Any]
     stop: str
 
 
-def _prompt(chat: ChatUse | None) -> tuple[str, str]:
-    """Write the lines that set `text` to a prompt, given a `tokenizer`, and the keyword for tokenizing it."""
+def _prompt(chat: ChatSetup | None) -> tuple[str, str]:
+    """Return the code that sets `text` to a prompt, and the code of any keyword that tokenizing `text` needs."""
     if chat is None:
         return f'text = "{TEXT}"\n', ""
     keywords = f", **{chat.keywords!r}" if chat.keywords else ""
     return (
         f'chat = [{{"role": "user", "content": "{QUESTION}"}}]\n'
         f"text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False{keywords})\n",
-        ", add_special_tokens=False",  # the template has written them
+        ", add_special_tokens=False",  # the template has already written the special tokens
     )
 
 
 def _adapter_usage(source: str, base: AdapterBase, auto_class: str) -> str:
-    """Write the code that loads an adapter with PEFT.
+    """Return the code that loads an adapter with PEFT.
 
     transformers' own loader would look for the base model on the adapter's branch, and supports fewer adapter types.
     """
@@ -63,8 +63,8 @@ def _adapter_usage(source: str, base: AdapterBase, auto_class: str) -> str:
     )
 
 
-def policy_usage(source: str, adapter_base: AdapterBase | None, auto_class: str, chat: ChatUse | None) -> str:
-    prompt, plain = _prompt(chat)
+def policy_usage(source: str, adapter_base: AdapterBase | None, auto_class: str, chat: ChatSetup | None) -> str:
+    prompt, keyword = _prompt(chat)
     tokenizer = f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
     loading = adapter_base and _adapter_usage(source, adapter_base, auto_class)
     if auto_class != "AutoModelForCausalLM":  # other classes have no text-to-text pipeline
@@ -72,7 +72,7 @@ def policy_usage(source: str, adapter_base: AdapterBase | None, auto_class: str,
         whole = f"{imports}model = {auto_class}.from_pretrained({source})\n"
         return (
             f"{(loading or whole).replace(', pipeline', '')}{tokenizer}{prompt}"
-            f'inputs = tokenizer(text, return_tensors="pt", return_token_type_ids=False{plain})\n'
+            f'inputs = tokenizer(text, return_tensors="pt", return_token_type_ids=False{keyword})\n'
             "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))"
         )
     return (
@@ -80,14 +80,14 @@ def policy_usage(source: str, adapter_base: AdapterBase | None, auto_class: str,
         + tokenizer
         + f'generator = pipeline("text-generation", model={"model" if loading else source}, tokenizer=tokenizer)\n'
         + prompt
-        + f'print(generator(text, max_new_tokens=20, return_full_text=False{plain})[0]["generated_text"])'
+        + f'print(generator(text, max_new_tokens=20, return_full_text=False{keyword})[0]["generated_text"])'
     )
 
 
-def critic_usage(source: str, backbone: type | None, offset: float, chat: ChatUse | None) -> str:
-    (prompt, plain), more = _prompt(chat), _plus(offset)
+def critic_usage(source: str, backbone: type | None, offset: float, chat: ChatSetup | None) -> str:
+    (prompt, keyword), added = _prompt(chat), _offset_term(offset)
     if backbone is None:
-        value = f'print(critic({{}}{plain})[0]["score"]{more})'
+        value = f'print(critic({{}}{keyword})[0]["score"]{added})'
         finished = chat and value.format(f"text + {ANSWER!r} + {chat.stop!r}")
         return (
             "from transformers import pipeline\n\n"
@@ -105,26 +105,26 @@ def critic_usage(source: str, backbone: type | None, offset: float, chat: ChatUs
         f"backbone = {kind}.from_pretrained({source})\n"
         f'head = load_file(cached_file({", ".join([name, repr(HEAD_FILE), *revision])}))["score.weight"]\n'
         f"tokenizer = AutoTokenizer.from_pretrained({source})\n{prompt}"
-        f'inputs = tokenizer(text, return_tensors="pt", return_token_type_ids=False{plain})\n'
+        f'inputs = tokenizer(text, return_tensors="pt", return_token_type_ids=False{keyword})\n'
         "if backbone.config.is_encoder_decoder:  # add the ids of a response after this start token\n"
         '    inputs["decoder_input_ids"] = torch.tensor([[backbone.config.decoder_start_token_id]])\n'
-        f"value = backbone(**inputs).last_hidden_state[0, -1].to(head.dtype) @ head[0]{more}\n"
+        f"value = backbone(**inputs).last_hidden_state[0, -1].to(head.dtype) @ head[0]{added}\n"
         "print(value.item())"
     )
 
 
-def serving_usage(source: str, offset: float, chat: ChatUse | None) -> str:
-    """Write the code that runs a critic that is a stock classifier on vLLM."""
-    prompt, plain = _prompt(chat)
+def serving_usage(source: str, offset: float, chat: ChatSetup | None) -> str:
+    """Return the code that runs the critic on vLLM, which needs a stock classifier."""
+    prompt, keyword = _prompt(chat)
     return (
         "from vllm import LLM, PoolingParams\n\n"
         f'llm = LLM({source}, runner="pooling")\n'
         f"tokenizer = llm.get_tokenizer()\n{prompt}"
-        f'inputs = [{{"prompt_token_ids": tokenizer.encode(text{plain})}}]\n'
+        f'inputs = [{{"prompt_token_ids": tokenizer.encode(text{keyword})}}]\n'
         "[output] = llm.classify(inputs, pooling_params=PoolingParams(use_activation=False))\n"
-        f"value = output.outputs.probs[0]{_plus(offset)}"
+        f"value = output.outputs.probs[0]{_offset_term(offset)}"
     )
 
 
-def _plus(offset: float) -> str:
+def _offset_term(offset: float) -> str:
     return f" {'-' if offset < 0 else '+'} {abs(offset)!r}" if offset else ""

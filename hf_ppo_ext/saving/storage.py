@@ -19,10 +19,17 @@ from .card_facts import CardFacts
 from .checkpoints import Checkpoints, check_resumable, saved_origin
 from .exports import Exporter
 from .folders import SETTINGS_FILE, weights_stamp, write_errors_explained
+from .git import git_state
 from .jobs import Job, SavedJob
-from .provenance import git_state
 from .publisher import Publisher
-from .records import has_checkpoint, is_of_run, newest_whole, numbered, read_state, verified_state
+from .records import (
+    belongs_to_run,
+    checkpoint_folders,
+    has_checkpoint,
+    newest_complete_checkpoint,
+    read_state,
+    verified_state,
+)
 from .resuming import SettingChanges, settings_text
 
 logger = logging.getLogger(__name__)
@@ -45,7 +52,7 @@ class Storage:
         self.facts = CardFacts(git=git_state())
         self.publisher = Publisher(args, exporter, self.facts)
         self.run_id: str | None = None
-        self.optimizer_class: str | None = None  # of an optimizer that the user passed
+        self.optimizer_class: str | None = None  # the class name of the optimizer, if the user passed one
         self._exported: list[str] = []  # the files of the latest export to `output_dir`
         self._export_stamp: Any = None  # identifies that export, until the networks change
         self._resumed: SavedJob | None = None  # the job of the checkpoint that this run resumed from
@@ -63,7 +70,7 @@ class Storage:
             self.run_id = read_state(Path(checkpoint))["run_id"]
             return
         self.run_id = self.ranks.gather(uuid.uuid4().hex)[0]
-        if self.ranks.index == 0 and (earlier := numbered(Path(self.args.output_dir))):
+        if self.ranks.index == 0 and (earlier := checkpoint_folders(Path(self.args.output_dir))):
             warnings.warn(
                 f"A new run starts beside an earlier run's checkpoints, such as {earlier[0]}. They are kept. "
                 "Until it has saved one, resume_from_checkpoint=True continues the earlier run.",
@@ -128,12 +135,12 @@ class Storage:
         return step, [line for line in before if line["step"] <= step] + [line | {"step": step} for line in after]
 
     def networks_changed(self) -> None:
-        """Drop the critic's outdated fit and report from its card, and record that it now estimates returns."""
+        """Forget the critic's fit and report, which are now outdated, and record that the critic estimates returns."""
         self.facts.critic_fit = self.facts.critic_report = self._best_loaded_at = self._export_stamp = None
         critic_metadata(self.exporter.value_model)["value_meaning"] = returns_meaning(self.args.kl_coef)
 
     def best_model_loaded(self, state: TrainerState) -> None:
-        """Have the cards describe the best checkpoint, and not the last update."""
+        """Make the cards describe the best checkpoint, and not the last update."""
         self._best_loaded_at = state.best_global_step, len(state.log_history)
 
     def push(self, message: str, before_upload: Callable[[], Any], **options: Any) -> Any:
@@ -146,17 +153,18 @@ class Storage:
         return Job(model, recorded(self.exporter.value_model, "reward_weights"), datasets)
 
     def _geometry(self) -> dict[str, Any]:
+        """Return the batch sizes and the back end, which a resumed run has to match."""
         sizes = {name: getattr(self.args, name) for name in ("batch_size", "world_size", "num_mini_batches")}
-        if self.args.num_generations > 1:  # it decides which prompts an update has seen
+        if self.args.num_generations > 1:  # the group size decides how many prompts each update has used
             sizes["num_generations"] = self.args.num_generations
         return {**sizes, "backend": self.backend}
 
     @contextmanager
     def saving_checkpoint(self, state: TrainerState, run: dict[str, Any], on_push: Callable[[], Any]) -> Iterator[Path]:
-        """Write the models, yield the folder for the optimizer's files, then push it and delete old checkpoints."""
+        """Write the models, yield the folder for the optimizer's files, then push and delete old checkpoints."""
         args, folder = self.args, Path(self.args.output_dir) / f"checkpoint-{state.global_step}"
         best = folder.with_name(f"checkpoint-{state.best_global_step}")
-        if self.ranks.gather(best == folder or is_of_run(best, self.run_id))[0]:
+        if self.ranks.gather(best == folder or belongs_to_run(best, self.run_id))[0]:
             state.best_model_checkpoint = str(best)
         record = {"geometry": self._geometry(), "has_optimizer": not args.save_only_model, "run": run}
         record |= {"run_id": self.run_id, "optimizer_class": self.optimizer_class, "job": self._job()._asdict()}
@@ -177,12 +185,12 @@ class Storage:
         with self.ranks.together():
             if self.ranks.index == 0 and (checkpoint != "auto" or has_checkpoint(Path(self.args.output_dir))):
                 if checkpoint in (True, "auto"):
-                    folder, state = newest_whole(Path(self.args.output_dir))
+                    folder, state = newest_complete_checkpoint(Path(self.args.output_dir))
                 else:
                     folder, state = Path(str(checkpoint)), verified_state(Path(str(checkpoint)))
                 check_resumable(folder, state, self._geometry())
-                old_class = state.get("optimizer_class", self.optimizer_class)  # format 1 does not say
-                SettingChanges(folder, self.args).refuse_unfit(old_class, self.optimizer_class)
+                old_class = state.get("optimizer_class", self.optimizer_class)  # format 1 does not record it
+                SettingChanges(folder, self.args).refuse_incompatible(old_class, self.optimizer_class)
                 self.checkpoints.check_adapters(folder, state)
                 saved = SavedJob.read(folder)
                 if checkpoint == "auto":

@@ -12,12 +12,12 @@ from ..distributed.tensors import full_shape, local_part, overwrite, whole_state
 from ..modeling.copies import changing_tensors
 from ..modeling.parts import Model
 
-# The exact trained weights of a model that its export does not reproduce: an adapter, a merged critic, a custom module
+# Holds the exact trained weights where an export does not reproduce them, as for an adapter or a merged critic
 TENSORS_FILE = "trained_tensors.safetensors"
 
 
 def _untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Keep each tensor under the first of its names."""
+    """Drop the duplicates of tied tensors, and keep each tensor under the first of its names."""
     first_names = {id(tensor): name for name, tensor in reversed(list(tensors.items()))}
     return {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
 
@@ -62,8 +62,8 @@ class SavedWeights:
             dtype = max((tensor.dtype for tensor in model.parameters()), key=lambda dtype: torch.finfo(dtype).bits)
             with without_zero3(), torch.random.fork_rng([]):
                 saved, report = type(model).from_pretrained(folder, dtype=dtype, output_loading_info=True)
-            if faults := [*report["missing_keys"], *report["unexpected_keys"]]:
-                raise ValueError(f"the weights differ in {sorted(faults)[:3]}")
+            if problems := [*report["missing_keys"], *report["unexpected_keys"]]:
+                raise ValueError(f"the weights differ in {sorted(problems)[:3]}")
             state = _untied(saved.state_dict(keep_vars=True))
         live_shapes = {(name, full_shape(tensor)) for name, tensor in self.tensors.items()}
         if differing := live_shapes ^ {(name, tensor.shape) for name, tensor in state.items()}:

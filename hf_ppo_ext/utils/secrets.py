@@ -14,7 +14,7 @@ _SECRET_NAME = re.compile(
     r"^token$|(hub|hf|access|api).?(token|key)|auth(?!or)|authori[sz]ation|secret(s?$|.?(key|token|id))|password",
     re.IGNORECASE,
 )
-_known: set[str] = set()  # the tokens that were passed as settings
+_known_secrets: set[str] = set()  # the tokens that were passed as settings
 
 
 class Secret(str):
@@ -26,7 +26,7 @@ class Secret(str):
         secret = super().__new__(cls, text)
         secret.masked = masked
         if len(text) >= MIN_LENGTH and masked is None:
-            _known.add(str(text))
+            _known_secrets.add(str(text))
         return secret
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
@@ -42,7 +42,8 @@ class Secret(str):
 def redact(value: Any) -> Any:
     """Return a copy of a text, or of nested lists and dicts, with the secrets replaced.
 
-    Beyond what trl finds, those are our own tokens, the credentials in a URL, and the value of a key like `token`.
+    The secrets are those that trl finds, the user's Hub tokens, the credentials in a URL, and the value of any key with
+    a name like `token` or `password`.
     """
     if isinstance(value, Mapping):
         return {key: REDACTED if _is_named_secret(key, item) else redact(item) for key, item in value.items()}
@@ -51,7 +52,7 @@ def redact(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     text = value
-    for secret in (*_known, get_token() or ""):
+    for secret in (*_known_secrets, get_token() or ""):
         text = text.replace(secret, REDACTED) if len(secret) >= MIN_LENGTH else text
     text = trl_utils.redact_secrets(_URL_CREDENTIALS.sub(REDACTED, text))
     return value if text == value else text  # so that a string enum keeps its type

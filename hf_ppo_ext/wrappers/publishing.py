@@ -14,7 +14,8 @@ from ..saving.hub import push_without_trainer
 class Publishable:
     """Saves and pushes a value-head model.
 
-    Scripts often save on the first process alone, so it does not wait for the others unless the weights are sharded.
+    Scripts often save on the first process alone, so these methods wait for the other processes only if the weights
+    are sharded.
     """
 
     def _export_parts(self) -> tuple[Any, Any, CardFacts]:
@@ -36,9 +37,9 @@ class Publishable:
 
         Args:
             save_directory: The folder.
-            max_shard_size: The largest weights file.
+            max_shard_size: The largest size of a weights file.
             save_value_model: Whether to add the critic as a model of its own, in `_value_model/`.
-            safe_serialization: Must be True.
+            safe_serialization: Must be True, since weights are always saved as safetensors.
             push_to_hub: Whether to push as well, and return the commit.
             repo_id: Where to push. Default: the folder's name.
             push_kwargs: For `push_to_hub`.
@@ -73,11 +74,11 @@ class Publishable:
             repo_id: The repo.
             commit_message: The commit's message.
             private: Whether a new repo is private.
-            token: A Hub token with write access. Default: the stored one.
-            revision, branch: Two names for the branch.
+            token: A Hub token with write access. Default: the token that you logged in with.
+            revision, branch: The branch to push to. Give at most one of them.
             save_value_model: Whether to publish the critic too.
             value_repo_id: The critic's repo. Default: `<repo_id>-value-model`.
-            max_shard_size: The largest weights file.
+            max_shard_size: The largest size of a weights file.
         """
         if value_repo_id is not None and not save_value_model:
             raise ValueError("value_repo_id names the critic's repo. Set save_value_model=True to publish it.")

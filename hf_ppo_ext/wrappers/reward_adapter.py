@@ -12,7 +12,7 @@ from ..modeling.parts import Model, base_of
 
 
 class RewardAdapter:
-    """Has layers of its own on the policy's frozen weights, so that scoring never switches the policy's adapter.
+    """A reward model that shares the policy's frozen weights but not its modules, so scoring switches no adapter.
 
     Args:
         name: The id or folder of a sequence classifier's adapter, with its `score` head.

@@ -32,6 +32,8 @@ DELEGATED = (
 
 
 class ValueHead(nn.Module):
+    """A linear layer that turns each hidden state into a value."""
+
     def __init__(self, hidden_size: int, dropout: float) -> None:
         super().__init__()
         self.dropout = nn.Dropout(dropout)
@@ -52,8 +54,8 @@ class PreTrainedModelWrapper(Publishable, nn.Module):
         v_head_initializer_range: The standard deviation of a random head's weights.
     """
 
-    is_encoder_decoder: bool | None = None  # None accepts both kinds of model
-    is_sequential_parallel = False  # for scripts: a policy is never spread over devices
+    is_encoder_decoder: bool | None = None  # None accepts both decoders and encoder-decoders
+    is_sequential_parallel = False  # TRL's scripts read this. Our policies are never spread over devices.
     reward_adapter: RewardAdapter | None = None
 
     def __init__(
@@ -88,7 +90,7 @@ class PreTrainedModelWrapper(Publishable, nn.Module):
 
     @property
     def is_peft_model(self) -> bool:
-        """Whether the language model has a PEFT adapter, and so is its own reference. A script may set it."""
+        """Whether the language model has a PEFT adapter, and so needs no separate reference. Scripts may set this."""
         return vars(self).get("_is_peft_model", isinstance(self.pretrained_model, PeftModel))
 
     @is_peft_model.setter
@@ -108,11 +110,11 @@ class PreTrainedModelWrapper(Publishable, nn.Module):
 
         Args:
             pretrained_model_name_or_path: A language model, its id or its folder.
-            peft_config: An adapter to put on it.
-            is_trainable: Whether the adapter, or without one the language model, is to be trained. Default: a model
-                stays as it is, and one that is loaded here is trainable.
+            peft_config: An adapter to put on the language model.
+            is_trainable: Whether the adapter, or without one the language model, is to be trained. By default a model
+                object stays as it is, and a model that is loaded from an id or a folder is trainable.
             kwargs: The constructor's settings of the head, `reward_adapter`, and keywords for transformers'
-                `from_pretrained`. A loaded model keeps its dtype and device, with a warning if these ask for others.
+                `from_pretrained`. A model object keeps its dtype and device, with a warning if the keywords differ.
 
         Returns:
             The model with its head.
@@ -144,7 +146,7 @@ class PreTrainedModelWrapper(Publishable, nn.Module):
     def add_and_load_reward_modeling_adapter(
         self, adapter_model_id: str | os.PathLike, adapter_name: str | None = None, token: str | None = None
     ) -> None:
-        """Load a sequence classifier's adapter for `compute_reward_score`. It is kept apart, so needs no name."""
+        """Load a classifier's adapter for `compute_reward_score`. `adapter_name` is not needed, and has no effect."""
         self.reward_adapter = RewardAdapter(self.pretrained_model, os.fspath(adapter_model_id), token=token)
 
     def compute_reward_score(
@@ -222,7 +224,8 @@ def _find_trained_tensors(name: str, source: dict[str, Any]) -> str | None:
 def _read_head(name: str, source: dict[str, Any]) -> dict[str, Tensor] | None:
     """Load the saved value head, or return None if there is none.
 
-    It may be among the tensors that a trainer saved, in `HEAD_FILE`, or among the model's weights, where TRL put it.
+    The head may be among the tensors that a trainer saved, in `HEAD_FILE`, or among the model's weights, where
+    TRL put it.
     """
 
     find = partial(find_file, name, source=source)

@@ -1,4 +1,4 @@
-"""The policy and the critic as the one module that Trainer and the distributed back ends see."""
+"""The policy and the critic as a single module, which is what Trainer and the distributed back ends expect."""
 
 import copy
 import json
@@ -44,12 +44,12 @@ class PolicyAndValueWrapper(nn.Module):
         self.policy = policy = loading.as_policy(policy)
         self.value_model = value_model = loading.as_critic(value_model)
         self.processing_class = processing_class
-        self.config = copy.deepcopy(policy.config)  # a copy, since Trainer modifies it
-        if processing_class is not None:  # or Trainer would align the special tokens itself, with a warning
+        self.config = copy.deepcopy(policy.config)  # Trainer modifies this config
+        if processing_class is not None:  # otherwise Trainer would align the special tokens itself, with a warning
             names = ("bos_token_id", "eos_token_id", "pad_token_id")
             tokens = {name: getattr(processing_class, name) for name in names}
             for config in (self.config, self.config.get_text_config()):
-                vars(config).update(tokens)  # some configs would refuse a None
+                vars(config).update(tokens)  # `setattr` would refuse None in some configs
         self._no_split_modules = block_names(policy, value_model)
 
     @property
@@ -72,7 +72,9 @@ class PolicyAndValueWrapper(nn.Module):
         """The critic's head if it is one linear layer that trains, and otherwise None."""
         if self.shares_backbone:
             return self.value_model.summary if self.value_model.summary.weight.requires_grad else None
-        layers = base_of(self.value_model).score.modules() if linear_head(self.value_model) else ()  # PEFT has a copy
+        layers = (
+            base_of(self.value_model).score.modules() if linear_head(self.value_model) else ()
+        )  # PEFT copies the head
         trained = [layer for layer in layers if type(layer) is nn.Linear and layer.weight.requires_grad]
         return trained[0] if len(trained) == 1 else None
 
@@ -80,7 +82,7 @@ class PolicyAndValueWrapper(nn.Module):
         """Run both networks.
 
         Args:
-            work: For the trainer: a function to run instead, inside the hooks that DDP and FSDP put on this call.
+            work: A function to run instead. The trainer passes one, so that it runs inside DDP's and FSDP's hooks.
             inputs: A batch of model inputs.
 
         Returns:
@@ -119,7 +121,7 @@ class PolicyAndValueWrapper(nn.Module):
         return TokenOutputs(values=self.value_model(hidden)[:, 0].float())
 
     def view_for_callbacks(self) -> Model:
-        """Return a shallow copy of the policy, which stock callbacks expect, with TRL's `policy` and `value_model`."""
+        """Return the `model` for callbacks: a shallow copy of the policy, with TRL's `policy` and `value_model`."""
         view = object.__new__(type(self.policy))
         vars(view).update(vars(self.policy), policy=self.policy, value_model=self.value_model)
         return view
@@ -175,8 +177,8 @@ class PolicyAndValueWrapper(nn.Module):
 
         Args:
             save_directory: The folder.
-            processing_class: The tokenizer. Default: the wrapper's.
-            max_shard_size: The largest weights file.
+            processing_class: The tokenizer. Default: the wrapper's tokenizer.
+            max_shard_size: The largest size of a weights file.
         """
         self._exporter(processing_class, max_shard_size).export(Path(save_directory), CardFacts())
 
@@ -195,13 +197,13 @@ class PolicyAndValueWrapper(nn.Module):
 
         Args:
             repo_id: The policy's repo.
-            value_repo_id: The critic's. Default: `<repo_id>-value-model`.
+            value_repo_id: The critic's repo. Default: `<repo_id>-value-model`.
             commit_message: The message of both commits.
             private: Whether new repos are private.
-            token: A Hub token with write access. Default: the stored one.
+            token: A Hub token with write access. Default: the token that you logged in with.
             revision: The branch.
-            processing_class: The tokenizer. Default: the wrapper's.
-            max_shard_size: The largest weights file.
+            processing_class: The tokenizer. Default: the wrapper's tokenizer.
+            max_shard_size: The largest size of a weights file.
 
         Returns:
             The policy's commit.
@@ -222,11 +224,11 @@ class PolicyAndValueWrapper(nn.Module):
 
         Args:
             name_or_path: The policy's folder or repo.
-            value_model_name_or_path: The critic's. Default: the one inside the folder, or that was pushed with it.
-            kwargs: For transformers' `from_pretrained`. `revision` is the policy's, and leads to the matching critic.
+            value_model_name_or_path: The critic's folder or repo. Default: the critic that was saved with the policy.
+            kwargs: For transformers' `from_pretrained`. `revision` selects the policy and the critic pushed with it.
 
         Returns:
-            The wrapper of both.
+            The wrapper around both networks.
         """
         name, source = os.fspath(name_or_path), loading.hub_keywords(kwargs)
         kwargs = {"dtype": torch.float32, **current_keywords(kwargs)}

@@ -112,7 +112,8 @@ class Chain:
         trainer = tiny.trainer(folder, max_steps=steps, **QUICK, **settings, **parts)
         trainer.train(checkpoint)
         trainer.save_pretrained(folder)
-        self.sources["policy"].append(str(folder))
+        if trainer.policy_model.config.name_or_path:  # an adapter on a base with no name could not be loaded
+            self.sources["policy"].append(str(folder))
         self.sources["critic"].append(str(folder / "_value_model"))
         if not isinstance(trainer.value_model, PeftModel):
             self.sources["critic"].append(lambda: copy.deepcopy(trainer.value_model))
@@ -172,7 +173,7 @@ class Chain:
         return {(path, data) for files in commits for path, data in files.items() if path.endswith(".safetensors")}
 
     def leaks(self):
-        """List the public files with a marker, but for a policy's marker once the user has published such a policy."""
+        """List the public files that have a marker. A policy's marker is allowed if the user published that policy."""
         found = []
         for name in self.pushed:
             policy_repo = name.removesuffix("-value-model")
@@ -185,7 +186,7 @@ class Chain:
 
     @property
     def already_public(self):
-        """A critic that was published with its public policy may be the start of a later one."""
+        """Return the markers of earlier critics that were rightly published, and that later steps started from."""
         used = [name for name in self.pushed if any(line.endswith(f": {name}") for line in self.story)]
         return {kind for name in used for _, data in self.public_files(name) for kind in markers_in(data)} & {"policy"}
 

@@ -28,7 +28,7 @@ def _users_script() -> Path | None:
 
 
 def git_state() -> GitState | None:
-    """Describe the repository of the script, or else of the working folder. Returns None outside one."""
+    """Return the git state of the script's folder, or else of the working folder. None if it is in no repository."""
     if shutil.which("git") is None:
         return None
     script = _users_script()
@@ -40,6 +40,6 @@ def git_state() -> GitState | None:
 
     if not (commit := git("rev-parse", "--verify", "HEAD")):
         return None
-    # Untracked files are mostly outputs, and do not count. An untracked script does.
+    # Untracked files are mostly outputs, so they do not make the tree dirty. An untracked script does.
     changes = git("status", "--porcelain", "--untracked-files=no")
     return GitState(commit, bool(changes or (script and git("status", "--porcelain", "--", script.name))))
