@@ -14,7 +14,7 @@ from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from trl.models import prepare_deepspeed
 
 from ..config import PPOConfig
-from ..distributed.tensors import full_shape, is_partitioned, whole_state, without_zero3
+from ..distributed.tensors import full_shape, is_partitioned, whole_state, without_zero3, zero3_shard
 from ..modeling.copies import whole_copy
 from ..modeling.critics import BackboneCritic
 from ..modeling.parts import Model, base_of, is_quantized
@@ -25,6 +25,8 @@ from .replicated import IN_CRITIC, Backend, FrozenRoot
 
 
 class DeepSpeed(Backend):
+    """Trains through a DeepSpeed engine, which owns the gradients, the optimizer and fp32 master weights."""
+
     needs_wrapping = steps_in_backward = True
     engine_wrapper: Any = None  # set once the engine exists
 
@@ -54,7 +56,7 @@ class DeepSpeed(Backend):
 
     @contextmanager
     def policy_held(self) -> Iterator[None]:
-        """Hide the policy's gradients from the optimizer. They are zeros, on which momentum would move it."""
+        """Hide the policy's gradients from the optimizer. Even zero gradients would let momentum move the policy."""
         optimizer = self.engine_wrapper.engine.basic_optimizer
         if not any(IN_CRITIC in group for group in optimizer.param_groups):
             raise ValueError("Under DeepSpeed num_value_epochs cannot be turned on later. Build a new PPOTrainer.")
@@ -88,7 +90,7 @@ class DeepSpeed(Backend):
             return self._restart()
         engine, self.optimizer, scheduler = wrap()
         self.scheduler = getattr(scheduler, "scheduler", scheduler)
-        engine.lr_scheduler = None  # the engine would step it on every minibatch, and Trainer does once per update
+        engine.lr_scheduler = None  # Trainer steps the scheduler once per update, and the engine must not too
         self.engine_wrapper = self.accelerator.deepspeed_engine_wrapped
         self.initial_scheduler_state = copy.deepcopy(self.scheduler.state_dict())
         self.initial_rates = [group["lr"] for group in self.optimizer.param_groups]
@@ -99,7 +101,8 @@ class DeepSpeed(Backend):
             else:
                 super().place_frozen(model)
                 if (engine.bfloat16_enabled() or engine.fp16_enabled()) and not is_quantized(model):
-                    # As the engine casts the policy. RoPE's frequencies are buffers, and rounded would show as KL.
+                    # Cast the weights as the engine casts the policy's. Leave the buffers alone, since rounding RoPE's
+                    # frequencies in the reference alone would show up as KL.
                     for weight in filter(Tensor.is_floating_point, model.parameters()):
                         weight.data = weight.data.to(torch.bfloat16 if engine.bfloat16_enabled() else torch.float16)
         return self.scheduler
@@ -119,6 +122,7 @@ class DeepSpeed(Backend):
         deepspeed_load_checkpoint(wrapped, folder, load_module_strict=False)
 
     def _partition(self, model: Model) -> None:
+        """Shard a frozen model with a ZeRO-3 engine of its own."""
         root = FrozenRoot(model)
         root.config = getattr(model, "config", None)  # type: ignore[assignment]
         self.engines.append(prepare_deepspeed(root, self.accelerator))
@@ -131,7 +135,8 @@ class DeepSpeed(Backend):
         import deepspeed
 
         weights = [parameter for parameter in policy.parameters() if is_partitioned(parameter)]
-        holder = -1  # a made-up module id: ZeRO-3 keeps a weight gathered while any module id uses it
+        # ZeRO-3 keeps a weight gathered while any module is marked as using it, so we add a made-up module id.
+        holder = -1
         with deepspeed.zero.GatheredParameters(weights):
             for weight in weights:
                 weight.ds_active_sub_modules.add(holder)
@@ -142,7 +147,7 @@ class DeepSpeed(Backend):
                     weight.ds_active_sub_modules.discard(holder)
 
     def backward(self, loss: Tensor) -> None:
-        self.accelerator.backward(loss, scale_wrt_gas=False)  # after the last micro-batch, this also steps
+        self.accelerator.backward(loss, scale_wrt_gas=False)  # the last micro-batch also steps the optimizer
 
     def clip_gradients(self, networks: PolicyAndValueWrapper, max_norm: float) -> None:
         """Do nothing, since the engine has clipped the joint gradient inside its backward pass."""
@@ -175,11 +180,15 @@ class DeepSpeed(Backend):
             self.overwrite(weight, critic_copy.get_parameter(name).detach())
 
     def overwrite(self, weight: Tensor, value: Tensor) -> None:
-        """Also set the master weight, which would replace the other at the next step."""
-        from deepspeed.utils import safe_set_full_fp32_param
+        """Set the weight and also its fp32 master copy, from which DeepSpeed would restore it at the next step."""
+        from deepspeed.utils import safe_set_full_fp32_param, safe_set_local_fp32_param
 
         super().overwrite(weight, value)
-        if weight.requires_grad and (hasattr(weight, "_hp_mapping") or is_partitioned(weight)):
+        if not weight.requires_grad:
+            return
+        if is_partitioned(weight):  # `safe_set_full_fp32_param` fails on a shard that has padding
+            safe_set_local_fp32_param(weight, zero3_shard(weight, value))
+        elif hasattr(weight, "_hp_mapping"):  # ZeRO-1 and ZeRO-2
             safe_set_full_fp32_param(weight, value.to(weight.device))
 
     def save_optimizer(self, folder: Path, model: Model, optimizer: Any) -> None:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn import functional
 from transformers.integrations import deepspeed as hf_deepspeed
 
 
@@ -21,7 +22,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def whole(tensor: Tensor, *, clone: bool = False) -> Tensor:
-    """Return the full tensor on the CPU. For a sharded one, every process must call this."""
+    """Return the full tensor on the CPU. If the tensor is sharded, every process must call this."""
     if isinstance(tensor, DTensor):
         return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor().to("cpu", copy=True)
     if is_partitioned(tensor):
@@ -52,7 +53,7 @@ def whole_state(tensors: Mapping[str, Tensor], *, keep: bool = True, clone: bool
 
 @torch.no_grad()
 def overwrite(tensors: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
-    """Copy the first process's `state` into `tensors` on every process. The others pass an empty one."""
+    """Copy the first process's `state` into `tensors` on every process. The others may pass an empty `state`."""
     for name, tensor in tensors.items():
         if isinstance(tensor, DTensor):
             full = state[name].to(tensor.dtype) if state else torch.empty(tensor.shape, dtype=tensor.dtype)
@@ -71,17 +72,28 @@ def overwrite(tensors: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> Non
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """Return a view of this process's shard of an FSDP2 tensor, or of all of any other tensor."""
+    """Return a view of this process's shard of an FSDP2 tensor. Any other tensor is returned whole."""
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
+def zero3_shard(weight: Any, value: Tensor) -> Tensor:
+    """Return this process's part of a whole `value` for the ZeRO-3 `weight`.
+
+    ZeRO-3 flattens a weight, and pads it with zeros until every process has a shard of the same size.
+    """
+    size, rank = weight.ds_tensor.numel(), torch.distributed.get_rank(weight.ds_process_group)
+    shard = value.flatten()[rank * size : (rank + 1) * size]
+    return functional.pad(shard, (0, size - len(shard)))
+
+
 def full_shape(tensor: Tensor) -> torch.Size:
+    """Return the shape of the whole tensor. Under ZeRO-3, `shape` is empty while the tensor is not gathered."""
     return getattr(tensor, "ds_shape", tensor.shape)
 
 
 @contextmanager
 def without_zero3() -> Iterator[None]:
-    """Stop transformers from partitioning, for ZeRO-3, the models that are built or loaded in this block."""
+    """Keep the models that are built or loaded in this block whole. Under ZeRO-3, transformers would shard them."""
     reference = hf_deepspeed._hf_deepspeed_config_weak_ref
     hf_deepspeed.unset_hf_deepspeed_config()
     try:

@@ -1,4 +1,4 @@
-"""Two real processes on loopback for each back end, against one process."""
+"""Two or three real processes on loopback for each back end, against one process."""
 
 import functools
 import importlib.util
@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from hf_ppo_ext.backends.replicated import Backend
 from tests.support import distributed_job as job
-from tests.support import extensions, gyms, processes, tiny, tools
+from tests.support import extensions, gyms, processes, tiny, tools, uneven_shards_job
 
 pytestmark = pytest.mark.slow
 ACTIVE = {
@@ -115,6 +115,17 @@ def test_a_fit_without_a_trainer_matches_one_process(name, folder):
     single = job.fit_without_a_trainer("ddp", folder)
     assert single["score.weight"].any()
     assert all(tiny.distance(rank["critic_alone"], single) < 1e-3 for rank in launched(name, folder))
+
+
+def test_a_new_head_and_a_fit_on_three_processes_match_one_process(folder):
+    pytest.importorskip("deepspeed")
+    processes.torchrun("-m", uneven_shards_job.__name__, folder, processes=3)
+    last = torch.load(folder / "uneven-2.pt")  # the process whose shards have padding
+    assert len(last) == 6
+    for (name, critic), (trained, fitted, later) in last.items():
+        single_trained, single_fitted, _ = once(uneven_shards_job.observe, "ddp", critic, folder)
+        assert tiny.distance(trained, single_trained) < 1e-4 and tiny.distance(fitted, single_fitted) < 1e-3, name
+        assert tiny.distance(fitted, later) == 0 < tiny.distance(trained, fitted), name
 
 
 def test_extra_value_epochs_match_one_process(ranks, folder):

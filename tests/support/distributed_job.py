@@ -43,8 +43,8 @@ BACKENDS = {
 PLANS = {
     "ddp": ["full", "lora", "warm-up"],
     "fsdp2": ["full", "lora", "shared", "plain-family"],
-    "zero2": ["full", "warm-up"],
-    "zero3": ["full", "lora", "shared"],
+    "zero2": ["full", "lora", "warm-up"],
+    "zero3": ["full", "lora", "shared", "plain-family"],
 }
 SCENARIOS = {
     "full": {},

@@ -23,6 +23,6 @@ def python(*arguments, env=None, cwd=None, timeout=600, check=True):
     return subprocess.CompletedProcess(command, process.returncode, output, errors)
 
 
-def torchrun(*arguments, **options):
-    launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--local_addr=127.0.0.1"]
+def torchrun(*arguments, processes=2, **options):
+    launcher = ["-m", "torch.distributed.run", f"--nproc_per_node={processes}", "--local_addr=127.0.0.1"]
     return python(*launcher, "--rdzv_backend=c10d", "--rdzv_endpoint=127.0.0.1:0", *arguments, **options)
