@@ -9,6 +9,7 @@ from typing import Any
 from accelerate import Accelerator
 from accelerate.utils import GradientAccumulationPlugin, ProjectConfiguration
 from peft import PeftModel
+from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from ..algorithm.kl import MAX_CONTROL_ERROR
@@ -24,11 +25,10 @@ logger = logging.getLogger(__name__)
 
 
 def check_parts(config: Any, model: Any, ref_model: Any, tokenizer: Any, dataset: Any, shared: int | None) -> None:
-    with_head = (PreTrainedModelWrapper, "a value-head model, as from AutoModelForCausalLMWithValueHead")
     for name, part, kind, wanted in (
         ("config", config, PPOConfig, "an hf_ppo_ext.classic.PPOConfig"),
-        ("model", model, *with_head),
-        ("ref_model", model if ref_model is None else ref_model, *with_head),
+        ("model", model, PreTrainedModelWrapper, "a value-head model, as from AutoModelForCausalLMWithValueHead"),
+        ("ref_model", model if ref_model is None else ref_model, nn.Module, "a torch module that returns logits"),
         ("tokenizer", tokenizer, PreTrainedTokenizerBase, "a transformers tokenizer"),
     ):
         if not isinstance(part, kind):
@@ -37,7 +37,7 @@ def check_parts(config: Any, model: Any, ref_model: Any, tokenizer: Any, dataset
         raise ValueError("`dataset` must be one dataset of rows, such as load_dataset(name, split='train').")
     if model.is_peft_model and not isinstance(model.pretrained_model, PeftModel):
         raise ValueError("is_peft_model is True, but the model has no adapter to turn off. Use get_peft_model.")
-    if ref_model is model and not model.is_peft_model:
+    if (ref_model is model or ref_model is model.pretrained_model) and not model.is_peft_model:
         raise ValueError("ref_model is the policy itself, so the KL would stay 0. Pass None for a frozen copy.")
     if shared is not None and (ref_model is not None or model.is_peft_model):
         warnings.warn("num_shared_layers has no effect beside a ref_model or an adapter. Remove it.", stacklevel=3)
@@ -53,7 +53,8 @@ def make_accelerator(config: PPOConfig, model: PreTrainedModelWrapper) -> Accele
     """Build the accelerator, and fill in the fields of `config` that depend on it and on the model."""
     if config.log_with == "tensorboard" and not config.project_kwargs.keys() & {"logging_dir", "project_dir"}:
         raise ValueError("TensorBoard needs a folder. Set project_kwargs={'logging_dir': ...}.")
-    # By default accelerate stops accumulating at a dataloader's last batch, which here is a whole step.
+    # By default accelerate stops accumulating gradients in a dataloader's last batch. Here one batch is a whole PPO
+    # step with many minibatches, so that default must be off.
     accumulation = GradientAccumulationPlugin(config.gradient_accumulation_steps, sync_with_dataloader=False)
     build = partial(
         Accelerator,
@@ -80,6 +81,7 @@ def make_accelerator(config: PPOConfig, model: PreTrainedModelWrapper) -> Accele
 
 
 def make_trainable(model: PreTrainedModelWrapper, config: PPOConfig) -> None:
+    """Prepare the model for training: freeze what must not change, upcast the rest, and turn on checkpointing."""
     policy = model.pretrained_model
     adapter_for(policy).freeze_what_must_not_move()
     if not has_trainable_weights(policy):
@@ -87,5 +89,6 @@ def make_trainable(model: PreTrainedModelWrapper, config: PPOConfig) -> None:
     if count := upcast_trainable_weights(policy) + upcast_trainable_weights(model.v_head):
         logger.warning("Upcast %d trainable weights to fp32, since half precision rounds small steps away.", count)
     if config.gradient_checkpointing:
-        enable = getattr(policy, "activation_checkpointing_enable", policy.gradient_checkpointing_enable)  # renamed
+        # Newer versions of transformers have renamed this method.
+        enable = getattr(policy, "activation_checkpointing_enable", policy.gradient_checkpointing_enable)
         enable({"use_reentrant": False})

@@ -16,7 +16,9 @@ from ..modeling.adapter import adapter_for
 from ..modeling.generation import plain_sampling
 from ..modeling.parts import Model, base_of
 
-UNSCORED = 2  # an encoder-decoder's start token and, as in TRL, the first token that it generated
+# The tokens at the start of an encoder-decoder's response that get no loss: the decoder's start token and, as in TRL,
+# the first generated token
+UNSCORED = 2
 
 
 def checked_ids(rows: Sequence[Any], name: str, policy: Model, device: torch.device) -> list[Tensor]:
@@ -57,7 +59,7 @@ def checked_episodes(
 
 
 def pad(rows: Sequence[Tensor], tokenizer: Any, policy: Model, side: str, multiple: int = 1) -> dict[str, Tensor]:
-    """Stack rows into `input_ids` and `attention_mask`. The mask comes from lengths, so padding may be EOS."""
+    """Stack rows into `input_ids` and `attention_mask`. The mask follows the lengths, so padding may be EOS."""
     width = -(-max(map(len, rows)) // multiple) * multiple
     ids = pad_sequence([*rows, rows[0].new_zeros(width)], batch_first=True, padding_value=-1, padding_side=side)[:-1]
     filler, size = tokenizer.pad_token_id, adapter_for(policy).vocabulary_size
@@ -80,7 +82,7 @@ def response_mask(attention_mask: Tensor, skipped: Sequence[int], masks: Sequenc
     return mask if masks is None else mask.masked_scatter(mask.bool(), torch.cat(list(masks)).to(mask))
 
 
-def _setting(name: str, policy: Model, keywords: Mapping[str, Any]) -> Any:
+def _generation_setting(name: str, policy: Model, keywords: Mapping[str, Any]) -> Any:
     """Return the value that `generate` will use: from a keyword, else the given generation config, else the model's."""
     configs = (keywords.get("generation_config"), policy.generation_config)
     found = (getattr(config, name, None) for config in configs)
@@ -90,6 +92,7 @@ def _setting(name: str, policy: Model, keywords: Mapping[str, Any]) -> Any:
 @torch.no_grad()
 def respond(
     model: Any,
+    policy: Model,
     tokenizer: Any,
     queries: Tensor | Sequence[Tensor],
     device: torch.device,
@@ -100,8 +103,11 @@ def respond(
     remove_padding: bool = True,
     **keywords: Any,
 ) -> Any:
-    """Sample responses from one value-head model. The trainer's `generate` describes the arguments."""
-    policy, is_one, responses = model.pretrained_model, isinstance(queries, Tensor), []
+    """Sample responses with the `generate` of `model`, which is or wraps the language model `policy`.
+
+    The trainer's `generate` describes the other arguments.
+    """
+    is_one, responses = isinstance(queries, Tensor), []
     has_encoder = adapter_for(policy).has_encoder
     if keywords.get("return_dict_in_generate") and not (is_one and return_prompt):
         raise ValueError("return_dict_in_generate needs one prompt, and return_prompt=True.")
@@ -111,7 +117,7 @@ def respond(
         if length_sampler is not None:
             keywords["max_new_tokens"] = length_sampler()
         inputs = pad(batch, tokenizer, policy, "right" if has_encoder else "left", pad_to_multiple_of or 1)
-        with ppo_mode(policy), fp32_logits(policy), plain_sampling(policy, keywords):
+        with ppo_mode(model), fp32_logits(policy), plain_sampling(policy, keywords):
             rows = model.generate(**inputs | keywords)
         start = 1 if has_encoder else inputs["input_ids"].shape[1]
         if is_one:
@@ -119,18 +125,26 @@ def respond(
         for prompt, samples in zip(batch, rows.chunk(len(batch)), strict=True):
             kept = 1 if has_encoder else len(prompt) if return_prompt else 0
             for row in samples:
-                end = _end(row.tolist(), start, policy, tokenizer, keywords) if remove_padding else None
+                end = (
+                    _length_without_padding(row.tolist(), start, policy, tokenizer, keywords)
+                    if remove_padding
+                    else None
+                )
                 responses.append(row[start - kept : end])
     return responses
 
 
-def _end(tokens: list[int], start: int, policy: Model, tokenizer: Any, keywords: Mapping[str, Any]) -> int:
-    """Return a row's length up to and including its first EOS from `start` on. A chat prompt may hold earlier ones."""
-    stops = _setting("eos_token_id", policy, keywords)
+def _length_without_padding(
+    tokens: list[int], start: int, policy: Model, tokenizer: Any, keywords: Mapping[str, Any]
+) -> int:
+    """Return a row's length up to and including its first EOS from `start` on. An EOS in the prompt is ignored."""
+    stops = _generation_setting("eos_token_id", policy, keywords)
     ends = {tokenizer.eos_token_id, *(stops if isinstance(stops, list | tuple) else [stops])}
     length = next((index + 1 for index in range(start, len(tokens)) if tokens[index] in ends), len(tokens))
-    filler = _setting("pad_token_id", policy, keywords)
-    if filler not in ends and (keywords.get("stopping_criteria") or _setting("stop_strings", policy, keywords)):
+    filler = _generation_setting("pad_token_id", policy, keywords)
+    if filler not in ends and (
+        keywords.get("stopping_criteria") or _generation_setting("stop_strings", policy, keywords)
+    ):
         while length > start + 1 and tokens[length - 1] == filler:
             length -= 1
     return length

@@ -34,7 +34,7 @@ from . import sequences, trackers
 from .assembly import check_parts, make_accelerator, make_trainable
 from .config import PPOConfig
 from .core import PPODecorators, logprobs_from_logits, stats_to_np
-from .models import create_reference_model, with_value_head
+from .models import create_reference_model, language_model_in, logits_and_values, with_value_head
 from .objective import KLController, Objective
 
 KEPT_COLUMNS = ("input_ids", "attention_mask", "label", "query", "response")
@@ -47,9 +47,10 @@ class PPOTrainer(Objective, Publishable):
     Args:
         config: The settings.
         model: The policy with its value head.
-        ref_model: The reference. Default: a frozen copy of `model`. For an adapter it is always the base model.
-        tokenizer: The policy's.
-        dataset: What `dataloader` draws whole batches from.
+        ref_model: The reference: any module that returns logits. Default: a frozen copy of `model`. For an adapter,
+            the reference is always the base model.
+        tokenizer: The policy's tokenizer.
+        dataset: The rows from which `dataloader` draws its batches. An incomplete last batch is dropped.
         optimizer: Default: Adam at `config.learning_rate`.
         data_collator: Makes a batch of `dataloader` from a list of rows.
         num_shared_layers: How many layers are frozen, and shared with the default reference.
@@ -61,7 +62,7 @@ class PPOTrainer(Objective, Publishable):
         self,
         config: PPOConfig,
         model: PreTrainedModelWrapper,
-        ref_model: PreTrainedModelWrapper | None = None,
+        ref_model: torch.nn.Module | None = None,
         tokenizer: Any = None,
         dataset: Any = None,
         optimizer: torch.optim.Optimizer | None = None,
@@ -75,7 +76,7 @@ class PPOTrainer(Objective, Publishable):
         check_parts(config, model, ref_model, tokenizer, dataset, num_shared_layers)
         set_seed(config.seed)
         self.config, self.tokenizer, self.dataset = config, tokenizer, dataset
-        self.processing_class = tokenizer  # where transformers.Trainer looks
+        self.processing_class = tokenizer  # for a subclass that also inherits from transformers.Trainer
         self.accelerator = make_accelerator(config, model)
         self.current_device, self.current_step = self.accelerator.device, 0
         self._ranks, self._git, self._policy = Ranks.current(), git_state(), model.pretrained_model
@@ -90,7 +91,7 @@ class PPOTrainer(Objective, Publishable):
             ref_model = create_reference_model(model, num_shared_layers)
         make_trainable(model, config)
         self.model = self.accelerator.prepare(model)
-        if optimizer is None:  # only now, since a move to some devices replaces the parameters
+        if optimizer is None:  # built after `prepare`, since a move to some devices replaces the parameters
             optimizer = torch.optim.Adam([w for w in model.parameters() if w.requires_grad], config.learning_rate)
         dataloader = None if dataset is None else self.prepare_dataloader(dataset, data_collator)
         parts = self.accelerator.prepare(optimizer, dataloader, lr_scheduler)
@@ -118,7 +119,7 @@ class PPOTrainer(Objective, Publishable):
         generate_ref_response: bool = False,
         **generation_kwargs: Any,
     ) -> Any:
-        """Sample responses with the model's `generate`: as the keywords say, and else from the plain distribution.
+        """Sample responses with the model's `generate`, from the plain distribution unless keywords say otherwise.
 
         Args:
             query_tensor: The token ids of one prompt, or a list of such tensors.
@@ -126,14 +127,15 @@ class PPOTrainer(Objective, Publishable):
             batch_size: Prompts in one call of the model's `generate`.
             return_prompt: Whether a result begins with its prompt. An encoder-decoder's begins with its start token.
             generate_ref_response: Whether to return a pair: the policy's results, and the reference's.
-            generation_kwargs: For the model's `generate`. A list also takes `pad_to_multiple_of`, and
-                `remove_padding=False`, which keeps what follows EOS.
+            generation_kwargs: Keywords for the model's `generate`. With a list of prompts you may also pass
+                `pad_to_multiple_of`, and `remove_padding=False`, which keeps the tokens after EOS.
 
         Returns:
             A `[1, tokens]` tensor for one prompt, and a list of flat tensors for a list.
         """
         options = {"length_sampler": length_sampler, "batch_size": batch_size, "return_prompt": return_prompt}
-        if isinstance(query_tensor, Tensor) and length_sampler is not None:  # one length for both models
+        if isinstance(query_tensor, Tensor) and length_sampler is not None:
+            # Draw the length once, so that the policy and the reference get the same one.
             options |= {"length_sampler": None}
             generation_kwargs["max_new_tokens"] = length_sampler()
         responses = self._generate_batched(self.model, query_tensor, **options, **generation_kwargs)
@@ -143,8 +145,12 @@ class PPOTrainer(Objective, Publishable):
             return responses, self._generate_batched(reference, query_tensor, **options, **generation_kwargs)
 
     def _generate_batched(self, model: Any, query_tensors: Any, **keywords: Any) -> Any:
+        model = _unwrapped(model)
+        if not hasattr(model, "generate"):
+            raise ValueError(f"{type(model).__name__} has no `generate`. Add one, or drop generate_ref_response.")
+        policy = language_model_in(model, self._policy)
         with self.accelerator.autocast():
-            return sequences.respond(_unwrapped(model), self.tokenizer, query_tensors, self.current_device, **keywords)
+            return sequences.respond(model, policy, self.tokenizer, query_tensors, self.current_device, **keywords)
 
     @contextmanager
     def _reference(self) -> Iterator[Any]:
@@ -166,7 +172,7 @@ class PPOTrainer(Objective, Publishable):
         """Run one PPO update on `config.batch_size` episodes. All processes must call it.
 
         Args:
-            queries, responses: The token ids of each prompt, and of its response without it.
+            queries, responses: The token ids of each prompt, and of each response without its prompt.
             scores: One number for each response.
             response_masks: For each response, 0 at the tokens that get no loss and no KL penalty.
 
@@ -258,7 +264,7 @@ class PPOTrainer(Objective, Publishable):
         with ppo_mode(model), ExitStack() as stack:
             # `fp32_logits` reads the autocast dtype, but backward must run outside it.
             with self.accelerator.autocast():
-                stack.enter_context(fp32_logits(_unwrapped(model).pretrained_model))
+                stack.enter_context(fp32_logits(language_model_in(_unwrapped(model), self._policy)))
             yield
 
     def _optimize(
@@ -267,7 +273,7 @@ class PPOTrainer(Objective, Publishable):
         """Train for `ppo_epochs`, and return the statistics of each minibatch."""
         config, stats = self.config, []
         for _ in range(config.ppo_epochs):
-            # NumPy's global generator, so that a seed gives TRL's minibatches
+            # Shuffle with NumPy's global generator, so that the same seed gives the same minibatches as in TRL.
             for rows in torch.from_numpy(np.random.permutation(len(queries))).split(config.mini_batch_size):
                 episodes = [queries[row] for row in rows], [responses[row] for row in rows]
                 old_logprobs, values, *targets = (tensor[rows] for tensor in old)
@@ -320,22 +326,22 @@ class PPOTrainer(Objective, Publishable):
         """Run a model on episodes, `mini_batch_size` at a time.
 
         Args:
-            model: The policy or the reference, with its value head.
+            model: The policy with its value head, or the reference.
             queries, responses: The token ids of each prompt, and of its response.
-            model_inputs: What `prepare_model_inputs` made of them.
+            model_inputs: The padded batch from `prepare_model_inputs`.
             return_logits: Whether to keep the logits.
             response_masks: For each response, 0 at the scored tokens to leave out.
 
         Returns:
             Log-probabilities, logits or None, values, and a mask that is 1 at the responses. The first two axes are
-            `[episodes, width − 1]`, and position `t` is about the token at `t + 1`.
+            `[episodes, width − 1]`, and position `t` holds the prediction for the token at `t + 1`.
         """
         prefix, size = "decoder_" if self.is_encoder_decoder else "", self.config.mini_batch_size
         logprobs, kept_logits, values = [], [], []
         for first in range(0, len(queries), size):
             inputs = {name: tensor[first : first + size] for name, tensor in model_inputs.items()}
             with ppo_mode(model) if model.training else nullcontext():
-                logits, _, predicted = model(**inputs, use_cache=False)
+                logits, predicted = logits_and_values(model, inputs)
             ids, logits = inputs[f"{prefix}input_ids"], logits[:, :-1].to(self.current_device)
             logprobs.append(logprobs_from_logits(logits, ids[:, 1:]))
             values.append(predicted[:, :-1].to(self.current_device))

@@ -58,6 +58,44 @@ def test_a_reward_adapter_scores_as_its_own_model_does_and_shares_the_base(label
         AutoModelForCausalLMWithValueHead(tiny.policy()).compute_reward_score(ids)
 
 
+class PlainReference(torch.nn.Module):
+    """Takes neither `position_ids` nor `use_cache`, and has no `generate`."""
+
+    def __init__(self, model, returned):
+        super().__init__()
+        self.inner, self.returned = model, returned
+
+    def forward(self, input_ids, attention_mask):
+        return self.returned(self.inner(input_ids=input_ids, attention_mask=attention_mask).logits)
+
+
+REFERENCES = {
+    "triple": lambda model: PlainReference(model, lambda logits: (logits, None, logits[..., 0])),
+    "logits": lambda model: PlainReference(model, lambda logits: logits),
+    "language model": lambda model: model,
+}
+
+
+@pytest.mark.parametrize("is_assigned", [True, False], ids=["assigned", "passed"])
+@pytest.mark.parametrize("kind", REFERENCES)
+def test_the_reference_may_be_any_module(kind, is_assigned):
+    policy, base = tiny.policy("gpt2"), tiny.policy("gpt2", seed=1)  # their learned positions show any left padding
+    pairs = [(query.tolist(), response.tolist()) for query, response in zip(*EPISODES[:2], strict=True)]
+    kls = [(tiny.plain_logprobs(policy, *pair) - tiny.plain_logprobs(base, *pair)).sum().item() for pair in pairs]
+    greedy, reference = tiny.greedy(base, [7], 3), REFERENCES[kind](base).train()
+    trainer = trainer_of(AutoModelForCausalLMWithValueHead(policy), None if is_assigned else reference)
+    if is_assigned:
+        trainer.ref_model = reference
+    assert trainer.step(*EPISODES)["objective/kl_dist"].tolist() == pytest.approx(kls, abs=1e-5)
+
+    sampling = {"generate_ref_response": True, "return_prompt": False, "do_sample": False, "max_new_tokens": 3}
+    if kind == "language model":
+        assert trainer.generate([torch.tensor([7])], **sampling)[1][0].tolist() == greedy
+    else:
+        with pytest.raises(ValueError, match="PlainReference has no `generate`"):
+            trainer.generate([torch.tensor([7])], **sampling)
+
+
 def test_a_batch_that_0_11s_minibatch_does_not_fit_gets_the_earlier_default():
     assert [PPOConfig(batch_size=size).mini_batch_size for size in (1, 16, 128, 256)] == [1, 1, 128, 128]
 
