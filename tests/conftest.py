@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import signal
 import tempfile
 import uuid
 
@@ -30,6 +31,11 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     MKL_NUM_THREADS="1",
 )
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C need Python's usual handler.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

@@ -104,9 +104,7 @@ def test_saving_again_replaces_the_model_and_keeps_the_users_files(tmp_path):
     assert (tmp_path / "README.md").read_text() == (tmp_path / "notes.txt").read_text() == "mine"
 
 
-def test_an_interrupted_save_never_leaves_a_mix_that_loads(tmp_path, monkeypatch, request):
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+def test_an_interrupted_save_never_leaves_a_mix_that_loads(tmp_path, monkeypatch):
     old, new = (tiny.trainer(tmp_path, model=tiny.policy(seed=seed), max_shard_size="30KB") for seed in (0, 1))
     old.save_model()
     replace, moves = os.replace, []
