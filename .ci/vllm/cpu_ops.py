@@ -1,10 +1,8 @@
-"""Plain-torch versions of the native ops that vLLM's CPU platform needs for a dense decoder. For tests only.
+"""Plain-torch versions of the native ops that vLLM's CPU platform needs for a decoder. For tests only.
 
 vLLM's own wheel has CUDA kernels only. Copy this file to site-packages/vllm/_C.py and _C_AVX2.py and _C_AVX512.py
 (vLLM imports one of them, by CPU). Scheduler, paged cache, models, weight loaders, sampler and server stay vLLM's.
 """
-
-from importlib.metadata import version
 
 import torch
 
@@ -24,11 +22,91 @@ def init_cpu_memory_env(node_ids):
     pass
 
 
-@_op("(Tensor starts, Tensor positions, Tensor table, Tensor(a!) slots, int block_size) -> ()")
-def compute_slot_mapping_kernel_impl(starts, positions, table, slots, block_size):
-    request = torch.repeat_interleave(starts.diff().long())
-    positions = positions[: len(request)]
-    slots[: len(request)] = table[request, positions // block_size] * block_size + positions % block_size
+# The model runner's bookkeeping. `requests` maps each row of the batch to the row that holds that request's state, and
+# `starts` says where each row's tokens begin in the flat batch.
+
+
+def _spans(requests, starts):
+    """Yield each request's row in the state, and the slice of its tokens in the batch."""
+    starts = starts.tolist()
+    for row, request in enumerate(requests.tolist()):
+        yield request, slice(starts[row], starts[row + 1])
+
+
+@_op("(Tensor table, Tensor(a!) out, Tensor requests, Tensor num_blocks, int rows) -> ()")
+def gather_block_table_cpu(table, out, requests, num_blocks, rows):
+    for row, request in enumerate(requests.tolist()):
+        out[row, : num_blocks[request]] = table[request, : num_blocks[request]]
+
+
+@_op(
+    "(Tensor table, Tensor(a!) slots, Tensor requests, Tensor starts, Tensor positions, int block_size, bool enabled,"
+    " int padding) -> ()"
+)
+def compute_slot_mapping_cpu(table, slots, requests, starts, positions, block_size, enabled, padding):
+    slots.fill_(padding)
+    for request, span in _spans(requests, starts) if enabled else ():
+        slots[span] = table[request, positions[span] // block_size] * block_size + positions[span] % block_size
+
+
+@_op(
+    "(Tensor(a!) ids, Tensor next_ids, Tensor requests, Tensor starts, Tensor all_ids, Tensor prompt_lengths,"
+    " Tensor computed) -> ()"
+)
+def prepare_prefill_inputs_cpu(ids, next_ids, requests, starts, all_ids, prompt_lengths, computed):
+    for request, span in _spans(requests, starts):
+        if computed[request] < prompt_lengths[request]:
+            ids[span] = all_ids[request, computed[request] :][: span.stop - span.start]
+
+
+@_op("(Tensor requests, Tensor starts, Tensor computed, Tensor(a!) positions, Tensor(b!) lengths) -> ()")
+def prepare_pos_seq_lens_cpu(requests, starts, computed, positions, lengths):
+    lengths.zero_()
+    for row, (request, span) in enumerate(_spans(requests, starts)):
+        positions[span] = computed[request] + torch.arange(span.stop - span.start)
+        lengths[row] = computed[request] + span.stop - span.start
+
+
+@_op(
+    "(Tensor(a!) ids, Tensor requests, Tensor last_ids, Tensor starts, Tensor lengths, Tensor prompt_lengths,"
+    " Tensor? drafts, Tensor logit_starts, int num_logits, int new_tokens) -> Tensor"
+)
+def combine_sampled_and_draft_tokens_cpu(
+    ids, requests, last_ids, starts, lengths, prompt_lengths, drafts, logit_starts, num_logits, new_tokens
+):
+    assert num_logits == len(requests), "no speculative decoding"
+    ends, is_decoding = starts[1 : len(requests) + 1].long() - 1, lengths[: len(requests)] > prompt_lengths[requests]
+    ids[ends[is_decoding]] = last_ids.flatten()[requests[is_decoding]].to(ids.dtype)
+    return ends
+
+
+@_op(
+    "(Tensor requests, Tensor(a!) computed, Tensor(b!) last_ids, Tensor? counts, Tensor sampled, Tensor num_sampled,"
+    " Tensor num_rejected, Tensor? starts, Tensor(c!) all_ids, Tensor(d!) lengths) -> ()"
+)
+def post_update_cpu(requests, computed, last_ids, counts, sampled, num_sampled, num_rejected, starts, all_ids, lengths):
+    for row, (request, span) in enumerate(_spans(requests, starts)):  # `counts` serves penalties, which no test uses
+        computed[request] += span.stop - span.start
+        if num_sampled[row]:
+            last_ids[request] = all_ids[request, lengths[request]] = sampled[row, 0]
+            lengths[request] += 1
+
+
+@_op(
+    "(Tensor logits, Tensor requests, Tensor temperatures, Tensor seeds, Tensor positions, bool applies_temperature,"
+    " bool is_drafting, bool in_fp64) -> Tensor"
+)
+def gumbel_sample_cpu(logits, requests, temperatures, seeds, positions, applies_temperature, is_drafting, in_fp64):
+    tokens = logits.argmax(dim=-1)
+    for row, request in enumerate(requests.tolist()):
+        if temperature := temperatures[request].item():
+            generator = torch.Generator().manual_seed(hash((seeds[request].item(), positions[row].item())))
+            probabilities = (logits[row].float() / (temperature if applies_temperature else 1)).softmax(dim=-1)
+            tokens[row] = probabilities.multinomial(1, generator=generator)[0]
+    return tokens
+
+
+# The model's layers
 
 
 @_op(
@@ -68,19 +146,6 @@ def cpu_attention_with_kv_cache(
         out[rows] = attended.transpose(0, 1)
 
 
-@_op("(Tensor logits, Tensor seeds) -> Tensor")
-def fused_gumbel_argmax(logits, seeds):
-    generators = (torch.Generator().manual_seed(seed) for seed in seeds.tolist())
-    return torch.cat(
-        [torch.multinomial(p, 1, generator=g) for p, g in zip(logits.softmax(-1), generators, strict=True)]
-    )
-
-
-@_op("(Tensor logits) -> Tensor")
-def greedy_argmax(logits):
-    return logits.argmax(-1)
-
-
 @_op(
     "(Tensor positions, Tensor(a!) query, Tensor(b!)? key, int head_size, Tensor cos_sin, bool neox,"
     " int offset=0, bool inverse=False) -> ()"
@@ -95,14 +160,22 @@ def rotary_embedding(positions, query, key, head_size, cos_sin, neox, offset=0, 
         key.copy_(k)
 
 
+@_op("(Tensor weight, Tensor(a!) out, str isa) -> ()")
+def prepack_moe_weight(weight, out, isa):
+    out.copy_(weight)
+
+
+@_op(
+    "(Tensor(a!) out, Tensor hidden, Tensor w13, Tensor w2, Tensor? w13_bias, Tensor? w2_bias, Tensor shares,"
+    " Tensor experts, bool is_weighted, str activation, str isa) -> ()"
+)
+def cpu_fused_moe(out, hidden, w13, w2, w13_bias, w2_bias, shares, experts, is_weighted, activation, isa):
+    assert activation == "silu" and w13_bias is None and w2_bias is None and not is_weighted, "plain experts only"
+    gate, up = torch.einsum("th,teih->tei", hidden, w13[experts.long()]).chunk(2, dim=-1)
+    outputs = torch.einsum("tei,tehi->teh", torch.nn.functional.silu(gate) * up, w2[experts.long()])
+    out.copy_((outputs * shares[..., None]).sum(dim=1))
+
+
 # Looked up when a layer is built, but never called on x86, where vLLM uses its own torch versions.
 for _name in ["silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_new", "gelu_fast", "gelu_quick"]:
     _library.define(f"{_name}(Tensor(a!) out, Tensor input) -> ()")
-
-if version("vllm") == "0.32.0":  # its no-Triton fallback expects a block_size argument that the caller no longer passes
-    from vllm.utils import cpu_triton_utils
-
-    def _slot_mapping(tokens, max_tokens, starts, positions, table, stride, slots, block_size, *rest):
-        torch.ops._C.compute_slot_mapping_kernel_impl(starts, positions, table, slots, block_size)
-
-    cpu_triton_utils._compute_slot_mapping_kernel_impl.__code__ = _slot_mapping.__code__  # already registered by now

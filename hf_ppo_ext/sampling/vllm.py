@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -12,14 +13,14 @@ import torch
 import trl
 from packaging.version import Version
 from peft import PeftModel
-from torch import Tensor
-from transformers import AutoConfig, PreTrainedTokenizerBase
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+from transformers.dynamic_module_utils import custom_object_save
 
 from ..backends.replicated import Backend
 from ..config import PPOConfig
 from ..config.checks import VLLM_SETTINGS
-from ..modeling.copies import merged_copy
-from ..modeling.loading import source_name
+from ..modeling.loading import source_name, source_revision
 from ..modeling.parts import Model, base_of
 from ..types import TokenSequence
 from ..utils.overrides import overriding
@@ -27,19 +28,35 @@ from ..utils.seeds import Seed, global_random_state_kept, global_random_state_se
 from .engine import Completion, SamplingParams, cut_at_stops
 
 MAX_SEQUENCES = 256  # how many sequences one vLLM instance decodes at a time
-MAX_PROMPTS, MAX_STOP_STRINGS = 1024, 4  # that a server accepts in one request
-MIN_TRL = "1.20"  # earlier ones give a process other prompts' completions, and merge LoRA into the frozen base
-RENAMED = {"mixtral": (".mlp.", ".block_sparse_moe.")}  # from transformers' name to vLLM's
+MAX_PROMPTS, MAX_STOP_STRINGS = 1024, 4  # the most that a server accepts in one request
+MIN_TRL = "1.20"  # earlier versions give a process other prompts' completions, and merge LoRA into the frozen base
+# For each model type, the parts of a weight's name that differ between transformers and vLLM
+VLLM_NAMES = {
+    "mixtral": {
+        ".mlp.": ".block_sparse_moe.",
+        ".experts.gate_up_proj": ".experts.w13",
+        ".experts.down_proj": ".experts.w2",
+    }
+}
+# After the first sync, vLLM samples a few short continuations of this text, and the policy scores them.
+PROBE_TEXT, PROBE_SAMPLES, PROBE_TOKENS = "Once upon a", 16, 8
+MAX_PROBE_GAP = 0.25  # the mean gap between their log-probabilities, well above what 16-bit rounding causes
 
 
-class VLLMEngine:
-    """The base of both modes: a copy of the policy, which is synced before the first rollout after each change."""
+class VLLMEngine(ABC):
+    """The base of both modes. vLLM holds a copy of the policy, which is synced before sampling if it has changed.
+
+    Attributes:
+        generation: trl's `VLLMGeneration`.
+        remedy: What a user can do if vLLM disagrees with the policy.
+    """
 
     is_exact = False
     cached_rows: int | None = None
     generation: Any
+    remedy: str
 
-    def __init__(self, policy: Model, backend: Backend) -> None:
+    def __init__(self, policy: Model, tokenizer: PreTrainedTokenizerBase, backend: Backend) -> None:
         if Version(trl.__version__) < Version(MIN_TRL):
             raise ImportError(f"use_vllm needs trl {MIN_TRL} or later, and {trl.__version__} is installed. Upgrade it.")
         has_named_adapter = isinstance(policy, PeftModel) and policy.active_adapter != "default"
@@ -47,92 +64,134 @@ class VLLMEngine:
             raise ValueError(
                 "trl syncs modules_to_save only for an adapter called 'default'. Rename it, or drop use_vllm."
             )
-        self.policy, self.backend, self.is_stale = policy, backend, True
+        self.policy, self.tokenizer, self.backend = policy, tokenizer, backend
+        self.is_stale, self.is_checked = True, False
+
+    def generate(
+        self, inputs: Sequence[TokenSequence], params: SamplingParams, seeds: Sequence[Seed]
+    ) -> list[Completion]:
+        self.sync()
+        return self._sample(inputs, params, seeds)
 
     def sync(self) -> None:
-        """Send the weights, if they have changed. Every process calls this."""
-        if self.is_stale:
-            self.generation.sync_weights()
-            self.is_stale = False
+        """Send the weights if they have changed, and return once vLLM has them all. Every process calls this."""
+        if not self.is_stale:
+            return
+        self.generation.sync_weights()
+        # Only the first process sends weights to a server. Without this barrier, the others would already sample.
+        self.backend.ranks.gather(None)
+        if not self.is_checked:
+            self._check_agreement()
+        self.is_stale, self.is_checked = False, True
 
     def weights_changed(self) -> None:
         self.is_stale = True
 
-    def _start(self, tokenizer: PreTrainedTokenizerBase, args: PPOConfig, **more: Any) -> None:
+    @abstractmethod
+    def _sample(
+        self, inputs: Sequence[TokenSequence], params: SamplingParams, seeds: Sequence[Seed]
+    ) -> list[Completion]:
+        """Sample from the weights that vLLM holds now."""
+
+    def _check_agreement(self) -> None:
+        """Raise unless vLLM gives the policy's log-probabilities. vLLM skips some unknown weights without an error."""
+        prompt = self.tokenizer.encode(PROBE_TEXT)[:4] or [0]
+        inputs, seeds = [TokenSequence.after(prompt)] * PROBE_SAMPLES, [(row,) for row in range(PROBE_SAMPLES)]
+        samples = self._sample(inputs, SamplingParams(PROBE_TOKENS, temperature=1.0), seeds)
+        sequences = [
+            TokenSequence(prompt + tokens, range(len(prompt) - 1, len(prompt) + len(tokens) - 1), (), len(prompt))
+            for tokens, *_ in samples
+        ]
+        expected = torch.cat(self.backend.logprobs(self.policy, sequences, temperature=1.0))
+        gap = (torch.cat([each.logprobs for each in samples]) - expected).abs().mean().item()
+        with self.backend.ranks.together():
+            if not gap <= MAX_PROBE_GAP:
+                raise RuntimeError(
+                    f"vLLM disagrees with the policy after the weights were sent: their log-probabilities differ by "
+                    f"{gap:.2f} on average. vLLM has skipped some weights, or runs another config. {self.remedy}"
+                )
+
+    def _start(self, args: PPOConfig, **more: Any) -> None:
         from trl.generation.vllm_generation import VLLMGeneration  # imported late, since importing vLLM takes seconds
 
         settings = {name: getattr(args, f"vllm_{name}") for name in ("mode", *VLLM_SETTINGS[args.vllm_mode])}
         with global_random_state_kept(args.device):
-            self.generation = VLLMGeneration(self.policy, self.backend.accelerator, tokenizer, **settings, **more)
+            self.generation = VLLMGeneration(self.policy, self.backend.accelerator, self.tokenizer, **settings, **more)
 
     def _send_weights_as(self, dtype: torch.dtype, model_impl: str) -> None:
-        renamed = RENAMED.get(base_of(self.policy).config.model_type) if model_impl != "transformers" else None
-        self.generation._iter_named_params = partial(_converted, self.generation._iter_named_params, dtype, renamed)
+        """Make trl send the weights in `dtype`, under the names that vLLM's implementation of the model uses."""
+        model = base_of(self.policy)
+        renames = {} if model_impl == "transformers" else VLLM_NAMES.get(model.config.model_type, {})
+        self.generation._iter_named_params = partial(
+            _tensors_to_send, self.generation._iter_named_params, _stored_buffers(model), dtype, renames
+        )
 
 
 class ColocatedVLLMEngine(VLLMEngine):
     """A `RolloutEngine` with vLLM in this process."""
 
+    remedy = "Try vllm_model_impl='transformers', or drop use_vllm."
+
     def __init__(self, policy: Model, tokenizer: PreTrainedTokenizerBase, backend: Backend, args: PPOConfig) -> None:
-        super().__init__(policy, backend)
+        super().__init__(policy, tokenizer, backend)
         from trl.generation import vllm_generation
 
         self.group_size = args.vllm_tensor_parallel_size
         self._folder = tempfile.TemporaryDirectory(prefix="hf-ppo-vllm-")
         sequences = (args.local_rollout_sampling_batch_size or MAX_SEQUENCES) * self.group_size
-        trust = not type(base_of(policy)).__module__.startswith("transformers.")
+        has_custom_code = not type(base_of(policy)).__module__.startswith("transformers.")
         with global_random_state_kept(args.device), overriding() as override:
-            # trl passes vLLM no revision, config, tokenizer or dtype, and vLLM's default dtype has 16 bits.
-            llm, source = getattr(vllm_generation, "LLM", None), self._source(policy, tokenizer)
-            if llm is not None:  # or trl says that vLLM is missing
-                override(vllm_generation, "LLM", lambda **keywords: llm(**keywords | source))
-            self._start(tokenizer, args, max_num_seqs=sequences, trust_remote_code=trust)
+            # trl has no way to pass these keywords on to vLLM, so we replace the class that it calls.
+            llm, ours = getattr(vllm_generation, "LLM", None), self._model_keywords()
+            if llm is not None:  # otherwise trl raises an error that says vLLM is missing
+                override(vllm_generation, "LLM", lambda **keywords: llm(**keywords | ours))
+            self._start(args, max_num_seqs=sequences, trust_remote_code=has_custom_code)
         self._send_weights_as(backend.compute_dtype(policy), args.vllm_model_impl)
 
-    def _source(self, policy: Model, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
-        """Return the keywords that tell vLLM what to load.
+    def _model_keywords(self) -> dict[str, Any]:
+        """Save the policy's config, code and tokenizer, and return the keywords that make vLLM build that model.
 
-        If the policy has no source folder or repo with its model type and vocabulary size, a temporary copy is saved.
-        The config is always the policy's, in which a script may have changed RoPE or a window.
+        vLLM starts with random weights, and gets all real ones from the policy. So it cannot keep those of another
+        revision, and a weight that the sync misses makes `_check_agreement` fail.
         """
-        name, config, folder = source_name(policy), copy.deepcopy(base_of(policy).config), self._folder.name
-        revision = getattr(config, "_commit_hash", None)
-        tokenizer.save_pretrained(folder)
-        trust = bool(getattr(config, "auto_map", None))
-        saved: Any = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust) if name else None
-        is_same_family = saved is not None and saved.model_type == config.model_type
-        if not is_same_family or saved.get_text_config().vocab_size != config.get_text_config().vocab_size:
-            merged_copy(policy).save_pretrained(folder)
-            name, revision = folder, None
-        else:
-            config.architectures = saved.architectures
-            vars(config).pop("quantization_config", None)  # vLLM reads the checkpoint's weights as they are stored
-            vars(config).update({key: value for key, value in vars(saved).items() if key == "quantization_config"})
-            config.save_pretrained(folder)
-        dtype = str(self.backend.compute_dtype(policy)).removeprefix("torch.")
-        return {"model": name, "revision": revision, "tokenizer": folder, "hf_config_path": folder, "dtype": dtype}
+        model, folder = base_of(self.policy), self._folder.name
+        config = copy.deepcopy(model.config)
+        config.architectures = [type(model).__name__]
+        vars(config).pop("quantization_config", None)  # trl sends the weights dequantized
+        if model.is_remote_code():
+            custom_object_save(model, folder, config=config)
+        config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        dtype = str(self.backend.compute_dtype(self.policy)).removeprefix("torch.")
+        keywords: dict[str, Any] = {"model": folder, "tokenizer": folder, "dtype": dtype, "load_format": "dummy"}
+        if config.get_text_config() is not config and source_name(model):
+            # vLLM also loads a multimodal model's processor, which only the model's repo or folder has.
+            keywords |= {"model": source_name(model), "revision": source_revision(model), "hf_config_path": folder}
+        return keywords
 
-    def generate(
+    def _sample(
         self, inputs: Sequence[TokenSequence], params: SamplingParams, seeds: Sequence[Seed]
     ) -> list[Completion]:
         generation, ranks = self.generation, self.backend.ranks
         generation.temperature, generation.max_completion_length = params.temperature, params.max_tokens
         generation.top_k, generation.top_p, generation.min_p = params.filters
         generation.generation_kwargs = _stops(params)
-        # The processes that share one tensor-parallel copy must draw the same numbers.
+        # The processes that share one tensor-parallel copy must draw the same numbers, so they agree on a seed.
         first = ranks.index - ranks.index % self.group_size
-        group = ranks.gather(list(seeds[:1]))[first : first + self.group_size]
-        with global_random_state_seeded(self.backend.accelerator.device, min(itertools.chain(*group), default=(0,))):
-            self.sync()
+        group_seeds = ranks.gather(list(seeds[:1]))[first : first + self.group_size]
+        seed = min(itertools.chain(*group_seeds), default=(0,))
+        with global_random_state_seeded(self.backend.accelerator.device, seed):
             _, responses, logprobs, *_ = generation.generate([each.tokens for each in inputs], None, 1)
         return _completions(responses, logprobs, params)
 
 
 class VLLMServerEngine(VLLMEngine):
-    """A `RolloutEngine` on `vllm serve`. Each process sends its own prompts, so after `sync` it needs no other."""
+    """A `RolloutEngine` on `vllm serve`. Each process sends its own prompts, so only `sync` involves the others."""
+
+    remedy = "Serve the policy's own config, with any changes in `--hf-overrides`, or try `--model-impl transformers`."
 
     def __init__(self, policy: Model, tokenizer: PreTrainedTokenizerBase, backend: Backend, args: PPOConfig) -> None:
-        super().__init__(policy, backend)
+        super().__init__(policy, tokenizer, backend)
         from trl.generation.vllm_client import VLLMClient
 
         with backend.ranks.together():
@@ -144,18 +203,17 @@ class VLLMServerEngine(VLLMEngine):
                     f"The vLLM server gives {served['logprobs_mode']}, which leave out the temperature, so importance "
                     "weights would be wrong. Start it with `--logprobs-mode processed_logprobs`."
                 )
-        self.chunk = min(MAX_PROMPTS, args.local_rollout_sampling_batch_size or MAX_PROMPTS)
-        self._start(tokenizer, args)
+        self.prompts_per_request = min(MAX_PROMPTS, args.local_rollout_sampling_batch_size or MAX_PROMPTS)
+        self._start(args)
         self._send_weights_as(getattr(torch, served["dtype"].removeprefix("torch.")), served["model_impl"])
 
-    def generate(
+    def _sample(
         self, inputs: Sequence[TokenSequence], params: SamplingParams, seeds: Sequence[Seed]
     ) -> list[Completion]:
-        self.sync()
         settings = {"temperature": params.temperature, "max_tokens": params.max_tokens, **params.filters._asdict()}
         completions = []
-        for start in range(0, len(inputs), self.chunk):
-            prompts = [each.tokens for each in inputs[start : start + self.chunk]]
+        for start in range(0, len(inputs), self.prompts_per_request):
+            prompts = [each.tokens for each in inputs[start : start + self.prompts_per_request]]
             output = self.client.generate(prompts, **settings, generation_kwargs=_stops(params))
             completions += _completions(output["completion_ids"], output["logprobs"], params)
         return completions
@@ -172,9 +230,29 @@ def _completions(responses: list[list[int]], logprobs: list[list[list]], params:
     return cut_at_stops(zip(responses, numbers, strict=True), params)
 
 
-def _converted(
-    weights: Callable[[], Iterator[tuple[str, Tensor]]], dtype: torch.dtype, renamed: tuple[str, str] | None
+def _stored_buffers(model: Model) -> dict[str, tuple[nn.Module, str]]:
+    """Find the buffers that a checkpoint holds, such as a router's bias, and return where each one lives."""
+    stored = model.state_dict(keep_vars=True)
+    return {
+        f"{path}.{attribute}".replace(".base_layer", ""): (module, attribute)
+        for path, module in model.named_modules()
+        for attribute, _ in module.named_buffers(recurse=False)
+        if f"{path}.{attribute}" in stored
+    }
+
+
+def _tensors_to_send(
+    weights: Callable[[], Iterator[tuple[str, Tensor]]],
+    buffers: dict[str, tuple[nn.Module, str]],
+    dtype: torch.dtype,
+    renames: dict[str, str],
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yield the weights under vLLM's names, and in its dtype, since it would warn of each other one."""
-    for name, weight in weights():
-        yield name.replace(*renamed) if renamed else name, weight.to(dtype) if weight.is_floating_point() else weight
+    """Yield the weights that trl lists, and the buffers that it leaves out, under vLLM's names.
+
+    The weights are cast to vLLM's dtype, since vLLM would log a warning for each weight in another dtype.
+    """
+    cast = ((name, weight.to(dtype) if weight.is_floating_point() else weight) for name, weight in weights())
+    for name, tensor in itertools.chain(cast, ((name, getattr(*place)) for name, place in buffers.items())):
+        for ours, theirs in renames.items():
+            name = name.replace(ours, theirs)
+        yield name, tensor

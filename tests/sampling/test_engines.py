@@ -6,8 +6,9 @@ import math
 
 import pytest
 import torch
+from huggingface_hub import create_branch
 
-from tests.support import engine_job, processes, tiny
+from tests.support import engine_job, processes, server_job, tiny
 
 CONTINUOUS = {"use_transformers_continuous_batching": True}
 
@@ -25,40 +26,68 @@ def with_vllm(test):
     return pytest.mark.slow(pytest.mark.vllm(skip(test)))
 
 
-def run_job(launch, job, *arguments):
-    launch("-m", f"tests.support.{job}", *arguments, env=processes.environment(**engine_job.VLLM_ON_A_CPU))
+def run_job(launch, job, folder, *arguments):
+    """Return what each process of the job has seen."""
+    launch("-m", job.__name__, folder, *arguments, env=processes.environment(**engine_job.VLLM_ON_A_CPU))
+    return [torch.load(path) for path in sorted(folder.glob("seen-*.pt"))]
 
 
 @with_vllm
-def test_vllm_follows_lora_and_a_changed_rope_on_two_processes_under_fsdp2(tmp_path):
+def test_vllm_on_two_processes_follows_lora_a_changed_rope_and_fsdp2(tmp_path):
     engine_job.policy().save_pretrained(tmp_path / "base")
-    run_job(processes.torchrun, "engine_job", tmp_path, "sharded")
-    ranks = [torch.load(tmp_path / f"seen-{rank}.pt") for rank in range(2)]
-    for seen in ranks:
-        engine_job.assert_sound(seen)
-    assert ranks[0]["samples"] != ranks[1]["samples"]
+    first, second = run_job(processes.torchrun, engine_job, tmp_path)
+    for scenario in ("lora", "fsdp2", "fsdp2-lora"):
+        engine_job.assert_sound(first[scenario])
+        engine_job.assert_sound(second[scenario])
+        assert first[scenario]["samples"] != second[scenario]["samples"]
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    repo = tiny.publish(engine_job.policy_with_a_router_bias([9.0, 9, 0, 0]), "tester/two-revisions")
+    create_branch(repo, branch="trained")
+    tiny.publish(engine_job.policy_with_a_router_bias([0.0, 0, 9, 9]), repo)
+    return run_job(processes.python, engine_job, tmp_path_factory.mktemp("alone"), repo)[0]
 
 
 @with_vllm
-def test_vllm_plays_with_tools_gets_its_own_dtype_and_names_and_serves_a_critic(tmp_path):
-    run_job(processes.python, "engine_job", tmp_path, "alone")
-    (metrics, dtypes), (sent, known), (served, ours) = torch.load(tmp_path / "seen-0.pt")
+def test_vllm_plays_with_tools_and_gets_weights_in_its_own_dtype(alone):
+    metrics, dtypes = alone["tools"]
     assert metrics["tools/call_frequency"] > 0 and metrics["sampling/logprob_gap_mean"] < 0.05
-    assert dtypes == {torch.bfloat16} and "block_sparse_moe" in sent and sent <= {*known}
+    assert dtypes == {torch.bfloat16}
+
+
+@with_vllm
+def test_vllm_serves_a_critic_as_its_card_says(alone):
+    served, ours = alone["pooling"]
     assert served == pytest.approx(ours, abs=1e-4) and abs(ours) > 0.01
 
 
 @with_vllm
-def test_a_vllm_server(tmp_path):
-    run_job(processes.python, "server_job", tmp_path)
-    seen, stops = torch.load(tmp_path / "seen.pt"), {tiny.EOS, *range(9, 15)}
-    assert len(seen["responses"]) == 35 and not any(stops & {*ids[:-1]} for ids in seen["responses"])
-    assert {ids[-1] for ids in seen["responses"] if len(ids) < 6} & {13, 14}
-    assert len(seen["gaps"]) == 3 and max(seen["gaps"]) < 1e-3
-    first, *stale = seen["ahead"]["sampling/logprob_gap_max"]
-    assert first < 1e-3 < min(stale) and any(seen["ahead"]["tools/call_frequency"][1:])
-    assert [name == "MainThread" for name in seen["threads"]] == [True, False, False] and seen["sampled_here"] == 1
-    assert "--logprobs-mode processed_logprobs" in seen["refusal"]
+@pytest.mark.parametrize("scenario", ["mixtral", "revision"])
+def test_vllm_follows_mixtrals_experts_and_the_buffers_of_the_policys_revision(scenario, alone):
+    assert alone[scenario] == pytest.approx([0, 0, 0], abs=1e-3)
+
+
+@with_vllm
+def test_weights_that_vllm_skips_stop_the_run(alone):
+    assert "vLLM disagrees with the policy" in alone["skipped experts"]
+
+
+@with_vllm
+def test_a_vllm_server_for_two_processes(tmp_path):
+    with server_job.serving(tiny.store(engine_job.policy(seed=1), tmp_path / "other-weights")) as url:
+        first, second = run_job(processes.torchrun, server_job, tmp_path, url)
+    stops = {tiny.EOS, *range(9, 15)}
+    for seen in (first, second):
+        assert len(seen["responses"]) == 35 and not any(stops & {*ids[:-1]} for ids in seen["responses"])
+        assert {ids[-1] for ids in seen["responses"] if len(ids) < 6} & {13, 14}
+        assert seen["gaps"] == pytest.approx([0, 0, 0], abs=1e-3)
+        fresh, *stale = seen["ahead"]["sampling/logprob_gap_max"]
+        assert fresh < 1e-3 < min(stale) and any(seen["ahead"]["tools/call_frequency"][1:])
+        assert [name == "MainThread" for name in seen["threads"]] == [True, False, False] and seen["sampled_here"] == 1
+        assert "vLLM disagrees with the policy" in seen["other config"] and "--hf-overrides" in seen["other config"]
+        assert "--logprobs-mode processed_logprobs" in seen["refusal"]
 
 
 def test_vllm_is_refused_with_an_old_trl(monkeypatch, tmp_path):

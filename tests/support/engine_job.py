@@ -1,6 +1,7 @@
-"""Training with an outside engine. As a job: `python -m tests.support.engine_job FOLDER SCENARIO ...`, with vLLM."""
+"""Training with an outside engine. As a job: `python -m tests.support.engine_job FOLDER [REPO]`, with vLLM."""
 
 import faulthandler
+import gc
 import os
 import random
 import re
@@ -9,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_ppo_ext import Critic
-from hf_ppo_ext.sampling.vllm import RENAMED, _converted
-from tests.support import tiny, tools
+from hf_ppo_ext.sampling.vllm import VLLM_NAMES
+from tests.support import distributed_job, tiny, tools
 
 VLLM_ON_A_CPU = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -24,10 +26,22 @@ VLLM_ON_A_CPU = {
     "TORCH_COMPILE_DISABLE": "1",
 }
 STOP_WORD = 9
+SIZES = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}  # vLLM's heads have 32 or more
+OTHER_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 3.0}}
 
 
-def policy():
-    return tiny.policy(hidden_size=64, num_attention_heads=2, num_key_value_heads=1)  # vLLM's heads have 32 or more
+def policy(family="llama", **settings):
+    return tiny.policy(family, **SIZES | settings)
+
+
+def policy_with_a_router_bias(bias):
+    """A mixture of experts whose choice of experts depends on a buffer, which trl does not send."""
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1}
+    settings = tiny.DECODER | SIZES | experts | {"vocab_size": len(tiny.WORDS), "initializer_range": 0.15}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("glm4_moe", **settings, head_dim=32, eos_token_id=1))
+    model.model.layers[1].mlp.gate.e_score_correction_bias.copy_(torch.tensor(bias))
+    return model
 
 
 def random_state():
@@ -80,7 +94,7 @@ def assert_sound(seen):
 
 def with_tools(folder, **settings):
     """The metrics of an update with tools, in fp32 weights on a bf16 engine, and the dtypes that were sent to it."""
-    model = tools.policy(hidden_size=64, num_attention_heads=2, num_key_value_heads=1)
+    model = tools.policy(**SIZES)
     settings |= {"model": model, "vllm_max_model_length": 90, "per_device_train_batch_size": 12}
     trainer = tools.trainer(folder, temperature=2.0, bf16=True, **settings)
     trainer.train()
@@ -89,15 +103,42 @@ def with_tools(folder, **settings):
     }
 
 
-def mixtral_names():
-    """The names that a Mixtral's weights are sent under, and the modules that vLLM's class has for them."""
-    from vllm.model_executor.models import mixtral
+def gaps(folder, **settings):
+    """The largest gap between vLLM's log-probabilities and the policy's in each of three updates, or the error."""
+    trainer = tiny.trainer(folder, max_steps=3, **settings)
+    try:
+        trainer.train()
+    except RuntimeError as error:
+        return str(error)
+    return tiny.column(trainer, "sampling/logprob_gap_max")
 
-    model = tiny.policy("mixtral", num_hidden_layers=1)
-    sent = [name for name, _ in _converted(model.named_parameters, torch.float32, RENAMED["mixtral"])]
-    return {
-        name.split(".")[3] for name in sent if ".layers." in name
-    }, mixtral.MixtralDecoderLayer.__init__.__code__.co_names
+
+def alone(folder, repo, **settings):
+    """The scenarios for one process. `repo` holds the policy on its branch `trained`."""
+    # The first model is a mixture of experts, since vLLM sets up its process groups only once.
+    seen = {"revision": gaps(folder, model=repo, model_init_kwargs={"revision": "trained"}, **settings)}
+    seen |= {"tools": with_tools(folder / "run", **settings), "pooling": critic_by_pooling(folder / "pooling")}
+    # With a checkpoint at hand, vLLM could read the experts from there, and so agree with the policy at first.
+    settings["model"] = tiny.store(policy("mixtral", intermediate_size=64), folder / "mixtral")
+    seen["mixtral"] = gaps(folder, **settings)
+    VLLM_NAMES["mixtral"] = {".mlp.": ".block_sparse_moe."}
+    return seen | {"skipped experts": gaps(folder, **settings)}
+
+
+def on_two_processes(folder, **settings):
+    def go_stale(engine):
+        engine.generation.sync_weights = lambda: None
+
+    distributed_job.shard_on_cpu()
+    fsdp2, seen = distributed_job.BACKENDS["fsdp2"], {}
+    for name, more in {
+        "lora": {"peft_config": tiny.lora(), "model_init_kwargs": OTHER_ROPE},
+        "fsdp2": fsdp2(False),
+        "fsdp2-lora": {"peft_config": tiny.lora(), **fsdp2(False)},
+    }.items():
+        seen[name] = observe(folder / name, go_stale, model=str(folder / "base"), **settings, **more)
+        gc.collect()
+    return seen
 
 
 def critic_by_pooling(folder):
@@ -118,23 +159,9 @@ def critic_by_pooling(folder):
     return scope["value"], Critic.from_pretrained(folder).score("w7 w8")[0]
 
 
-if __name__ == "__main__":
-    folder, scenario, rank = Path(sys.argv[1]), sys.argv[2], os.environ.get("RANK", "0")
+if __name__ == "__main__":  # each process runs several scenarios, since importing vLLM takes long
+    folder, rank = Path(sys.argv[1]), os.environ.get("RANK")
     faulthandler.dump_traceback_later(500, exit=True)
     settings = {"use_vllm": True, "vllm_max_model_length": 32, "vllm_gpu_memory_utilization": 0.1}
-    if scenario == "alone":  # all in one process, since importing vLLM takes long
-        seen = with_tools(folder / "run", **settings), mixtral_names(), critic_by_pooling(folder / "pooling")
-    else:
-        from tests.support import distributed_job
-
-        distributed_job.shard_on_cpu()
-        settings |= {
-            "model": str(folder / "base"),
-            "peft_config": tiny.lora(),
-            **distributed_job.BACKENDS["fsdp2"](False),
-        }
-        settings["model_init_kwargs"] = {"rope_parameters": {"rope_type": "default", "rope_theta": 3.0}}
-        seen = observe(
-            folder / "run", lambda engine: setattr(engine.generation, "sync_weights", lambda: None), **settings
-        )
-    torch.save(seen, folder / f"seen-{rank}.pt")
+    seen = on_two_processes(folder, **settings) if rank else alone(folder, sys.argv[2], **settings)
+    torch.save(seen, folder / f"seen-{rank or 0}.pt")

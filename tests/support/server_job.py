@@ -1,8 +1,9 @@
-"""Training against a real `vllm serve` on a CPU: `python -m tests.support.server_job FOLDER`.
+"""Training against a real `vllm serve` on a CPU: `torchrun -m tests.support.server_job FOLDER URL`.
 
 trl sends weights over NCCL, which needs CUDA. So here they go through a folder, and all else is as on a GPU.
 """
 
+import os
 import socket
 import subprocess
 import sys
@@ -13,24 +14,25 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from trl.generation.vllm_client import VLLMClient
 
 from hf_ppo_ext.sampling import vllm as engines
 from tests.support import engine_job, processes, tiny, tools
 
+MAX_PROMPTS = 32
 STOPS = tiny.WORDS[9:15]  # more than a server takes
 
 
 @contextmanager
-def serving(model, *flags):
+def serving(model):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), "--host", "127.0.0.1"]
-    command += ["--port", str(port), "--dtype", "float32", "--enforce-eager", "--gpu-memory-utilization", "0.1", *flags]
+    command += ["--port", str(port), "--dtype", "float32", "--enforce-eager", "--gpu-memory-utilization", "0.1"]
+    command += ["--logprobs-mode", "processed_logprobs", "--weight-transfer-config", '{"backend": "nccl"}']
     variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
-    variables["VLLM_MAX_COMPLETION_PROMPTS"] = str(engines.MAX_PROMPTS)
-    with subprocess.Popen(command, env=processes.environment(**variables)) as server:
+    variables["VLLM_MAX_COMPLETION_PROMPTS"] = str(MAX_PROMPTS)
+    with subprocess.Popen(command, env=processes.environment(**engine_job.VLLM_ON_A_CPU, **variables)) as server:
         try:
             yield f"http://127.0.0.1:{port}"
         finally:
@@ -38,7 +40,10 @@ def serving(model, *flags):
 
 
 def send_weights_through(folder):
+    from trl.generation.vllm_client import VLLMClient
+
     def update(client, metadata, weights):
+        time.sleep(1)  # a process that does not wait for the weights has sampled by then
         folder.mkdir(exist_ok=True)
         save_file({name: weight.clone() for name, weight in weights}, folder / "model.safetensors")
         request = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
@@ -48,9 +53,11 @@ def send_weights_through(folder):
 
 
 def observe(folder, url):
+    from trl.generation.vllm_client import VLLMClient
+
     served = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": url}
     trainer = tiny.trainer(folder, model=engine_job.policy(), stop_strings=STOPS, max_steps=3, **served)
-    seen = {"responses": [ids.tolist() for ids in trainer.generate(tiny.ragged(engines.MAX_PROMPTS + 3))]}
+    seen = {"responses": [ids.tolist() for ids in trainer.generate(tiny.ragged(MAX_PROMPTS + 3))]}
     trainer.train()
     seen["gaps"] = tiny.column(trainer, "sampling/logprob_gap_max")
 
@@ -77,6 +84,8 @@ def observe(folder, url):
     seen["ahead"] = {name: tiny.column(ahead, name) for name in ("sampling/logprob_gap_max", "tools/call_frequency")}
     seen["threads"], seen["sampled_here"] = threads, len(ahead.rollouts)
 
+    seen["other config"] = engine_job.gaps(folder, model=engine_job.policy(**engine_job.OTHER_ROPE), **served)
+
     info = VLLMClient.get_server_info
     VLLMClient.get_server_info = lambda client: {
         "model_config": info(client)["model_config"] | {"logprobs_mode": "raw_logprobs"}
@@ -89,9 +98,6 @@ def observe(folder, url):
 
 
 if __name__ == "__main__":
-    folder, engines.MAX_PROMPTS = Path(sys.argv[1]), 32
-    base = tiny.store(engine_job.policy(), folder / "base")
+    folder, engines.MAX_PROMPTS = Path(sys.argv[1]), MAX_PROMPTS
     send_weights_through(folder / "weights")
-    flags = ["--logprobs-mode", "processed_logprobs", "--weight-transfer-config", '{"backend": "nccl"}']
-    with serving(base, *flags) as url:
-        torch.save(observe(folder / "run", url), folder / "seen.pt")
+    torch.save(observe(folder / "run", sys.argv[2]), folder / f"seen-{os.environ['RANK']}.pt")
