@@ -31,6 +31,7 @@ def refuse_users_optimizer(args: PPOConfig) -> None:
 
 
 def is_replicated(accelerator: Accelerator) -> bool:
+    """Tell whether every process holds whole weights and a whole optimizer, as in one process or under DDP."""
     return accelerator.distributed_type not in ("DEEPSPEED", "FSDP", "MEGATRON_LM")
 
 

@@ -21,6 +21,8 @@ from .replicated import Backend, FrozenRoot
 
 
 class FSDP2(Backend):
+    """Shards the trained and the frozen models, and runs each through the root module that gathers its weights."""
+
     name = "fsdp2"
     sharded = needs_wrapping = True
     keeps_policy_gathered = False
@@ -28,7 +30,7 @@ class FSDP2(Backend):
     def __init__(self, accelerator: Accelerator, args: PPOConfig) -> None:
         super().__init__(accelerator, args)
         self.plugin = accelerator.state.fsdp_plugin
-        self.roots: dict[nn.Module, nn.Module] = {}
+        self.roots: dict[nn.Module, nn.Module] = {}  # for each model, the FSDP root module through which it must run
         if self.plugin.fsdp_version != 2:
             raise ValueError("FSDP1 is not supported. Set `fsdp_version: 2`.")
         if getattr(self.plugin.auto_wrap_policy, "func", self.plugin.auto_wrap_policy) is size_based_auto_wrap_policy:
@@ -48,7 +50,7 @@ class FSDP2(Backend):
         root = self.roots[model] = FrozenRoot(model)
         if next(model.parameters(), None) is None:
             return
-        # The plugin's layer names and checkpointing are meant for the trained model.
+        # The plugin names the trained model's layers, so a frozen model is sharded with a copy that names none.
         self.accelerator.state.fsdp_plugin = frozen_plugin = copy.copy(self.plugin)
         frozen_plugin.transformer_cls_names_to_wrap = None
         try:
@@ -57,7 +59,8 @@ class FSDP2(Backend):
             self.accelerator.state.fsdp_plugin = self.plugin
 
     def call(self, model: Model, work: Callable[[], Result]) -> Result:
-        results: list[Result] = []  # not returned through the root, whose hooks would cast its dtype
+        # The result is passed through a list, since FSDP's hooks would cast whatever the root module returns.
+        results: list[Result] = []
         root = self.roots[model]
         root(work=lambda: results.append(work()))
         if not self.keeps_policy_gathered:
@@ -85,7 +88,7 @@ class FSDP2(Backend):
     def save_optimizer(self, folder: Path, model: Model, optimizer: Any) -> None:
         """Write each process's shard of the optimizer state.
 
-        torch's own formats need a state for every weight, and during the critic's warm-up the policy has none.
+        torch's own formats need an optimizer state for every weight, which the policy lacks in the critic's warm-up.
         """
         saved = optimizer.state_dict()
         saved["state"] = {

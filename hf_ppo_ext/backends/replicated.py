@@ -1,4 +1,4 @@
-"""One process, or DDP. The other back ends extend this one."""
+"""The back end for one process or DDP, which is also the base class of the other back ends."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -21,7 +21,8 @@ from ..modeling.precision import MIXED_DTYPES
 from ..types import TokenSequence
 from ..wrappers.wrapper import PolicyAndValueWrapper
 
-IN_CRITIC = "in_critic"  # the key that says whose weights a parameter group holds, where the two are apart
+# Where the policy and the critic have separate parameter groups, this key of a group is True for the critic's.
+IN_CRITIC = "in_critic"
 
 
 class Backend(Runner):
@@ -50,7 +51,10 @@ class Backend(Runner):
         return self.args.value_learning_rate is not None
 
     def policy_held(self) -> AbstractContextManager:
-        """Return a context for steps that move only the critic. Here it is enough that the policy has no gradient."""
+        """Return a context for optimizer steps that must change only the critic.
+
+        This back end needs to do nothing, since the optimizer skips the policy's weights when they have no gradient.
+        """
         return nullcontext()
 
     def values_of(self, networks: PolicyAndValueWrapper, sequences: Sequence[TokenSequence]) -> list[Tensor]:
@@ -121,9 +125,9 @@ class Backend(Runner):
         self.accelerator.backward(loss)
 
     def clip_gradients(self, networks: PolicyAndValueWrapper, max_norm: float) -> Tensor | None:
-        """Clip the policy's gradient and the critic's, each by itself, and return their joint norm from before.
+        """Clip the policy's and the critic's gradients separately, and return their joint norm before clipping.
 
-        Returns None where the back end clips by itself.
+        A back end whose engine does the clipping returns None.
         """
         self.accelerator.unscale_gradients()
         norms = [
@@ -133,11 +137,11 @@ class Backend(Runner):
         return torch.stack([norm.to(self.accelerator.device, torch.float32) for norm in whole]).norm()
 
     def overwrite(self, weight: Tensor, value: Tensor) -> None:
-        """Give a weight of the trained model a new `value`, which every process passes."""
+        """Set a weight of the trained model, sharded or not. Every process must pass the same whole `value`."""
         overwrite({"": weight}, {"": value})
 
     def fitting(self, networks: PolicyAndValueWrapper) -> AbstractContextManager[PolicyAndValueWrapper]:
-        """Return a context with networks whose critic a plain optimizer can train, outside Trainer's wrapper."""
+        """Return a context that yields the networks in a form whose critic a plain torch optimizer can train."""
         return nullcontext(networks)
 
     def average_gradients(self, weights: Sequence[Tensor]) -> None:

@@ -77,12 +77,12 @@ class PPOConfig:
     def __post_init__(self) -> None:
         if self.forward_batch_size is not None:
             self.mini_batch_size = self.forward_batch_size
-        if self.mini_batch_size is None:  # 0.11's default where it fits, and else that of earlier versions
+        if self.mini_batch_size is None:  # TRL 0.11's default of 128 if it divides the batch, or else the older 1
             fits = isinstance(self.batch_size, Integral) and not self.batch_size % (
                 128 * (self.gradient_accumulation_steps or 1)
             )
             self.mini_batch_size = 128 if fits else 1
-        # accelerate used to take the folders itself.
+        # Old scripts pass these folders to `Accelerator`, which now takes them only in its project configuration.
         folders = {name: self.accelerator_kwargs[name] for name in FOLDERS if name in self.accelerator_kwargs}
         self.accelerator_kwargs = {
             name: value for name, value in self.accelerator_kwargs.items() if name not in FOLDERS
@@ -122,7 +122,7 @@ class PPOConfig:
 
 
 def derive(config: PPOConfig, **values: Any) -> None:
-    """Fill in fields that follow from others, and warn of any that was set to something else."""
+    """Fill in fields that follow from others, and warn if the user had set one to a different value."""
     for name, value in values.items():
         if (given := getattr(config, name)) not in (None, value):
             warnings.warn(f"{name}={given} is replaced by the derived value {value}. Leave it out.", stacklevel=1)

@@ -37,7 +37,7 @@ def logprobs_from_logits(logits: Tensor, labels: Tensor | None, gather: bool = T
     Args:
         logits: `[batch, tokens, vocabulary]`.
         labels: `[batch, tokens]`, the ids whose log-probabilities to return.
-        gather: False returns those of the whole vocabulary, and needs no `labels`.
+        gather: If False, return the log-probabilities of the whole vocabulary. `labels` may then be None.
     """
     logprobs = logits.log_softmax(dim=-1, dtype=torch.float32)
     return logprobs.gather(-1, labels[..., None])[..., 0] if gather and labels is not None else logprobs
@@ -105,7 +105,7 @@ def add_suffix(input_dict: Mapping[str, Any], suffix: str) -> dict[str, Any]:
 
 
 def stack_dicts(stats_dicts: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    """Give each key one row for each dict, flat and padded with `WANDB_PADDING`."""
+    """Stack the dicts' tensors by key. Each tensor is flattened into a row, and padded with `WANDB_PADDING`."""
     rows = {key: [each[key].flatten() for each in stats_dicts] for key in stats_dicts[0]}
     return {key: pad_sequence(own, batch_first=True, padding_value=WANDB_PADDING) for key, own in rows.items()}
 
@@ -128,7 +128,7 @@ def convert_to_scalar(stats: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class PPODecorators:
-    """Subclasses decorate their methods with these, to free the device's cache afterwards if the config says so."""
+    """Decorators for a subclass's methods, which free the device's cache afterwards if the config says so."""
 
     optimize_device_cache = False
 

@@ -48,15 +48,15 @@ class Objective:
     def compute_rewards(
         self, scores: Tensor, logprobs: Tensor, ref_logprobs: Tensor, masks: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Give each token its KL penalty, and each episode's last unmasked token its score too.
+        """Give each token its KL penalty, and add each episode's score at its last unmasked token.
 
         Args:
             scores: `[episodes]`, scaled and clipped.
-            logprobs, ref_logprobs: `[episodes, tokens]`, and under `kl_penalty="full"` a third axis, the vocabulary.
+            logprobs, ref_logprobs: `[episodes, tokens]`, or `[episodes, tokens, vocabulary]` if `kl_penalty="full"`.
             masks: `[episodes, tokens]`, 1 where a position counts.
 
         Returns:
-            The rewards, their penalties alone, and the KL, each `[episodes, tokens]`.
+            The rewards, the KL penalties without the scores, and the KL, each `[episodes, tokens]`.
         """
         kls = torch.stack([self._kl_penalty(*pair) for pair in zip(logprobs, ref_logprobs, strict=True)])
         penalties = -self.kl_ctl.value * kls
@@ -100,8 +100,8 @@ class Objective:
         """Compute the clipped losses of one minibatch. Each tensor's first two axes are `[episodes, tokens]`.
 
         Args:
-            old_logprobs, values: The policy's and the critic's, before the update.
-            logits, vpreds, logprobs: Their outputs now.
+            old_logprobs, values: The policy's log-probabilities and the critic's values before the update.
+            logits, vpreds, logprobs: The current logits, values and log-probabilities.
             mask: 1 where a position counts.
             advantages, returns: From `compute_advantages`.
 
@@ -175,4 +175,5 @@ class Objective:
 
 
 def deviation(values: Tensor) -> Tensor:
+    """Return the standard deviation. A single value gives NaN, without the warning that torch would raise."""
     return values.std() if len(values) > 1 else values.new_tensor(math.nan)

@@ -20,7 +20,7 @@ def open_trackers(accelerator: Accelerator, config: PPOConfig) -> None:
     if config.log_with and len(accelerator.log_with) < len(asked):  # accelerate silently skips missing ones
         raise ImportError(f"A tracker of log_with={config.log_with!r} is not installed. Install it, or choose another.")
     settings = config.to_dict()
-    if config.log_with == "wandb":  # where existing dashboards look for them
+    if config.log_with == "wandb":  # TRL stored the settings under this key, and existing dashboards read it
         settings = {"trl_ppo_trainer_config": settings}
     accelerator.init_trackers(config.tracker_project_name, settings, config.tracker_kwargs)
 

@@ -22,7 +22,7 @@ from .messages import (
 )
 from .tokenization import added_tokens, check_text, tokenize
 
-PLACEHOLDER = "placeholder{}x"  # stands for a text, to see whether and where a template writes it
+PLACEHOLDER = "placeholder{}x"  # replaces a message's text, to see whether a template writes that text
 
 
 class TemplateError(ValueError):
@@ -34,7 +34,7 @@ class ChatFormat:
     """Renders and tokenizes chats, in the same way for the policy, reward models, tools and the published critic.
 
     Attributes:
-        keywords: For the template. A row's own are added to them.
+        keywords: The keywords for the chat template. A row's `chat_template_kwargs` are added to them.
         has_encoder: Whether an encoder reads the prompt, so that the response does not continue it.
     """
 
@@ -47,7 +47,7 @@ class ChatFormat:
         return ControlTokens(self.tokenizer)
 
     def encode_prompt(self, content: Any, row: Mapping[str, Any], what: str) -> list[int]:
-        """Tokenize a prompt, which is a text or a chat. Errors name `what`."""
+        """Tokenize a prompt, which is a text or a chat. `what` describes the prompt in error messages."""
         refuse_media_columns(row, what)
         if content is None or (isinstance(content, str | list) and not content) or str(content).isspace():
             raise ValueError(f"{what} is empty. Remove it, or give it some text.")
@@ -61,6 +61,7 @@ class ChatFormat:
         return ids
 
     def _encode_text(self, text: str) -> list[int]:
+        """Tokenize a plain-text prompt, without an EOS that the tokenizer appends to every text."""
         ids, eos = tokenize(self.tokenizer, text), [self.tokenizer.eos_token_id]
         if self.has_encoder or ids[-1:] != eos or added_tokens(self.tokenizer)[1][-1:] != eos:
             return ids
@@ -88,18 +89,19 @@ class ChatFormat:
 
         escaper = Escaper(chat)
         escaped = [escaper.escape(message, self._kept_as_text(message, finished)) for message in chat]
-        return check_text(apply(escaped, _complete_form(chat, apply, what)), what), escaper
+        return check_text(apply(escaped, _lossless_format(chat, apply, what)), what), escaper
 
     def _kept_as_text(self, message: Message, finished: bool) -> frozenset[str]:
         """Return the control tokens to tokenize as ordinary text if they appear in this message."""
         tokens = self.control_tokens
-        if message["role"] == "assistant" and not finished:  # control tokens in a prompt's assistant turns are meant
+        # The author of a prompt writes control tokens into its assistant turns on purpose.
+        if message["role"] == "assistant" and not finished:
             return frozenset()
         return tokens.of_turns | tokens.markup if message["role"] == "tool" else tokens.of_turns
 
 
 def row_keywords(row: Mapping[str, Any], what: str) -> dict[str, Any]:
-    """Return what a row has for the chat template: its `chat_template_kwargs`, and the schemas in its `tools`."""
+    """Return a row's keywords for the chat template: its `chat_template_kwargs`, and the schemas in its `tools`."""
     keywords = from_json(row.get("chat_template_kwargs"), f"{what} has `chat_template_kwargs`") or {}
     if not isinstance(keywords, Mapping):
         raise ValueError(f"{what} has the `chat_template_kwargs` {quote(keywords)}. Give a dict, or its JSON.")
@@ -126,10 +128,10 @@ def _with_json_arguments(message: Message) -> Message:
     return _with_arguments(message, lambda arguments: json.dumps(arguments, ensure_ascii=False))
 
 
-def _complete_form(chat: Chat, apply: Callable, what: str) -> Callable[[Message], Message]:
+def _lossless_format(chat: Chat, apply: Callable, what: str) -> Callable[[Message], Message]:
     """Find a message format for which the template renders every text and every tool call of the chat.
 
-    It tries placeholders, since a template may rightly trim or quote the real texts.
+    The search renders placeholders in place of the real texts, which a template may legitimately trim or quote.
     """
     parts: dict[str, str] = {}
 

@@ -18,7 +18,7 @@ THREE_TURNS = [{"role": role, "content": "?"} for role in ("user", "assistant", 
 
 @dataclass(frozen=True)
 class ControlTokens:
-    """The added tokens of a tokenizer, by what its chat template does with them."""
+    """The added tokens of a tokenizer, grouped by how its chat template uses them."""
 
     tokenizer: PreTrainedTokenizerBase
 
@@ -39,19 +39,22 @@ class ControlTokens:
 
     @cached_property
     def of_turns(self) -> frozenset[str]:
-        """The special tokens, and any others that open or close a turn."""
+        """The special tokens, and any other added tokens that open or close a turn."""
         return self.special | {token.content for token in self._added if token.content in self._three_turns}
 
     @cached_property
     def markup(self) -> frozenset[str]:
-        """Those that the template writes only inside a turn, such as the tags of reasoning and of tool calls."""
+        """The added tokens that the template writes only inside a turn, such as reasoning and tool-call tags."""
         source, others = str(self.tokenizer.chat_template), {self.tokenizer.eos_token, self.tokenizer.pad_token}
         tokens = (token.content for token in self._added if token.content not in others)
         return frozenset(token for token in tokens if token in source and token not in self._three_turns)
 
 
 class Escaper:
-    """Has literal control tokens read as text: it inserts a marker into each, and tokenizes the two sides separately.
+    """Makes the tokenizer read a control token that a text spells out as ordinary text.
+
+    `escape` inserts a marker after the first character of each such token. `tokenize` splits the text at the markers
+    and tokenizes the pieces separately, so the tokenizer never sees the whole token.
 
     Args:
         content: Everything that will be escaped. The marker is a character that does not occur in it.
@@ -62,7 +65,7 @@ class Escaper:
         self.mark = next(chr(code) for code in itertools.count(FIRST_PRIVATE_CHARACTER) if chr(code) not in self._text)
 
     def escape(self, value: Any, tokens: Iterable[str]) -> Any:
-        """Mark each of `tokens` in a text, or in all texts of nested lists and dicts."""
+        """Insert the marker into each of `tokens` in a text, or in all texts of nested lists and dicts."""
         spelled = [re.escape(token) for token in tokens if token in self._text]
         return self._marked(value, re.compile(f"(?s)(?={'|'.join(spelled)}).")) if spelled else value
 
@@ -74,7 +77,7 @@ class Escaper:
         return first_characters.sub(rf"\g<0>{self.mark}", value) if isinstance(value, str) else value
 
     def tokenize(self, tokenizer: PreTrainedTokenizerBase, text: str, *, is_inner: bool = False) -> list[int]:
-        """Tokenize a marked text without adding special tokens. `is_inner` says that it continues earlier tokens."""
+        """Tokenize a marked text without adding special tokens. Set `is_inner` if earlier tokens precede the text."""
         first, *others = text.split(self.mark)
         ids = tokenize_inner(tokenizer, first) if is_inner else tokenize(tokenizer, first, is_rendered=True)
         pieces = {piece: tokenize_inner(tokenizer, piece) for piece in set(others)}

@@ -40,7 +40,7 @@ def each_row(dataset: Any) -> Iterator[Row]:
 
 
 def rows_to_check(dataset: Any) -> list[Row]:
-    """Pick all rows of a small dataset, and the shortest and longest of a large one. A stream is not read."""
+    """Pick all rows of a small dataset, or the shortest and longest rows of a large dataset. A stream gives none."""
     if is_stream(dataset):
         return []
     indices = np.arange(len(dataset))
@@ -59,7 +59,8 @@ def _prompt_sizes(dataset: Any) -> Any:
     if not names or not isinstance(dataset, datasets.Dataset):
         return None
     sizes = np.concatenate([_sizes(chunk) for chunk in dataset.data.column(names[0]).chunks])
-    selection = dataset._indices  # reading through `shuffle` or `select` goes row by row
+    # Apply any `shuffle` or `select` ourselves, since the dataset would then read its column slowly, row by row.
+    selection = dataset._indices
     return sizes if selection is None else sizes[selection.column(0).to_numpy()]
 
 
@@ -76,6 +77,8 @@ def _sizes(column: pa.Array) -> np.ndarray:
 
 
 class _Indexed(torch.utils.data.Dataset):
+    """Gives each row of a dataset together with its index."""
+
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
@@ -141,14 +144,14 @@ class _Endless(IterableDataset):
 
 
 class DealtRows(ABC):
-    """Held-out rows that come in batches already, and are this process's alone."""
+    """Evaluation rows that are already batched and split between processes, so this process takes them all."""
 
     @abstractmethod
     def batches(self) -> Iterator[list[Row]]: ...
 
 
 class _EveryRowOnce(IterableDataset):
-    """This process's evaluation batches. Every process gets the same number, so the last ones may be empty."""
+    """This process's evaluation batches. All processes get equally many, so the last batches may be empty."""
 
     def __init__(self, dataset: Any, batch_size: int, ranks: Ranks) -> None:
         self.dataset, self.batch_size, self.ranks = dataset, batch_size, ranks
@@ -165,7 +168,7 @@ class _EveryRowOnce(IterableDataset):
 
 def training_loader(dataset: Any, args: OnPolicyConfig, ranks: Ranks) -> DataLoader:
     """Return this process's loader of micro-batches of `(index, row)` pairs."""
-    options: dict[str, Any] = {"collate_fn": list, "generator": torch.Generator()}  # leave torch's own seed alone
+    options: dict[str, Any] = {"collate_fn": list, "generator": torch.Generator()}  # spares the global generator
     if is_stream(dataset):
         return DataLoaderShard(_Endless(dataset, args, ranks), batch_size=args.per_device_train_batch_size, **options)
     seed = args.seed if args.data_seed is None else args.data_seed

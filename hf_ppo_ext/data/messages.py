@@ -72,12 +72,12 @@ def plain_chat(chat: Sequence[Mapping[str, Any]], what: str) -> Chat:
 
 
 def _plain_message(message: Mapping[str, Any], what: str) -> Message:
-    # A `Dataset` gives every message the keys of all others, and templates ask whether a key is there.
+    # A `Dataset` fills in None for keys that only other messages have. Drop those, since templates test for keys.
     plain = {key: value for key, value in message.items() if value is not None}
     content = plain.get("content", "" if message["role"] == "assistant" else None)
     parts = content if isinstance(content, list) else [content]
     is_data = isinstance(content, Mapping) or not _is_text(parts)
-    if message["role"] == "tool" and content is not None and is_data:  # a result as its data
+    if message["role"] == "tool" and content is not None and is_data:  # a tool's result, given as data
         plain["content"] = json.dumps(content, ensure_ascii=False, default=str)
     elif is_data:
         raise ValueError(f"{what} has the message {quote(plain)}. Give it a `content` of text, or of text parts.")

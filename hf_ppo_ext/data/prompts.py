@@ -21,7 +21,7 @@ MEDIA_INPUTS = ("pixel_values", "input_features", "input_values")
 
 
 def token_ids(tokens: Any, vocabulary_size: int | None, what: str) -> list[int]:
-    """Return `tokens` as a list, checked to be non-empty and within the vocabulary. Errors name `what`."""
+    """Return `tokens` as a list, checked to be non-empty and within the vocabulary. Errors call them `what`."""
     if isinstance(tokens, list) and len(tokens) > MAX_CHARACTERS:
         raise ValueError(f"{what} has {len(tokens):,} tokens, and the limit is {MAX_CHARACTERS:,}. Shorten it.")
     ids = tokens.tolist() if hasattr(tokens, "tolist") else tokens
@@ -39,6 +39,7 @@ def token_ids(tokens: Any, vocabulary_size: int | None, what: str) -> list[int]:
 
 
 def one_mask_each(queries: Sequence[Any], responses: Sequence[Any], masks: Sequence[Any] | None) -> Sequence[Any]:
+    """Return one mask or None for each query, after checking that the three lists are equally long."""
     masks = [None] * len(queries) if masks is None else masks
     if not len(queries) == len(responses) == len(masks):
         raise ValueError(f"Got {len(queries)} queries, {len(responses)} responses and {len(masks)} masks.")
@@ -46,6 +47,7 @@ def one_mask_each(queries: Sequence[Any], responses: Sequence[Any], masks: Seque
 
 
 def read_mask(mask: Any, length: int, what: str) -> list[bool] | None:
+    """Check a user's mask for a response of `length` tokens, and return it as booleans."""
     if mask is None:
         return None
     flags = torch.as_tensor(mask)
@@ -60,7 +62,7 @@ def _refuse_media_inputs(batch: Mapping[str, Any]) -> None:
 
 
 class CollatedRow(dict):
-    """A row that was cut from a loader's batch, so no collator has to see it again."""
+    """A row taken from a batch that a user's loader has already collated. It is not collated again."""
 
 
 @dataclass(frozen=True)
@@ -68,14 +70,15 @@ class PromptEncoder:
     """Tokenizes prompts, and checks that they fit the models.
 
     Attributes:
-        takes_context: Whether the critic can read other tokens than the policy.
-        reported: The values of `max_length` that have had a truncation warning. Copies of the encoder share it.
+        has_encoder: Whether all models are encoder-decoders, so that prompt and response each get a whole window.
+        takes_context: Whether the critic is a separate network, and so can read a `critic_context`.
+        reported: The values of `max_length` that have had a truncation warning. Copies of the encoder share this set.
     """
 
     chat_format: ChatFormat
     vocabulary_size: int | None
     context_window: int | None
-    has_encoder: bool = False  # all models are encoder-decoders, so prompt and response each get a whole window
+    has_encoder: bool = False
     collator: Callable | None = None
     takes_context: bool = True
     response_length: int = 0
@@ -107,15 +110,18 @@ class PromptEncoder:
         return prompts
 
     def _collator_width(self, collator: DataCollatorWithPadding, longest: int) -> int:
-        """Return the width that `collator`, which `_collate` skips, would have padded to."""
+        """Return the width to which `collator` would pad. `_collate` does not run a collator that only pads."""
         if collator.padding == "max_length":
             longest = max(longest, collator.max_length or self.tokenizer.model_max_length)
         return longest + -longest % (collator.pad_to_multiple_of or 1)
 
     def from_ids(self, ids: Any, what: str, mask: Any = None, response_length: int | None = None) -> Prompt:
+        """Make a prompt from token ids, which may be padded."""
         padded = token_ids(ids, None, what)
         ids = token_ids(self._without_padding(padded, mask), self.vocabulary_size, what)
-        prompt = self._fit(ids, self.tokenizer.decode(ids, skip_special_tokens=True), what, response_length)
+        prompt = self._truncated_prompt(
+            ids, self.tokenizer.decode(ids, skip_special_tokens=True), what, response_length
+        )
         return replace(prompt, padded_length=min(len(padded), self.max_length or len(padded)))
 
     def report_truncation(self, prompts: Sequence[Prompt]) -> None:
@@ -151,7 +157,7 @@ class PromptEncoder:
             prompt = replace(prompt, content=row.get("prompt") or prompt.content, is_decoded=not row.get("prompt"))
         elif "prompt" in row:
             ids = self.chat_format.encode_prompt(row["prompt"], row, what)
-            prompt = self._fit(token_ids(ids, self.vocabulary_size, what), row["prompt"], what)
+            prompt = self._truncated_prompt(token_ids(ids, self.vocabulary_size, what), row["prompt"], what)
         else:
             raise ValueError(
                 f"{what} is missing: it needs a `prompt` or `input_ids` column, but has {quote(list(row))}."
@@ -159,7 +165,7 @@ class PromptEncoder:
         return self.add_context(replace(prompt, columns={k: cell for k, cell in row.items() if k != "prompt"}), what)
 
     def add_context(self, prompt: Prompt, what: str, response_length: int | None = None) -> Prompt:
-        """Return the prompt with the critic's ids, if its columns have a context."""
+        """Return the prompt with its `critic_ids` set, if its row has a `critic_context`."""
         if not (context := context_of(prompt.columns, what)):
             return prompt
         if not self.takes_context:
@@ -189,7 +195,8 @@ class PromptEncoder:
         start = real[0] - (added_tokens(self.tokenizer)[0] == [pad]) if real[0] > 1 else 0
         return ids[start : real[-1] + 1 if real[-1] < len(ids) - 2 else None]
 
-    def _fit(self, ids: list[int], content: Any, what: str, response_length: int | None = None) -> Prompt:
+    def _truncated_prompt(self, ids: list[int], content: Any, what: str, response_length: int | None = None) -> Prompt:
+        """Truncate `ids` to `max_length`, and raise if a response would then not fit the context window."""
         kept = truncate(self.tokenizer, ids, self.max_length)
         response_length = response_length or self.response_length
         if self.context_window is not None and self.positions_needed(len(kept), response_length) > self.context_window:

@@ -14,33 +14,34 @@ from .control_tokens import ControlTokens
 from .messages import Message, functions_of, reasoning_of
 from .tokenization import valid_unicode
 
-# What a parser raises on the model's text
+# The errors that a response parser raises when the model's text is malformed
 PARSE_ERRORS = (AttributeError, KeyError, RecursionError, TypeError, ValueError)
 OPEN_THOUGHT = re.compile(r"<think>\s*$")
-THOUGHT_TOKENS = 16  # at the end of a prompt, enough to hold that tag even byte by byte
+THOUGHT_TOKENS = 16  # how many of a prompt's last tokens to search for that tag, enough even at one byte each
 
 # Parts of the patterns in response templates that misread what models write, and what to put in their place
 REPAIRS = {
-    r"\s*(?P<value>.*?)\s*": r"\n?(?P<value>.*?)\n?",  # only one newline on each side is markup
+    r"\s*(?P<value>.*?)\s*": r"\n?(?P<value>.*?)\n?",  # keep a value's spaces, except one newline on each side
     r"<\|channel\|>commentary\s+json<\|message\|>": r"(?:(?:\s|<\|c).*?)?<\|message\|>",  # the header's order varies
-    r"<\|eot_id\|>": r"<\|eo[tm]_id\|>",  # the second ends a turn that awaits a result
+    r"<\|eot_id\|>": r"<\|eo[tm]_id\|>",  # `eom_id` ends a turn that waits for a tool's result
 }
 
 
 def response_template(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any] | None:
-    """Return how to parse the assistant's turn: the tokenizer's `response_template`, or else trl's, if there is one."""
+    """Return the template for parsing the assistant's turn: the tokenizer's, or else trl's, or else None."""
     owner = SimpleNamespace(chat_template=tokenizer.chat_template)
     owner.response_template = getattr(tokenizer, "response_template", None)
     try:
         template = owner.response_template or chat_template_utils.add_response_schema(owner).response_template
     except ValueError:
         return None
-    template = _repaired(template)  # a copy of every dict in it
-    for field in template.get("fields", {}).values():  # or only the last piece of a text in several would be kept
+    template = _repaired(template)  # this also copies it, so the changes below do not reach the tokenizer
+    # Join a text that comes in several pieces. By default the parser keeps only the last piece.
+    for field in template.get("fields", {}).values():
         if field.get("content", "text") == "text" and not field.get("repeats") and "transform" not in field:
             field.update(repeats=True, join="\n" if field.get("content_args", {}).get("strip", True) else "")
     calls = template.get("fields", {}).get("tool_calls", {})
-    if calls.get("content") == "json":  # so that a broken call is left as text, and the others are still read
+    if calls.get("content") == "json":  # leave a malformed call as text, and still parse the other calls
         calls.setdefault("content_args", {})["allow_non_json"] = True
     elif calls.get("content") == "xml-inline":
         _keep_whole_values(calls["content_args"])
@@ -48,6 +49,7 @@ def response_template(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any] | No
 
 
 def _repaired(value: Any, key: str = "") -> Any:
+    """Return a copy of a response template, with `REPAIRS` applied to each of its patterns."""
     if isinstance(value, dict):
         return {name: _repaired(item, name) for name, item in value.items()}
     for old, new in REPAIRS.items() if key.endswith("_pattern") else ():
@@ -75,7 +77,7 @@ def whole_call(function: Any) -> dict[str, Any] | None:
 
 
 class ResponseReader:
-    """Turns a sampled response into text or a chat message. Reasoning keeps its tags, or goes in a field of its own."""
+    """Turns a sampled response into text or a chat message. Reasoning stays in its tags, or gets its own field."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer, self._control_tokens = tokenizer, ControlTokens(tokenizer)
@@ -86,7 +88,7 @@ class ResponseReader:
 
     @cached_property
     def _needs_parser(self) -> bool:
-        """Whether reasoning has a channel of its own, which only a parser can tell from the answer."""
+        """Whether the model writes its reasoning in a separate channel, which only the parser can separate out."""
         fields = (self.template or {}).get("fields", {})
         return bool({"reasoning_content", "thinking"} & {*fields}) and "think>" not in json.dumps(fields)
 
@@ -95,7 +97,7 @@ class ResponseReader:
         return (self.template or {})["fields"].get("content", {}).get("join") == "\n"
 
     @cached_property
-    def _hidden(self) -> frozenset[int]:
+    def _hidden_ids(self) -> frozenset[int]:
         """The ids to leave out of decoded text: special tokens, except markup such as reasoning and tool-call tags."""
         tokens = self._control_tokens
         return frozenset(self.tokenizer.convert_tokens_to_ids([*tokens.special - tokens.markup]))
@@ -105,25 +107,25 @@ class ResponseReader:
         message = self.tokenizer.parse_response(turn, self.template, prefix=context, tools=schemas)
         content = message.get("content") or ""
         content = content.strip() if self._strips_content else content
-        if not isinstance(turn, str) and turn[-1] in self._hidden:  # a stop token that the parser does not know
+        if not isinstance(turn, str) and turn[-1] in self._hidden_ids:  # a stop token that the parser does not know
             content = content.removesuffix(self.tokenizer.decode(turn[-1]))
         if reasoning_of(message) is None and "</think>" in (
             turn if isinstance(turn, str) else self.tokenizer.decode(turn)
         ):
-            message["reasoning_content"] = ""  # the parser drops an empty one
+            message["reasoning_content"] = ""  # the parser leaves out reasoning that is empty
         return {"role": "assistant", **message, "content": content}
 
     def message(self, context: list[int], turn: list[int], stop_ids: Collection[int] = ()) -> Message:
         """Return the assistant's message. Tagged reasoning stays in its content, and a final stop token is dropped."""
-        if self._needs_parser and (message := self._by_channel(context, turn)):
+        if self._needs_parser and (message := self._parse_channels(context, turn)):
             return message
         turn = turn[:-1] if turn[-1] in stop_ids else turn
-        text = self.tokenizer.decode([token for token in turn if token not in self._hidden])
+        text = self.tokenizer.decode([token for token in turn if token not in self._hidden_ids])
         opened = OPEN_THOUGHT.search(self.tokenizer.decode(context[-THOUGHT_TOKENS:]))
         return {"role": "assistant", "content": opened[0] + text if opened else text}
 
-    def _by_channel(self, context: list[int], turn: list[int]) -> Message | None:
-        """Parse a turn, less any prefill. Returns None if the parser finds nothing, or a call that is not whole."""
+    def _parse_channels(self, context: list[int], turn: list[int]) -> Message | None:
+        """Parse a turn, and remove any prefill from its content. Returns None for an empty turn or a malformed call."""
         try:
             message = self.parse(context, turn)
             prefill = self.tokenizer.parse_response("", self.template, prefix=self.tokenizer.decode(context))

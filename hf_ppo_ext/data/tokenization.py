@@ -6,11 +6,12 @@ from transformers import PreTrainedTokenizerBase
 
 from ..utils.text import quote
 
-MAX_CHARACTERS = 5_000_000  # of one text. That is over a million tokens, and a tokenizer takes 100 bytes for each.
+# The longest text that is accepted. It has over a million tokens, and a tokenizer needs 100 bytes of memory for each.
+MAX_CHARACTERS = 5_000_000
 
 
 def check_text(text: str, what: str) -> str:
-    """Return `text`, if a tokenizer can read it. Errors name `what`."""
+    """Return `text`, or raise if a tokenizer cannot read it. `what` describes the text in error messages."""
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"{what} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it.")
     if (whole := valid_unicode(text)) != text:
@@ -36,19 +37,19 @@ def added_tokens(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[in
 
 
 def tokenize(tokenizer: PreTrainedTokenizerBase, text: str, *, is_rendered: bool = False) -> list[int]:
-    """Tokenize a text. One that a chat template rendered, or that starts with BOS, has its special tokens already."""
+    """Tokenize a text. Special tokens are added unless a chat template rendered the text, or it starts with BOS."""
     is_rendered = is_rendered or bool(tokenizer.bos_token and text.startswith(tokenizer.bos_token))
     return tokenizer(text, add_special_tokens=not is_rendered, verbose=False)["input_ids"]
 
 
 def tokenize_inner(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
-    """Tokenize a text that goes on from other tokens, without the space that some tokenizers put before a text."""
+    """Tokenize a text that follows other tokens, without the space that some tokenizers put before a text."""
     lead, ids = (tokenize(tokenizer, each, is_rendered=True) for each in ("\n", f"\n{text}"))
     return ids[len(lead) :] if ids[: len(lead)] == lead else tokenize(tokenizer, text, is_rendered=True)
 
 
 def truncate(tokenizer: PreTrainedTokenizerBase, ids: list[int], limit: int | None) -> list[int]:
-    """Cut `ids` down to their last tokens, but keep the BOS or whatever else the tokenizer opens a text with."""
+    """Drop the first tokens of `ids` until `limit` remain, but keep any BOS that the tokenizer puts before a text."""
     if limit is None or len(ids) <= limit:
         return ids
     opening = added_tokens(tokenizer)[0] or [tokenizer.bos_token_id]
@@ -57,7 +58,7 @@ def truncate(tokenizer: PreTrainedTokenizerBase, ids: list[int], limit: int | No
 
 
 def extend_text(tokenizer: PreTrainedTokenizerBase, text: str, ids: Sequence[int], response: Sequence[int]) -> str:
-    """Append a decoded response to `text`, the text at the end of `ids`.
+    """Decode a response, and append it to `text`, which is the text that the prompt's `ids` end with.
 
     The response is decoded together with `ids`, since alone it could lose its leading space.
     """
@@ -68,5 +69,5 @@ def extend_text(tokenizer: PreTrainedTokenizerBase, text: str, ids: Sequence[int
     if not text or not whole.startswith(before):
         return text + alone
     added = whole[len(before) :]
-    was_trimmed = added[:1].isspace() and not before[-1:].isspace()  # as templates do to a prefill
+    was_trimmed = added[:1].isspace() and not before[-1:].isspace()  # templates strip a prefill's last space
     return (text.rstrip() if was_trimmed else text) + added

@@ -25,12 +25,12 @@ def isolated_accelerator(build: Callable[[], Accelerator], mixed_precision: str 
     """
     shared = AcceleratorState._shared_state
     if shared.get(CREATED_BY_US) or mixed_precision not in (None, shared.get("_mixed_precision", mixed_precision)):
-        AcceleratorState._shared_state = {}  # a new dict, since other accelerators hold the old one
+        AcceleratorState._shared_state = {}  # not cleared in place, since other accelerators still use the old dict
     is_new = "_mixed_precision" not in AcceleratorState._shared_state
     accelerator = build()
     accelerator.state.__dict__ = own = dict(vars(accelerator.state))
     AcceleratorState._shared_state[CREATED_BY_US] = is_new
-    # These read the process-wide state, so the accelerator's own is swapped in while they run.
+    # These three read the process-wide state, so this accelerator's state is swapped in while they run.
     accelerator.prepare = partial(_prepare, own, accelerator.prepare)
     accelerator.autocast = partial(_autocast, own, accelerator.autocast)
     accelerator.rng_types = _RngTypes(accelerator.rng_types, own)
@@ -66,7 +66,8 @@ def _autocast(state: dict[str, Any], autocast: Callable, *args: Any, **kwargs: A
 class _RngTypes(list):
     """The names of the random generators that a prepared loader synchronises when it starts.
 
-    The loader reads the process-wide state as it iterates over them, so iterating swaps in the accelerator's own.
+    The loader reads the process-wide state while it iterates over these names. So this list swaps in the accelerator's
+    own state for as long as the iteration lasts.
     """
 
     def __init__(self, names: list[str], state: dict[str, Any]) -> None:

@@ -29,7 +29,7 @@ def packed_config(config: Any) -> Any:
 
 
 def lengths_mask(lengths: Sequence[int]) -> Tensor:
-    """Encode the sequence lengths as an `attention_mask`. Every family passes a 4D mask to its attention unchanged."""
+    """Disguise the sequence lengths as a 4D `attention_mask`, which every family hands to its attention unchanged."""
     return torch.tensor(lengths).view(1, 1, 1, -1)
 
 
@@ -45,17 +45,20 @@ def packed_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mas
     if is_ours and mask.dtype == torch.long:
         return _attend_packed(kind, module, (query, key, value), tuple(mask.flatten().tolist()), options), None
     if is_ours and mask.dtype == torch.bool:
-        if "flash" in kind:  # removing the padding would synchronise with the device in every layer
+        if "flash" in kind:  # flash attention would remove the padding, and wait for the device in every layer
             kind = "eager" if options.get("softcap") else "sdpa"
         seen = slice(-(window + query.shape[2] - 1) if window else 0, None)
         key, value, mask = key[:, :, seen], value[:, :, seen], mask[..., seen]
-        mask = mask if query.shape[2] == 1 else _causal(mask, query.shape[2], window)
+        mask = mask if query.shape[2] == 1 else _causal_mask(mask, query.shape[2], window)
         mask = _additive_mask(mask, query.dtype) if kind == "eager" else mask
     return _attend(kind, module, (query, key, value), mask, options), None
 
 
-def _causal(visible: Tensor, queries: int, window: int | None) -> Tensor:
-    """Widen a `[rows, 1, 1, keys]` mask for the last `queries` positions. Padding sees itself, or it would be NaN."""
+def _causal_mask(visible: Tensor, queries: int, window: int | None) -> Tensor:
+    """Expand a `[rows, 1, 1, keys]` padding mask into a causal mask for the last `queries` positions.
+
+    A padding position attends to itself, since attention over no keys would give NaN.
+    """
     keys = torch.arange(visible.shape[-1], device=visible.device)
     distance = keys[-queries:, None] - keys
     return (visible & (distance >= 0) & (distance < (window or len(keys)))) | (distance == 0)
@@ -77,7 +80,7 @@ def _attend_packed(
         settings |= {"enable_gqa": True} if VARLEN_TAKES_GROUPS else {}
         output: Any = varlen.varlen_attn(flat[0], flat[1], flat[2], starts, starts, longest, longest, **settings)
         return output[None]
-    # Neighbours of equal length are batched together.
+    # No kernel takes the packed row, so attend to each sequence. Neighbours of equal length form one batch.
     runs = [(length, len(list(equal))) for length, equal in itertools.groupby(lengths)]
     outputs, sizes = [], [length * count for length, count in runs]
     for (length, count), *parts in zip(runs, *(part.split(sizes, dim=2) for part in states), strict=True):
@@ -100,7 +103,10 @@ def has_flash_kernel(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def needs_equal_heads(query: Tensor) -> bool:
-    """Tell whether SDPA would give grouped heads to its quadratic kernel. On CUDA only flash attention takes them."""
+    """Tell whether key and value heads must be repeated to keep SDPA from its slow kernel with quadratic memory.
+
+    On CUDA, flash attention is the only fast kernel that supports grouped-query attention.
+    """
     return query.is_cuda and not has_flash_kernel(query.device, compute_dtype(query))
 
 
@@ -111,10 +117,11 @@ def _ungrouped(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
 
 
 def _attend(kind: str, module: Any, states: Sequence[Tensor], mask: Tensor | None, options: dict[str, Any]) -> Tensor:
+    """Call the attention function called `kind` on the query, key and value in `states`."""
     attend = ALL_ATTENTION_FUNCTIONS.get(kind) or sys.modules[type(module).__module__].eager_attention_forward
     is_grouped = getattr(module, "num_key_value_groups", 1) > 1
     with overriding() as override:
-        override(module, "config", module.config.own_config)  # it names the flash attention kernel
+        override(module, "config", module.config.own_config)  # flash attention looks up its kernel in the config
         # With a mask, `attend` repeats the heads itself.
         if is_grouped and kind == "sdpa" and mask is None and needs_equal_heads(states[0]):
             states = _ungrouped(*states)

@@ -17,16 +17,18 @@ from ..distributed.tensors import is_partitioned
 from ..modeling.parts import Model
 from ..utils.overrides import overriding
 
-# Reading the weights takes as long as computing about 80 tokens. In a larger batch than this, that is negligible.
+# Reading a model's weights from memory takes as long as computing about 80 tokens, so small micro-batches are wasteful.
+# They are filled up to this many tokens, beyond which the time for reading is negligible.
 MAX_FILLED_TOKENS = 1024
+# For `blocked_products`: the smallest layer and the largest batch that it splits, and the outputs in a block
 MIN_BLOCKED_WEIGHTS, MAX_BLOCKED_ROWS, BLOCK_WIDTH = 2**16, 256, 192
 # With so few rows a matmul is bound by memory bandwidth, and narrow blocks of a Linear's weight are fastest.
 STREAMING_ROWS, STREAMING_WIDTH = 16, 16
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # the parameters of glibc's `mallopt`
 KEEP_MEMORY_OPTIONS = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 2**31 - 1}
 # The values that glibc's dynamic thresholds reach in a program that allocates large blocks
 DEFAULT_OPTIONS = {M_MMAP_MAX: 65_536, M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD: 2**26}
-_open_blocks: list[torch.device] = []
+_open_blocks: list[torch.device] = []  # one entry for each `freed_memory_kept` block that has not ended
 
 
 def keep_freed_memory(device: torch.device, keep: bool) -> None:
@@ -85,6 +87,7 @@ def _is_blockable(weight: Tensor) -> bool:
 
 
 def _blocked_forward(layer: Any, inputs: Tensor) -> Tensor:
+    """Compute a linear layer as a batched product, with one block of output columns in each item of the batch."""
     matrix = layer.weight.T if type(layer) is nn.Linear else layer.weight
     (depth, columns), (row_step, column_step) = matrix.shape, matrix.stride()
     rows, threads = inputs.numel() // depth, torch.get_num_threads()

@@ -19,7 +19,10 @@ from ..utils.overrides import overriding
 
 
 def operand_dtype(weight: Tensor) -> torch.dtype:
-    """Return the dtype of the head's inputs. Only CUDA multiplies 16-bit numbers into fp32, and bf16 from Ampere on."""
+    """Return the dtype to which the head's inputs are cast, so that their product comes out in fp32.
+
+    Only CUDA can multiply 16-bit matrices into an fp32 result, and for bf16 it needs an Ampere GPU or later.
+    """
     dtype = compute_dtype(weight) if weight.is_cuda else torch.float32
     return torch.float32 if dtype == torch.bfloat16 and not is_ampere_or_later(weight.device) else dtype
 
@@ -47,10 +50,10 @@ class _Head(torch.autograd.Function):
 
 @contextmanager
 def fp32_logits(policy: Model) -> Iterator[None]:
-    """Make the policy's own head give fp32 logits. Its weight is cast once, so it must not change within the block."""
+    """Make the policy's head give fp32 logits. The head's weight is cast once, and must not change in the block."""
     head: Any = adapter_for(policy).lm_head
     operands: dict[nn.Module, Tensor] = {}
-    for wrapper in ("base_layer", "modules_to_save"):  # PEFT's two ways to change a layer
+    for wrapper in ("base_layer", "modules_to_save"):  # the attributes in which PEFT keeps a wrapped layer
         head = getattr(head, wrapper, head)
 
     def forward(layer: nn.Linear, hidden: Tensor) -> Tensor:

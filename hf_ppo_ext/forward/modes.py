@@ -41,7 +41,7 @@ def ppo_mode(model: Model) -> Iterator[None]:
             if is_longrope and (switch := longrope_switch(module.config)):
                 override(module, "forward", partial(rotate_by_sequence, module.forward, switch))
             if isinstance(module, PreTrainedModel):
-                # The model's auxiliary loss crashes with a cache or a packed row.
+                # Turn off a mixture of experts' own balancing loss, which crashes with a cache or a packed row.
                 if vars(module.config).get("output_router_logits"):
                     override(module.config, "output_router_logits", False)
                 for layer in adapter_for(module).packable_attention_layers():
@@ -52,7 +52,10 @@ def ppo_mode(model: Model) -> Iterator[None]:
 
 @contextmanager
 def _without_cudnn_attention() -> Iterator[None]:
-    """Keep SDPA from cuDNN, which it prefers on an H100. That plans anew for each shape, and ours seldom repeat."""
+    """Turn off SDPA's cuDNN kernel, which torch prefers on an H100.
+
+    cuDNN builds a new plan for each input shape, and the shapes of our batches seldom repeat.
+    """
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:

@@ -64,7 +64,7 @@ class PackedBatch:
 
 
 def embeddable(sequence: TokenSequence, size: int | None) -> TokenSequence:
-    """Clamp token ids to a vocabulary of `size`. A policy with more embedding rows can sample ids beyond it."""
+    """Clamp token ids to this model's vocabulary `size`, since the policy may have sampled from a larger one."""
     if size is None or max(sequence.tokens) < size:
         return sequence
     return sequence._replace(tokens=[min(token, size - 1) for token in sequence.tokens])

@@ -107,7 +107,7 @@ def forward_backbone(model: Model, sequences: Sequence[TokenSequence]) -> Tensor
 
 def logits_at(policy: Model, index: Tensor, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
     """Run the policy's own `forward`, but compute logits only at the flattened positions in `index`."""
-    narrowed = []
+    narrowed = []  # stays empty if the model computes its logits without calling the head
 
     def narrow(_head: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         narrowed.append(True)

@@ -18,6 +18,7 @@ from .passes import forward_policy
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+# A dummy input for a process that has run out of batches while the others still need its shards
 FILLER = TokenSequence([0, 0], [0], [0], 1)
 
 
@@ -77,7 +78,7 @@ class Runner:
         return work()
 
     def max_across_ranks(self, count: int) -> int:
-        """Return how many passes to run when this process needs `count`. With sharded weights, all run equally many."""
+        """Return the largest `count` of all processes if the weights are sharded, and otherwise `count` itself."""
         return count
 
     def map(

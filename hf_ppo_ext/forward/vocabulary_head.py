@@ -21,7 +21,7 @@ LOWEST_LOGIT = -1e30
 
 @dataclass
 class _Logits:
-    """`scale × cap(inputs @ weight.T + bias)`. Without a weight, `inputs` are the model's logits."""
+    """Computes tiles of `scale × softcap(inputs @ weight.T + bias)`. Without a weight, `inputs` are the logits."""
 
     inputs: Tensor
     weight: Tensor | None
@@ -54,6 +54,8 @@ def _locate(targets: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
 
 
 class _TiledLogSoftmax(torch.autograd.Function):
+    """The targets' log-probabilities and the entropy, from one tile of logits at a time."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -69,7 +71,8 @@ class _TiledLogSoftmax(torch.autograd.Function):
         keep = training and weight is not None and len(inputs) * len(weight) <= MAX_KEPT_LOGITS
         chosen = inputs.new_zeros(len(inputs), dtype=torch.float32)
         tiles, ctx.kept = list(source.tiles()), []
-        # Preallocated, since small allocations between the tiles would fragment a CPU's heap.
+        # For each tile and token: the largest logit, and with z relative to it, the sums of exp(z) and of z exp(z).
+        # They are preallocated, since small allocations between the tiles would fragment a CPU's heap.
         peaks, masses, moments = chosen.new_empty(3, len(tiles), len(inputs))
         for number, tile in enumerate(tiles):
             logits = source.compute(tile)

@@ -47,7 +47,7 @@ class BuiltinEngine:
     ) -> list[Completion]:
         policy, runner = self.policy, self.runner
         lengths, switch = [each.length for each in inputs], adapter_for(policy).rope_switch
-        if uses_generate and switch:  # `generate` would keep a row's cache across LongRoPE's switch
+        if uses_generate and switch:  # `generate` would keep a row's cached keys when LongRoPE changes frequencies
             uses_generate = not runner.max_across_ranks(sum(0 <= switch - n < params.max_tokens for n in lengths))
 
         def decode(batch: list[tuple[TokenSequence, Seed]]) -> list[Completion]:
@@ -57,7 +57,7 @@ class BuiltinEngine:
                 return decode_with_generate(policy, rows, noise, params, synced=runner.sharded)
             return decode_stepwise(policy, rows, noise, params, runner.max_across_ranks)
 
-        # Compiled layers would be traced again for each layer's cache.
+        # Sample without compilation, since torch would compile every layer again for that layer's own cache.
         eager = torch.compiler.set_stance("force_eager") if is_compiled(policy) else nullcontext()
         with eager, runner.autocast(), runner.sampling(policy), fp32_logits(policy), blocked_products(policy):
             requests, filler = list(zip(inputs, seeds, strict=True)), (TokenSequence.after([0]), (0,))
@@ -66,7 +66,7 @@ class BuiltinEngine:
 
     @cached_property
     def uses_generate(self) -> bool:
-        """Whether to sample with the model's `generate`. A model of an unlisted family is tested once to decide."""
+        """Whether to sample with the model's `generate`. For a family that is not fast, a trial decides."""
         if adapter_for(self.policy).is_fast:
             return False
         with global_random_state_kept(next(self.policy.parameters()).device):

@@ -18,9 +18,8 @@ from ..utils.overrides import overriding
 from ..utils.seeds import Seed, global_random_state_seeded
 from .engine import Completion, SamplingParams, cut_at_stops
 
-# Training needs the rest of the device.
-MEMORY_SHARE = 0.5
-CPU_PAGE, CPU_BATCH_TOKENS = 256, 512
+MEMORY_SHARE = 0.5  # of the device's memory, for the key-value cache. Training needs the rest.
+CPU_PAGE, CPU_BATCH_TOKENS = 256, 512  # on a CPU, the tokens in a page of the cache and in one forward pass
 
 
 class ContinuousBatchingEngine:
@@ -68,7 +67,7 @@ class ContinuousBatchingEngine:
             eos_token_id=sorted(params.stop_ids) or -1,
         )
         memory: dict[str, Any] = {"max_memory_percent": MEMORY_SHARE}
-        if device.type == "cpu":  # there it would reserve that share of all RAM, however little it needs
+        if device.type == "cpu":  # `generate_batch` would reserve that share of all RAM, however little it needs
             pages = sum(math.ceil((len(ids) + params.max_tokens) / CPU_PAGE) + 1 for ids in prompts)
             memory = {"num_blocks": 2 * pages + 1, "max_batch_tokens": CPU_BATCH_TOKENS}
         with (

@@ -15,19 +15,21 @@ from ..utils.overrides import overriding
 from .engine import NO_FILTERS, Completion, Filters, SamplingParams, cut_at_stops
 from .states import DecodingState, PackedCacheState
 
-DRAW_BLOCK = 256
-# Dropping rows copies the cache, so it waits until this share of the batch has finished.
+DRAW_BLOCK = 256  # `draw` cuts the vocabulary into blocks of this many tokens
+# Dropping finished rows copies the cache, so they are dropped only once they are this share of the batch.
 DROP_SHARE = 1 / 8
-# Looking for stop tokens makes the host wait for an accelerator, so it looks once in this many tokens.
+# Looking for stop tokens makes the host wait for an accelerator, so the loop looks only once in this many tokens.
 SYNC_INTERVAL = 8
 
 
 def draw(logits: Tensor, temperature: float, noise: Tensor, filters: Filters = NO_FILTERS) -> tuple[Tensor, Tensor]:
     """Draw one token per row from `softmax(logits / temperature)`, and return it with its log-probability.
 
-    It inverts the cumulative distribution in two stages, a block and then a token in it, one column of `noise`
-    each. That keeps the running sums short and exact, and is several times faster than `torch.multinomial`.
-    `filters` limit which tokens can be drawn. The log-probability is the unfiltered one, as training computes it.
+    This is inverse transform sampling in two stages. The first column of `noise` picks a block of the vocabulary, and
+    the second picks a token in that block. Two stages keep the cumulative sums short and precise, and are several times
+    faster than `torch.multinomial`.
+
+    `filters` limit which tokens can be drawn. The log-probability ignores them, as it does in training.
     """
     rows, size = logits.shape
     shifted = functional.pad(logits.float(), (0, -size % DRAW_BLOCK), value=-torch.inf)
@@ -38,14 +40,14 @@ def draw(logits: Tensor, temperature: float, noise: Tensor, filters: Filters = N
     if filters != NO_FILTERS:
         weights = _filtered(weights.flatten(1), filters).view_as(weights)
         block_weights = weights.sum(dim=2)
-    block = _invert(block_weights, noise[:, 0])
-    within = _invert(weights[torch.arange(rows, device=logits.device), block], noise[:, 1])
-    tokens = (block * DRAW_BLOCK + within).clamp_(max=size - 1)  # past the end only for NaN, which is reported later
+    block = _inverse_cdf(block_weights, noise[:, 0])
+    within = _inverse_cdf(weights[torch.arange(rows, device=logits.device), block], noise[:, 1])
+    tokens = (block * DRAW_BLOCK + within).clamp_(max=size - 1)  # only NaN logits exceed this, and raise later
     return tokens, shifted.gather(1, tokens[:, None])[:, 0] - total.log()
 
 
 def _filtered(weights: Tensor, filters: Filters) -> Tensor:
-    """Zero the tokens that top-k, then top-p, then min-p drop. Each row's largest weight is 1."""
+    """Apply top-k, top-p and min-p in that order, by zeroing weights. Each row's largest weight must be 1."""
     if filters.top_k or filters.top_p < 1:
         ranked, tokens = weights.topk(min(filters.top_k or weights.shape[1], weights.shape[1]))
         if filters.top_p < 1:
@@ -55,7 +57,8 @@ def _filtered(weights: Tensor, filters: Filters) -> Tensor:
     return weights * (weights >= filters.min_p)
 
 
-def _invert(weights: Tensor, uniform: Tensor) -> Tensor:
+def _inverse_cdf(weights: Tensor, uniform: Tensor) -> Tensor:
+    """Pick a column of each row in proportion to its weight, given one uniform random number for each row."""
     cumulative = weights.cumsum(dim=1)
     threshold = (1 - uniform[:, None]) * cumulative[:, -1:]  # above 0, so a weight of 0 is never drawn
     return (cumulative < threshold).sum(dim=1)
@@ -68,8 +71,8 @@ def decode_stepwise(
 
     Args:
         policy: The model, in `ppo_mode`.
-        inputs: The rows.
-        noise: `[rows, max_tokens, 2]`, which decides the tokens.
+        inputs: Each row's prompt, with any response so far.
+        noise: `[rows, max_tokens, 2]` uniform random numbers, from which `draw` picks the tokens.
         params: How to sample.
         max_across_ranks: Returns the maximum of a count over the processes that must decode in lockstep.
     """
@@ -82,6 +85,7 @@ def decode_stepwise(
 
     state, switch = start(inputs, length - 1), adapter.rope_switch
     device = (logits := state.output()).device
+    # `rows` lists the inputs that are still being decoded, and `index` holds the same numbers on the device.
     rows, index, noise = list(range(len(inputs))), torch.arange(len(inputs), device=device), noise.to(device)
     tokens, logprobs = index.new_zeros(len(inputs), length), noise.new_zeros(len(inputs), length)
     interval = 1 if device.type == "cpu" else SYNC_INTERVAL
@@ -103,13 +107,14 @@ def decode_stepwise(
             if max_across_ranks(len(running)) == 0:
                 break
             if len(rows) > 1 and len(running) <= len(rows) * (1 - DROP_SHARE):
-                running = running or [0]  # a finished process must keep decoding, since others need its shards
+                running = running or [0]  # keep one row, since other processes still need this process's shards
                 if keeps_cache:
                     cached |= state.prefixes({place: row for place, row in enumerate(rows) if place not in running})
                 kept = index.new_tensor(running)
                 rows, index, drawn = [rows[place] for place in running], index[kept], drawn[kept]
                 state.select(running, kept)
-        if switch and any(inputs[row].length + step - 1 == switch for row in rows):  # LongRoPE: cached keys are stale
+        if switch and any(inputs[row].length + step - 1 == switch for row in rows):
+            # LongRoPE changes its frequencies at this length, so the cached keys must be computed again.
             written = zip(rows, tokens[index, :step].tolist(), strict=True)
             state = start([inputs[row].extended(ids) for row, ids in written], length - step - 1)
         else:
@@ -123,7 +128,7 @@ def decode_stepwise(
 def decode_with_generate(
     policy: Model, sequences: Sequence[TokenSequence], noise: Tensor, params: SamplingParams, *, synced: bool
 ) -> list[Completion]:
-    """Let the model's `generate` manage its cache, and force it to the tokens that `draw` picks."""
+    """Sample through the model's `generate`, which manages the cache, but force the tokens that `draw` picks."""
     device = next(policy.parameters()).device
     inputs = {name: tensor.to(device) for name, tensor in adapter_for(policy).generation_inputs(sequences).items()}
     drawn: list[tuple[Tensor, Tensor]] = []
@@ -135,7 +140,7 @@ def decode_with_generate(
     def at_stop_string(ids: Tensor, _scores: Any, **_: Any) -> Tensor:
         return ids.new_tensor([params.stops(row, len(row)) for row in ids[:, -len(drawn) :].tolist()]).bool()
 
-    # `generate` fills unset fields from the checkpoint's settings, such as its repetition penalty.
+    # Hide the checkpoint's generation config, or `generate` would apply settings such as its repetition penalty.
     with overriding() as override:
         override(base_of(policy), "generation_config", GenerationConfig())
         base_of(policy).generate(

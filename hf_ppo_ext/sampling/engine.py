@@ -13,7 +13,7 @@ from .stopping import StopStrings
 
 
 class Filters(NamedTuple):
-    """Which of the likeliest tokens may be drawn. The defaults keep all."""
+    """The top-k, top-p and min-p limits on which tokens may be drawn. The defaults allow every token."""
 
     top_k: int = 0
     top_p: float = 1.0
@@ -31,9 +31,9 @@ class SamplingParams:
         max_tokens: The most tokens in a response.
         temperature: Logits are divided by this.
         stop_ids: A response ends with the first of these tokens.
-        stop_strings: It also ends with the token that completes one of these.
+        stop_strings: A response also ends with the token that completes one of these strings.
         filters: Applied after the temperature. An exact engine returns the unfiltered log-probabilities.
-        grouped: Whether prompts repeat, so that it pays to prefill each once.
+        grouped: Whether prompts repeat, so that it saves time to prefill each distinct prompt only once.
         keeps_cache: Whether to return each response's key-value cache, because another turn will follow.
     """
 
@@ -78,14 +78,14 @@ class RolloutEngine(Protocol):
     """Samples from the policy. Every process calls each method, equally often.
 
     Attributes:
-        is_exact: Whether its log-probabilities are the policy's own, so that they can serve as PPO's old ones.
+        is_exact: Whether the engine's log-probabilities are the policy's own, so that PPO need not recompute them.
     """
 
     is_exact: bool
 
     @property
     def cached_rows(self) -> int | None:
-        """The most episodes whose key-value caches it keeps at once, or None if it returns no cache."""
+        """The most episodes whose key-value caches the engine keeps at once, or None if it returns no cache."""
 
     def generate(
         self, inputs: Sequence[TokenSequence], params: SamplingParams, seeds: Sequence[Seed]

@@ -1,4 +1,4 @@
-"""Decoding states: rows of tokens that grow, with a model's output after each row's last token."""
+"""Decoding states. A state holds a batch of growing sequences, and gives the model's output after each last token."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -43,7 +43,7 @@ class DecodingState:
         self.sequences = [self.sequences[row] for row in rows]
 
     def prefixes(self, rows: Mapping[int, int]) -> dict[int, CachedPrefix]:
-        """Return the key-value caches of some rows, if there are any. `rows` maps each row to its key in the result."""
+        """Return the key-value caches of `rows`, if this state has any. `rows` maps a row to its key in the result."""
         return {}
 
 
@@ -54,26 +54,27 @@ class _ReservedLayer(DynamicLayer):
         super().__init__()
         self.dtype, self.device, self.is_initialized = keys.dtype, keys.device, True
         self.buffers = [functional.pad(states, (0, 0, 0, reserve)) for states in (keys, values)]
-        self._show(keys.shape[2])
+        self._set_length(keys.shape[2])
 
-    def _show(self, length: int) -> None:
+    def _set_length(self, length: int) -> None:
         self.keys, self.values = (buffer[:, :, :length] for buffer in self.buffers)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         start = self.keys.shape[2]
-        self._show(start + key_states.shape[2])
+        self._set_length(start + key_states.shape[2])
         self.keys[:, :, start:], self.values[:, :, start:] = key_states, value_states
         return self.keys, self.values
 
     def keep(self, rows: Tensor, skipped_columns: int) -> None:
+        """Keep only `rows`, and drop the first `skipped_columns`, which hold only padding for those rows."""
         self.buffers = [buffer[rows.to(self.device), :, skipped_columns:] for buffer in self.buffers]
-        self._show(self.keys.shape[2] - skipped_columns)
+        self._set_length(self.keys.shape[2] - skipped_columns)
 
 
 class PackedCacheState(DecodingState):
-    """For a policy of a fast family. It prefills without padding, then holds each row's keys and values left-padded.
+    """The state for a policy of a fast family. It prefills without padding, and then keeps a left-padded cache.
 
-    If every row comes with a cached prefix, only the tokens after those are read.
+    If every row comes with a cached prefix, the model runs only on the tokens after the prefixes.
 
     Args:
         reserve: How many tokens may be appended.
@@ -92,7 +93,10 @@ class PackedCacheState(DecodingState):
             self._prefill(sequences, reserve, grouped)
 
     def _resume(self, sequences: Sequence[TokenSequence], unread: int, reserve: int) -> None:
-        """Run the last `unread` tokens of every row. Some are cached already, but this keeps the rows right-aligned."""
+        """Build the cache from the rows' cached prefixes, and run the model on the last `unread` tokens of every row.
+
+        Some rows have a part of those tokens cached already. Running them again keeps all rows right-aligned.
+        """
         device, kept = self.positions.device, [max(0, length - unread) for length in self.lengths]
         layers = []
         for rows in zip(*(each.cached.layers for each in sequences if each.cached), strict=True):
@@ -111,6 +115,7 @@ class PackedCacheState(DecodingState):
         self.logits, _ = logits_at(self.model, last, self._with_cache(inputs, self.cache))
 
     def _prefill(self, sequences: Sequence[TokenSequence], reserve: int, grouped: bool) -> None:
+        """Run all rows as one packed row, and then unpack their keys and values into a left-padded cache."""
         model = self.model
         distinct, places = _distinct(sequences) if grouped else (sequences, list(range(len(sequences))))
         packed, prefilled = PackedBatch(model, distinct), DynamicCache()
@@ -122,7 +127,7 @@ class PackedCacheState(DecodingState):
         index = torch.tensor([packed.starts[place] for place in places], device=packed.device)[:, None] + offsets
 
         def unpack(states: Tensor) -> Tensor:
-            states = states.to(compute_dtype(states))  # RoPE gives fp32 keys, which autocast would cast for each token
+            states = states.to(compute_dtype(states))  # or autocast would cast RoPE's fp32 keys again at every step
             return states.transpose(1, 2).flatten(0, 1)[index.to(states.device)].transpose(1, 2)
 
         layers = []
@@ -156,7 +161,7 @@ class PackedCacheState(DecodingState):
 
     def prefixes(self, rows: Mapping[int, int]) -> dict[int, CachedPrefix]:
         index = self.positions.new_tensor(list(rows))
-        # Copies, since a view would keep the other rows' memory too
+        # Indexing makes copies. A view would keep the memory of the other rows alive too.
         layers = [
             [each[index.to(each.device)].transpose(1, 2).unbind() for each in (layer.keys, layer.values)]
             for layer in self.cache.layers
@@ -171,7 +176,7 @@ class PackedCacheState(DecodingState):
 
 
 class ModelCacheState(DecodingState):
-    """For a policy or a critic of any family. It uses whichever cache the model makes for left-padded rows."""
+    """The state for a policy or a critic of any family. It uses the model's own kind of cache, on left-padded rows."""
 
     latest: Tensor
 
@@ -198,7 +203,7 @@ class ModelCacheState(DecodingState):
         state = {self.cache_name: self.cache}
         if self.prefix:
             state["encoder_outputs"] = (self.encoded,)
-        elif not any(hasattr(layer, "keys") for layer in self.cache.layers):  # without attention, no mask of the past
+        elif not any(hasattr(layer, "keys") for layer in self.cache.layers):  # such as Mamba, which needs no mask
             self.inputs.pop("attention_mask", None)
         else:
             self.inputs["attention_mask"] = functional.pad(self.inputs["attention_mask"], (0, 1), value=1)
@@ -225,7 +230,7 @@ class ModelCacheState(DecodingState):
 
 
 def _distinct(sequences: Sequence[TokenSequence]) -> tuple[list[TokenSequence], list[int]]:
-    """Return the sequences without repeats, and each one's place among those."""
+    """Return the sequences without repeats, and for each given sequence its index in that shorter list."""
     seen: dict[tuple[int, ...], int] = {}
     places = [seen.setdefault(tuple(each.tokens), len(seen)) for each in sequences]
     return [TokenSequence.after(tokens) for tokens in seen], places

@@ -44,11 +44,11 @@ def end_of_turn_ids(tokenizer: PreTrainedTokenizerBase, policy: Model) -> frozen
 
 @dataclass(frozen=True)
 class ResponseEnd:
-    """How a policy's responses end, so that a response given as text can get back the stop token it was sampled with.
+    """How a policy's responses end, so that the stop token can be restored to a response that is given as text.
 
     Attributes:
         text_ids: The stop tokens after a plain prompt, with the usual one first.
-        chat_ids: The same after a chat.
+        chat_ids: The stop tokens after a chat, with the usual one first.
         strings: The stop strings.
         max_tokens: The length at which a response was cut off.
     """
@@ -85,14 +85,15 @@ class StopStrings:
 
     @cached_property
     def _lead(self) -> tuple[list[int], int]:
-        """Ids to decode in front of a response so that it keeps its leading space, and the length of their text."""
+        """Ids to put before a response so that decoding keeps its leading space, and the length of their text."""
         ids = self.tokenizer.encode(any_token(self.tokenizer), add_special_tokens=False)
         return ids, len(self.tokenizer.decode(ids))
 
     def end(self, tokens: Sequence[int]) -> bool:
         """Tell whether the last tokens of a response hold one of the strings."""
         (lead, length), tail = self._lead, list(tokens[-self.reach :])
-        for start in range(MAX_CHARACTER_BYTES):  # a tail that starts inside a character can spoil the bytes after it
+        # A tail that starts in the middle of a character decodes wrongly, so skip tokens until it decodes cleanly.
+        for start in range(MAX_CHARACTER_BYTES):
             text = self.tokenizer.decode(lead + tail[start:], clean_up_tokenization_spaces=False)[length:]
             if not text.startswith("\N{REPLACEMENT CHARACTER}") or any(string in text for string in self.strings):
                 break
@@ -103,12 +104,16 @@ class StopRules:
     """The stop tokens and stop strings of a run, from its settings, its tokenizer and its policy.
 
     Args:
-        is_trls: Whether the run has no reward source other than a `reward_model`, as in TRL. Only then do responses to
-            plain text run on past EOS by default.
+        has_only_reward_model: Whether a `reward_model` is the run's only source of reward, as in TRL. Only in that case
+            do responses to plain text continue past EOS by default.
     """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, policy: Model, settings: RolloutSettings, is_trls: bool = True
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        policy: Model,
+        settings: RolloutSettings,
+        has_only_reward_model: bool = True,
     ) -> None:
         self.response_length, self.eos = settings.response_length, tokenizer.eos_token_id
         chosen = as_list(settings.stop_token_id)
@@ -121,7 +126,7 @@ class StopRules:
             self._text_ids |= eos_ids(tokenizer, policy)
             if not self._text_ids:
                 raise ValueError("stop_token='eos', but the tokenizer has no EOS token. Set stop_token_id instead.")
-        elif settings.stop_token is None and not (is_trls or chosen):
+        elif settings.stop_token is None and not (has_only_reward_model or chosen):
             self._text_ids = eos_ids(tokenizer, policy)
         elif settings.stop_token is None and tokenizer.pad_token_id == self.eos:
             self._text_ids |= {*as_list(self.eos)}  # TRL took EOS for the start of padding
@@ -145,7 +150,8 @@ class StopRules:
 
     def has_stopped(self, response: list[int], is_chat: bool) -> bool:
         """Tell whether a response ended by itself, and not at the length limit."""
-        is_early_eos = response[-1] == self.eos and len(response) < self.response_length  # if sampled elsewhere
+        # A user's own sampler may have stopped at EOS even though this run has no stop token.
+        is_early_eos = response[-1] == self.eos and len(response) < self.response_length
         return (is_early_eos and not self.ids(is_chat)) or self.ends_sampling(response, is_chat)
 
     def ends_sampling(self, response: list[int], is_chat: bool) -> bool:
@@ -153,5 +159,5 @@ class StopRules:
         return response[-1] in self.ids(is_chat) or (self.strings is not None and self.strings.end(response))
 
     def misses_eos(self, response: list[int], is_chat: bool) -> bool:
-        """Tell whether `missing_eos_penalty` applies. As in TRL, with no stop tokens any EOS avoids the penalty."""
+        """Tell whether `missing_eos_penalty` applies. Without stop tokens, an EOS anywhere avoids it, as in TRL."""
         return not self.has_stopped(response, is_chat) and bool(self.ids(is_chat) or self.eos not in response)

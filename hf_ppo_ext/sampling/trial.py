@@ -1,4 +1,4 @@
-"""Checking on a few tokens that a model of an unlisted family samples correctly, before a run relies on it."""
+"""Checking on a few tokens that a model outside `FAST_FAMILIES` samples correctly, before a run relies on it."""
 
 import logging
 import sys
@@ -18,10 +18,11 @@ from .states import DecodingState, ModelCacheState
 logger = logging.getLogger(__name__)
 
 PROMPT_LENGTHS, RESPONSE_LENGTH = (2, 7), 3
-FIRST_ID = 6  # lower ones are often special
+FIRST_ID = 6  # lower ids are often special tokens
 # The largest mean difference between log-probabilities that counts as rounding, in fp32 and in 16 bits
 FULL_TOLERANCE, HALF_TOLERANCE = 2e-4, 0.25
-CACHE_TOLERANCES = (2e-3, 0.1)  # likewise between a cached and an uncached pass, relative to the output
+# The same two limits for the difference between a cached and an uncached pass, relative to the size of the output
+CACHE_TOLERANCES = (2e-3, 0.1)
 MODEL_ERRORS = (AttributeError, IndexError, KeyError, TypeError, ValueError)
 
 Decode = Callable[[list[TokenSequence], SamplingParams, list[Seed]], list[Completion]]
@@ -49,7 +50,7 @@ class Trial:
             raise ValueError(
                 f"{self.name} fails on a short text with {error!r}. Use a model that reads text."
             ) from error
-        if not is_repeatable:  # nothing can be compared, and the trainer warns of such noise elsewhere
+        if not is_repeatable:  # a model with random outputs cannot be checked, and the trainer warns of it later
             return True
         if not is_causal:
             raise ValueError(
