@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from ..config import PPOConfig
 from ..distributed.ranks import Ranks
 from ..distributed.tensors import overwrite
+from ..forward.cpu import keep_4bit_layers_trainable
 from ..forward.runner import BatchLimits, Result, Runner
 from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model, block_names, is_quantized
@@ -73,6 +74,7 @@ class Backend(Runner):
 
     def adopt(self, trained: Model) -> None:
         """Set up fp16 and compilation for the trained model, before Trainer prepares it."""
+        keep_4bit_layers_trainable(trained)
         if self.accelerator.mixed_precision == "fp16" and not self.needs_wrapping and not self.accelerator.native_amp:
             # accelerate silently skips fp16 on a CPU, though torch supports it there.
             self.accelerator.native_amp = True

@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from ..algorithm.kl import MAX_CONTROL_ERROR
 from ..backends import is_replicated
 from ..distributed.accelerators import isolated_accelerator
+from ..forward.cpu import keep_4bit_layers_trainable
 from ..modeling.adapter import adapter_for
 from ..modeling.parts import has_trainable_weights
 from ..modeling.precision import upcast_trainable_weights
@@ -84,6 +85,7 @@ def make_trainable(model: PreTrainedModelWrapper, config: PPOConfig) -> None:
     """Prepare the model for training: freeze what must not change, upcast the rest, and turn on checkpointing."""
     policy = model.pretrained_model
     adapter_for(policy).freeze_what_must_not_move()
+    keep_4bit_layers_trainable(policy)
     if not has_trainable_weights(policy):
         warnings.warn("The policy is frozen, so only the value head trains. Try is_trainable=True.", stacklevel=3)
     if count := upcast_trainable_weights(policy) + upcast_trainable_weights(model.v_head):

@@ -1,4 +1,4 @@
-"""Speed and memory optimisations for the CPU. docs/hardware.md has the gain of each."""
+"""What passes need on a CPU, mostly for speed and memory. docs/hardware.md has the gain of each optimisation."""
 
 import ctypes
 import os
@@ -60,6 +60,19 @@ def freed_memory_kept(device: torch.device) -> Iterator[None]:
 def fused_gelu(hidden: Tensor) -> Tensor:
     """Compute GPT-2's GELU in one kernel. transformers' version saves several more tensors for the backward pass."""
     return functional.gelu(hidden, approximate="tanh")
+
+
+def keep_4bit_layers_trainable(model: nn.Module) -> None:
+    """Stop bitsandbytes from repacking the model's 4-bit weights for inference, and undo any repacking.
+
+    On a CPU with AVX512-BF16, it repacks a layer at its first pass in eval mode without gradients. From then on the
+    layer passes no gradient back, so adapters below it would train wrongly. This change to the model is permanent.
+    """
+    for layer in model.modules():
+        if "support_avx512bf16_for_cpu" in vars(layer):
+            vars(layer)["support_avx512bf16_for_cpu"] = False
+            if getattr(getattr(layer.weight, "quant_state", None), "packing_format_for_cpu", False):
+                layer.state_dict()  # bitsandbytes restores the usual layout to save a layer
 
 
 def tokens_to_fill(batch_size: int, longest: int) -> int:

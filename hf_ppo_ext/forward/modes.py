@@ -1,4 +1,4 @@
-"""The mode that models are in during every PPO pass. All changes are undone afterwards."""
+"""The mode that models are in during every PPO pass. A model gets its own mode back afterwards."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ from ..modeling.longrope import longrope_switch, rotate_by_sequence
 from ..modeling.parts import Model
 from ..utils.overrides import overriding
 from .attention import PACKED, packed_config
-from .cpu import fused_gelu
+from .cpu import fused_gelu, keep_4bit_layers_trainable
 
 
 @contextmanager
@@ -25,6 +25,7 @@ def ppo_mode(model: Model) -> Iterator[None]:
 
     Within the block the model also accepts the inputs of a `PackedBatch`.
     """
+    keep_4bit_layers_trainable(model)
     with overriding() as override, _without_cudnn_attention():
         module: Any
         for module in model.modules():

@@ -1,12 +1,14 @@
-"""Products in blocks against torch's own."""
+"""Products in blocks against torch's own, and 4-bit layers on a CPU."""
 
 import pytest
 import torch
 from peft import get_peft_model
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 from hf_ppo_ext.forward import cpu
+from hf_ppo_ext.forward.modes import ppo_mode
 from tests.support import tiny
 from tests.support.sampling import sample
 
@@ -54,3 +56,27 @@ def test_sampling_with_an_adapter(family, batched_products, monkeypatch):
         assert_close(logprobs, tiny.plain_logprobs(model, prompt, tokens, 0.7), atol=2e-5, rtol=1e-5)
     assert batched_products
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("ran_before", [False, True], ids=["fresh", "after a user's own inference"])
+def test_gradients_pass_through_4_bit_layers_after_a_pass_without_gradients(ran_before, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    base, ids = tiny.store(tiny.policy(hidden_size=64, intermediate_size=64), tmp_path), torch.tensor([[7, 8, 9]])
+
+    def load():
+        quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        model = AutoModelForCausalLM.from_pretrained(base, quantization_config=quantization, device_map="cpu")
+        torch.manual_seed(0)
+        return get_peft_model(model, tiny.lora())
+
+    def gradient(model):
+        model(ids, labels=ids).loss.backward()
+        return torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
+
+    expected, model = gradient(load().train()), load().eval()
+    if ran_before:
+        model(ids)
+    with torch.no_grad(), ppo_mode(model):
+        model(ids)
+    with ppo_mode(model):  # bitsandbytes rounds the scales to bf16 when it repacks a layer
+        assert (gradient(model) - expected).norm() <= (0.05 if ran_before else 1e-5) * expected.norm()

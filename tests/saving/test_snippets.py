@@ -48,7 +48,12 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_snippets_give_the_trained_models(kind, tmp_path, hub, repo_id):
+@pytest.mark.filterwarnings(
+    "ignore:init_lora_weights='pissa_niter_1' rewrites the base", "ignore:Setting `save_embedding_layers`"
+)
+def test_the_snippets_give_the_trained_models(kind, tmp_path, hub, repo_id, monkeypatch):
+    if kind == "qlora":  # on some CPUs the snippet would run an inference kernel that rounds to bf16
+        monkeypatch.setattr(pytest.importorskip("bitsandbytes.nn.modules"), "has_avx512bf16", lambda: False)
     base = f"{repo_id}-base"
     stored = torch.float32 if kind in ("resized", "qlora") else torch.bfloat16  # and trained in fp32 all the same
     tiny.policy(hidden_size=64, intermediate_size=64, num_hidden_layers=1).to(stored).push_to_hub(base)
