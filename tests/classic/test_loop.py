@@ -138,6 +138,7 @@ def test_a_recent_family_is_scored_as_it_is_alone(family):
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.filterwarnings("ignore:A minibatch gives no gradient")
 def test_checkpointing_runs_layers_again_and_changes_no_weight(lora):
     calls, models = [], [parts.model(lora=lora).train() for _ in range(2)]
     for model, on in zip(models, (False, True), strict=True):

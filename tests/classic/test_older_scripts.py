@@ -29,6 +29,7 @@ def test_is_peft_model_may_be_set_and_decides_the_reference():
 
 
 @pytest.mark.parametrize("labels", [1, 2])
+@pytest.mark.filterwarnings("ignore:The KL is -")
 def test_a_reward_adapter_scores_as_its_own_model_does_and_shares_the_base(labels, tmp_path):
     base = tiny.store(tiny.policy(), tmp_path / "base")
     classifier = type(tiny.classifier()).from_pretrained(base, num_labels=labels)
@@ -100,6 +101,7 @@ def test_a_batch_that_0_11s_minibatch_does_not_fit_gets_the_earlier_default():
     assert [PPOConfig(batch_size=size).mini_batch_size for size in (1, 16, 128, 256)] == [1, 1, 128, 128]
 
 
+@pytest.mark.filterwarnings("ignore:A minibatch gives no gradient")
 def test_a_logging_dir_for_the_accelerator_a_fixed_controller_and_a_card(tmp_path):
     pytest.importorskip("tensorboard")
     model = AutoModelForCausalLMWithValueHead(tiny.policy())

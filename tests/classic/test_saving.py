@@ -52,6 +52,7 @@ def test_the_critic_gets_a_repo_on_request(hub, repo_id, tmp_path):
     assert_is_critic_of(f"{repo_id}-value-model", model)
 
 
+@pytest.mark.filterwarnings("ignore:The KL is -")
 def test_only_the_best_steps_are_pushed_and_the_token_is_written_nowhere(hub, repo_id, tmp_path):
     trainer = parts.trainer(
         push_to_hub_if_best_kwargs={"repo_id": repo_id, "token": TOKEN, "commit_message": "Best"},

@@ -35,6 +35,7 @@ def test_bad_settings_are_refused(settings, message):
         parts.trainer(**settings)
 
 
+@pytest.mark.filterwarnings("ignore:`log_with=dvclive` was passed")
 def test_a_missing_tracker_is_refused():
     name = next(name for name in ("dvclive", "aim", "clearml") if importlib.util.find_spec(name) is None)
     with pytest.raises(ImportError, match="not installed"):

@@ -12,6 +12,7 @@ PINNED = json.loads(oracle.NUMBERS.read_text())
 
 
 @pytest.mark.parametrize("case", oracle.CASES)
+@pytest.mark.filterwarnings("ignore:A minibatch gives no gradient", "ignore:The KL is -")
 def test_two_steps_give_trls_statistics(case):
     gaps = []
     for stats, numbers in zip(oracle.run(classic, **oracle.CASES[case]), PINNED[case], strict=True):

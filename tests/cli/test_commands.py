@@ -201,6 +201,7 @@ def test_columns_are_renamed_and_texts_become_chats(source, project):
         assert list(loaded) == [{"prompt": chat, "solution": answer} for chat in expected]
 
 
+@pytest.mark.filterwarnings(r"ignore:\d+ of \d+ tool calls failed")
 def test_tools_an_environment_and_a_reward_factory_from_a_file(project, capsys):
     tools.trainer(project).save_model("caller")
     (project / "my_world.py").write_text("class World:\n def reset(self, **row): pass\n def get_reward(self): return 2")

@@ -132,6 +132,7 @@ def test_an_eos_that_the_tokenizer_appends_does_not_close_a_prompt(text, end, tm
         ({}, {"chat_template_kwargs": json.dumps({"enable_thinking": False})}),
     ],
 )
+@pytest.mark.filterwarnings(r"ignore:max_prompt_length=\d+ cuts the start off")
 def test_the_published_critic_reads_a_prompt_as_training_did(settings, row, tmp_path):
     parts = {"value_model": templates.model(templates.tokenizer("qwen3"), tiny.classifier), "save_value_model": True}
     trainer = templates.trainer(

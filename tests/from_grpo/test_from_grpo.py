@@ -94,6 +94,7 @@ def test_it_resumes_shows_completions_and_saves_a_critic(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("way", ["config", "model", "quantized"])
+@pytest.mark.filterwarnings("ignore:The run is no longer than value_warmup_steps")
 def test_a_policy_with_lora_gets_a_critic_with_lora(way, tmp_path):
     model, parts = (
         tiny.store(tiny.policy(hidden_size=64, intermediate_size=64), tmp_path / "base"),
@@ -111,6 +112,7 @@ def test_a_policy_with_lora_gets_a_critic_with_lora(way, tmp_path):
     assert getattr(trainer.policy_model, "is_loaded_in_4bit", False) == (way == "quantized")
 
 
+@pytest.mark.filterwarnings("ignore:The run is no longer than value_warmup_steps")
 def test_an_optimizer_for_the_policy_alone_still_gets_a_calibrated_head(tmp_path):
     model = tiny.policy()
     with pytest.warns(UserWarning, match="no weight of the critic"):
@@ -180,6 +182,7 @@ def test_the_cap_on_importance_weights_acts_under_both_names(name, tmp_path):
     assert tiny.distance(theirs, ours) == 0 < tiny.distance(theirs, default)
 
 
+@pytest.mark.filterwarnings("ignore:The run is no longer than value_warmup_steps")
 def test_trust_remote_code_runs_the_code_in_the_models_folder(tmp_path):
     folder = Path(tiny.store(tiny.policy(), tmp_path / "base"))
     (folder / "own.py").write_text("from transformers import LlamaForCausalLM\n\nclass Own(LlamaForCausalLM): ...\n")

@@ -56,6 +56,7 @@ def test_the_keywords_of_transformers_4_are_honoured(tmp_path):
     assert quantized.pretrained_model.model.layers[0].mlp.up_proj.weight.quant_type == "nf4"
 
 
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing.* is deprecated:FutureWarning")
 def test_the_wrapper_follows_its_language_model():
     model = AutoModelForCausalLMWithValueHead.from_pretrained(tiny.policy(summary_dropout_prob=0.3))
     model.gradient_checkpointing_enable()

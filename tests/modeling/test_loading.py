@@ -54,6 +54,7 @@ def test_a_one_label_checkpoint_whose_config_names_no_labels(tmp_path):
 
 
 @pytest.mark.parametrize("trained", [None, ["embed_tokens", "lm_head"]])
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`", "ignore:Found unexpected adapter keys")
 def test_an_adapter_that_resized_the_vocabulary(trained, base, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(base)
     model.resize_token_embeddings(36, mean_resizing=False)

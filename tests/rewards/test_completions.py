@@ -89,12 +89,14 @@ def test_an_update_with_an_unscored_episode_equals_one_without_it(settings, tmp_
     assert with_it["val/explained_variance"] == pytest.approx(without["val/explained_variance"], abs=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Every reward source with a weight gave None")
 def test_an_update_with_no_score_moves_nothing(tmp_path):
     trainer = tiny.trainer(tmp_path, value_model=tiny.classifier(), normalize_scores=True, **tiny.SGD)
     before, metrics = tiny.weights(trainer), trainer.step(QUERIES, RESPONSES, [None] * 4)
     assert tiny.distance(before, trainer) == 0 and "objective/scores" not in metrics
 
 
+@pytest.mark.filterwarnings("ignore:Every reward source with a weight gave None")
 def test_evaluation_and_a_fit_leave_out_unscored_episodes(tmp_path):
     def reward(completions):
         return [[1.0, None, 0.0, None][row % 4] for row in range(len(completions))]

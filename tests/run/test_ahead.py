@@ -79,6 +79,7 @@ def test_dppo_on_a_stale_rollout_gives_its_authors_loss(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["rows", "stream", "loader", "groups"])
+@pytest.mark.filterwarnings("ignore:For 5 updates all episodes have had the same score")
 def test_it_sees_the_same_prompts_in_the_same_order_and_samples_no_more(kind, tmp_path):
     def prompts_of(**settings):
         seen, rows = [], tiny.prompts(9)

@@ -56,6 +56,7 @@ def saved_policy(folder, **settings):
     return str(folder)
 
 
+@pytest.mark.filterwarnings("ignore:Weights are trained in bfloat16")
 def test_a_model_id_brings_its_tokenizer_and_loads_in_fp32(tmp_path):
     name = saved_policy(tmp_path / "model", dtype=torch.bfloat16)
     assert tiny.trained(tmp_path, model=name, processing_class=None).policy_model.dtype == torch.float32

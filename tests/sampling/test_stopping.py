@@ -46,6 +46,7 @@ def cut(response, stops):
     ],
     ids=["chat", "end-of-turn", "generation-config", "list", "pad-is-eos"],
 )
+@pytest.mark.filterwarnings("ignore:Responses run on past an EOS token")
 def test_responses_end_at_each_stop_token(row, parts, stops, tmp_path):
     full, line = run(tmp_path, [row], **parts() | {"stop_token": "none", "stop_token_id": None})
     assert {len(response) for response in full} == {LENGTH} and line["objective/stop_rate"] == 0

@@ -121,6 +121,7 @@ def half_zeros(path):
         ("model.safetensors", half_zeros),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.* belonged to another run")
 def test_a_damaged_checkpoint_is_passed_over_aloud(name, damage, tmp_path):
     whole = tiny.trained(tmp_path, save_steps=1)
     damage(tmp_path / "checkpoint-2" / name)

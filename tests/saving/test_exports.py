@@ -131,6 +131,7 @@ def test_a_shard_size_that_cannot_be_read_is_refused_before_training(tmp_path):
         tiny.trainer(tmp_path, max_shard_size="5G")
 
 
+@pytest.mark.filterwarnings("ignore:.*`tie_word_embeddings=", "ignore:Setting `save_embedding_layers`")
 def test_an_adapter_on_a_tied_head_stays_out_of_the_critics_embeddings(tmp_path):
     model = AutoModelForCausalLMWithValueHead(tiny.policy("qwen2"), v_head_init_strategy="normal")
     adapter = tiny.lora(target_modules=["lm_head", "v_proj"])
@@ -140,6 +141,7 @@ def test_an_adapter_on_a_tied_head_stays_out_of_the_critics_embeddings(tmp_path)
     assert_close(critic(IDS).logits, outputs(trainer.model)[1][:, -1])
 
 
+@pytest.mark.filterwarnings("ignore:.* belonged to an earlier policy")
 def test_a_value_head_model_is_not_hidden_by_an_earlier_save(tmp_path):
     first = AutoModelForCausalLMWithValueHead(tiny.policy())
     PolicyAndValueWrapper(first.pretrained_model, first.v_head).save_pretrained(tmp_path)

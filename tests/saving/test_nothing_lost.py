@@ -46,6 +46,7 @@ BEST = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": Tru
 
 
 @pytest.mark.parametrize("settings", [{}, {"save_total_limit": 1}, {"save_total_limit": 1, **BEST}], ids=str)
+@pytest.mark.filterwarnings("ignore:A new run starts beside an earlier run's checkpoints")
 def test_a_new_run_keeps_every_checkpoint_of_another(settings, tmp_path):
     first = tiny.trained(tmp_path, save_steps=1, max_steps=3, seed=1)
     with pytest.warns(UserWarning, match="checkpoint-1 belonged to another run, so it was moved"):

@@ -108,6 +108,7 @@ def test_a_rows_slots_do_not_depend_on_its_neighbours():
     assert Rollout.of(rows, response_length=4).value_mask.sum(1).tolist() == [3, 4, 4]
 
 
+@pytest.mark.filterwarnings("ignore:A new run starts beside an earlier run's checkpoints")
 def test_watching_does_not_change_training(tmp_path):
     def noisy(completion_ids, **kwargs):
         return [random.random() + torch.rand(()).item() for _ in completion_ids]

@@ -167,6 +167,7 @@ def test_the_plateau_scheduler_wants_a_rising_score(slope, last_rate, tmp_path):
     assert tiny.column(trainer, "lr")[-1] == pytest.approx(last_rate)
 
 
+@pytest.mark.filterwarnings("ignore:A new run starts beside an earlier run's checkpoints")
 def test_a_signal_saves_between_updates(tmp_path):
     def interrupted(completion_ids, trainer_state, **kwargs):
         if trainer_state.global_step == 1:

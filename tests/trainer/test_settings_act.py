@@ -89,12 +89,14 @@ def changing(**changes):
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings(r"ignore:max_prompt_length=\d+ cuts the start off")
 def test_a_callbacks_change_acts_as_if_it_had_been_set(change, tmp_path):
     plain, configured = (tiny.trained(tmp_path, max_steps=3, **settings) for settings in ({}, change))
     changed = tiny.trained(tmp_path, max_steps=3, callbacks=changing(**change))
     assert tiny.distance(changed, configured) == 0 < tiny.distance(changed, plain)
 
 
+@pytest.mark.filterwarnings(r"ignore:\d+ of \d+ tool calls failed")
 def test_a_callback_can_change_a_tools_timeout(tmp_path):
     slow = tools.named_add(lambda a, b: __import__("time").sleep(0.5))
     turns = [f"{tools.ADD} <eos>", "3 <eos>"]

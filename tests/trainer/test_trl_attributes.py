@@ -70,6 +70,7 @@ def test_an_assigned_eval_loader_is_evaluated_and_shown(tmp_path):
     assert [record["query"] for record in trainer.generate_completions()] == texts
 
 
+@pytest.mark.filterwarnings("ignore:A new run starts beside an earlier run's checkpoints")
 def test_a_look_at_the_optimizer_changes_no_run(tmp_path):
     settings = QUICK | {"max_steps": 3, "warmup_steps": 1, "value_learning_rate": 0.03}
     plain = tiny.trainer(tmp_path, "gpt2", save_steps=2, **settings)

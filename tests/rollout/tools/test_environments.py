@@ -78,6 +78,7 @@ def test_an_environment_can_supply_the_prompts(tmp_path):
     assert [episode.prompt.ids for episode in episodes] == [ids("add user 5 <eos> assistant")] * 4
 
 
+@pytest.mark.filterwarnings(r"ignore:\d+ of \d+ tool calls failed")
 def test_an_instance_whose_call_timed_out_is_not_used_again(tmp_path):
     class Stuck(Tally):
         @named_add

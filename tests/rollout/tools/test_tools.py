@@ -118,6 +118,7 @@ async def sleeps(a, b):
         (ADD, named_add(sleeps), "timed out after 0.1"),
     ],
 )
+@pytest.mark.filterwarnings(r"ignore:\d+ of \d+ tool calls failed")
 def test_a_failure_is_told_to_the_model_and_counted(word, tool, message, tmp_path):
     timeout = 0.1 if "timed out" in message else 60
     [episode, *_], line = tools.played(tmp_path, [f"{word} <eos>", "5 <eos>"], tools=[tool], tool_timeout=timeout)

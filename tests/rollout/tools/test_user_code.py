@@ -43,6 +43,7 @@ def test_a_tool_may_use_sqlite_signals_and_stdout(tmp_path):
         assert results(tmp_path, tool) == ["3"] * 4
 
 
+@pytest.mark.filterwarnings(r"ignore:\d+ of \d+ tool calls failed")
 def test_an_endless_loop_that_catches_exceptions_is_interrupted(tmp_path):
     def tool(a, b):
         while True:
@@ -80,6 +81,7 @@ def test_an_async_tool_that_blocks_fails_alone(tmp_path):
 
 
 @pytest.mark.parametrize("in_threads", [False, True])
+@pytest.mark.filterwarnings(r"ignore:\d+ of \d+ tool calls failed")
 def test_a_late_tool_that_holds_a_lock_does_not_hang_the_reward(in_threads, tmp_path):
     release = threading.Event()
 
