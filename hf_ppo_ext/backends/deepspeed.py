@@ -16,7 +16,7 @@ from trl.models import prepare_deepspeed
 from ..config import PPOConfig
 from ..distributed.tensors import full_shape, is_partitioned, whole_state, without_zero3, zero3_shard
 from ..modeling.copies import whole_copy
-from ..modeling.critics import BackboneCritic
+from ..modeling.critics import BackboneCritic, critic_metadata
 from ..modeling.parts import Model, base_of, is_quantized
 from ..modeling.precision import compute_in_fp32, upcast_trainable_weights
 from ..wrappers.value_head import ValueHead
@@ -166,6 +166,7 @@ class DeepSpeed(Backend):
             critic_copy.load_state_dict(whole_state(critic.state_dict(keep_vars=True)))
         elif isinstance(base_of(critic), PreTrainedModel | BackboneCritic):
             critic_copy = whole_copy(critic)
+            critic_metadata(critic_copy).update(critic_metadata(critic))  # its `value_offset` is part of every value
             compute_in_fp32(base_of(critic_copy).score)
         else:
             raise ValueError("Under DeepSpeed only a critic on a transformers model can be fitted. Use DDP or FSDP2.")

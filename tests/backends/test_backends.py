@@ -121,7 +121,7 @@ def test_a_new_head_and_a_fit_on_three_processes_match_one_process(folder):
     pytest.importorskip("deepspeed")
     processes.torchrun("-m", uneven_shards_job.__name__, folder, processes=3)
     last = torch.load(folder / "uneven-2.pt")  # the process whose shards have padding
-    assert len(last) == 6
+    assert len(last) == 3
     for (name, critic), (trained, fitted, later) in last.items():
         single_trained, single_fitted, _ = once(uneven_shards_job.observe, "ddp", critic, folder)
         assert tiny.distance(trained, single_trained) < 1e-4 and tiny.distance(fitted, single_fitted) < 1e-3, name

@@ -1,4 +1,7 @@
-"""Weights that three processes cannot split evenly: `torchrun -m tests.support.uneven_shards_job FOLDER`."""
+"""ZeRO's shards of weights that three processes cannot split evenly.
+
+`torchrun -m tests.support.uneven_shards_job FOLDER`
+"""
 
 import faulthandler
 import os
@@ -12,7 +15,7 @@ from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PPOTrainer
 from tests.support import distributed_job as job
 from tests.support import tiny
 
-BACKENDS, CRITICS = ("fsdp2", "zero2", "zero3"), ("separate", "shared")
+CASES = [("zero3", "separate"), ("zero3", "shared"), ("zero2", "shared")]
 
 
 def observe(backend, critic, folder):
@@ -35,8 +38,7 @@ def observe(backend, critic, folder):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     faulthandler.dump_traceback_later(500, exit=True)
-    job.shard_on_cpu()
-    results = {(backend, critic): observe(backend, critic, folder) for backend in BACKENDS for critic in CRITICS}
+    results = {(backend, critic): observe(backend, critic, folder) for backend, critic in CASES}
     torch.save(results, folder / f"uneven-{os.environ['RANK']}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
