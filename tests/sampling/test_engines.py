@@ -86,7 +86,7 @@ def test_a_vllm_server_for_two_processes(tmp_path):
         assert seen["gaps"] == pytest.approx([0, 0, 0], abs=1e-3)
         fresh, *stale = seen["ahead"]["sampling/logprob_gap_max"]
         assert fresh < 1e-3 < min(stale) and any(seen["ahead"]["tools/call_frequency"][1:])
-        assert [name == "MainThread" for name in seen["threads"]] == [True, False, False] and seen["sampled_here"] == 1
+        assert seen["threads"] == ["MainThread"] * 3 and seen["sampled_here"] == 1
         assert "vLLM disagrees with the policy" in seen["other config"] and "--hf-overrides" in seen["other config"]
         assert "--logprobs-mode processed_logprobs" in seen["refusal"]
 
