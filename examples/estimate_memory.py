@@ -110,7 +110,7 @@ def estimate(name):
     phases = {
         "sampling, with its whole cache": peak(sample),
         "scoring": peak(lambda: forward_policy(policy, batch, 1.0)),
-        "the critic's pass": peak(lambda: networks.forward_critic(batch).values, trains=True),
+        "the critic's pass": peak(lambda: networks.critic.values(batch), trains=True),
         "the policy's pass": peak(lambda: forward_policy(policy, batch, 1.0).logprobs, trains=True),
         "a fused optimizer step": resting + size(trained),
     }

@@ -4,9 +4,9 @@ Per-token tensors are `[episodes, tokens]`. Column `t` is the state before respo
 column more than the longest response has tokens. A mask is True where a position counts.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -45,6 +45,14 @@ class Prompt:
     def for_critic(self) -> list[int]:
         """The ids that the critic reads."""
         return self.critic_ids or self.ids
+
+    def model_input(self, response: Sequence[int] = ()) -> "TokenSequence":
+        """Return the policy's input for this prompt and a response so far. It asks for the output after them."""
+        return TokenSequence.after(self.ids, response)
+
+    def critic_input(self, response: Sequence[int] = ()) -> "TokenSequence":
+        """Return the same as `model_input` for the critic, which may read a context first."""
+        return replace(self, ids=self.for_critic).model_input(response)
 
 
 # Why an episode of several turns ended. The first two are its own doing, and the others are the trainer's limits.
@@ -122,6 +130,8 @@ class CachedPrefix:
 class TokenSequence(NamedTuple):
     """The input of a model, for sampling or for a forward pass: token ids, and the positions whose outputs are wanted.
 
+    `Prompt.model_input` and `Prompt.critic_input` make it from a prompt.
+
     Attributes:
         tokens: The ids of a prompt and its response.
         logprobs_at: Ascending positions at which to take the log-probability of the next token.
@@ -142,8 +152,30 @@ class TokenSequence(NamedTuple):
         return cls([*prompt, *response], (), [len(prompt) + len(response) - 1], len(prompt))
 
     def extended(self, tokens: Sequence[int]) -> "TokenSequence":
-        """Return the input that `after` would give with `tokens` appended to the response."""
-        return self.after(self.prompt, [*self.response, *tokens])
+        """Return the input with `tokens` appended to its response."""
+        return self.with_response([*self.response, *tokens])
+
+    def with_response(self, response: Sequence[int]) -> "TokenSequence":
+        """Return the input that asks for the output after the same prompt and another response."""
+        tokens, start = [*self.prompt, *response], len(self.prompt)
+        return self._replace(
+            tokens=tokens, logprobs_at=(), values_at=[len(tokens) - 1], prompt_length=start, cached=None
+        )
+
+    def at_columns(self, logprobs: Sequence[int] = (), values: Sequence[int] = ()) -> "TokenSequence":
+        """Return the input that asks for outputs at these columns. Column `t` comes before response token `t`."""
+        first = len(self.prompt) - 1
+        return self._replace(logprobs_at=[first + t for t in logprobs], values_at=[first + t for t in values])
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for two inputs exactly if a model reads the same in both. Compare keys, and never the tokens."""
+        return tuple(self.tokens), self.prompt_length
+
+    @property
+    def prompt_key(self) -> Hashable:
+        """The `key` of the prompt alone."""
+        return self.with_response(()).key
 
     @property
     def prompt(self) -> list[int]:
@@ -166,11 +198,6 @@ class TokenOutputs(NamedTuple):
     entropy: Tensor | None = None
     values: Tensor | None = None
     router_logits: Tensor | None = None  # `[layers × tokens, experts]`, at every token
-
-
-def _sequence(prompt: list[int], response: list[int], policy_mask: Tensor, value_mask: Tensor) -> TokenSequence:
-    logprobs_at, values_at = ((mask.nonzero()[:, 0] + len(prompt) - 1).tolist() for mask in (policy_mask, value_mask))
-    return TokenSequence(prompt + response, logprobs_at, values_at, len(prompt))
 
 
 @dataclass(frozen=True)
@@ -205,9 +232,12 @@ class Rollout:
         value_mask = policy_mask | ((lengths[:, None] < response_length) & (columns == lengths[:, None]))
         sequences, critic_sequences = [], []
         for episode, *masks in zip(episodes, policy_mask, value_mask, strict=True):
-            sequences.append(_sequence(episode.prompt.ids, episode.response, *masks))
-            own = episode.prompt.critic_ids
-            critic_sequences.append(sequences[-1] if own is None else _sequence(own, episode.response, *masks))
+            prompt, wanted = episode.prompt, [mask.nonzero()[:, 0].tolist() for mask in masks]
+            sequences.append(prompt.model_input(episode.response).at_columns(*wanted))
+            if prompt.critic_ids is None:
+                critic_sequences.append(sequences[-1])
+            else:
+                critic_sequences.append(prompt.critic_input(episode.response).at_columns(*wanted))
         return cls(tuple(episodes), lengths, policy_mask, value_mask, tuple(sequences), tuple(critic_sequences))
 
     def __len__(self) -> int:
@@ -275,6 +305,7 @@ class RolloutEvaluation:
         kl: The `kl_estimator` of KL(policy ‖ reference). 0 without a KL term.
         kl_coef: The weight of the KL penalty in this update.
         last_values: `[episodes]`, the critic's value after a transcript's `last_reply`, and 0 without a last reply.
+        kl_is_rounding: Whether the policy differs from the reference only by rounding, so that `kl` was set to 0.
     """
 
     logprobs: Tensor
@@ -284,6 +315,7 @@ class RolloutEvaluation:
     kl: Tensor
     kl_coef: float
     last_values: Tensor
+    kl_is_rounding: bool = False
 
 
 @dataclass(frozen=True)
@@ -352,6 +384,16 @@ class TokenLoss(NamedTuple):
 
     loss: Tensor
     metrics: Mapping[str, Tensor] = {}
+
+
+class Hooks(Protocol):
+    """The methods of the trainer that a subclass may override, and that the stages of an update call."""
+
+    def compute_rewards(self, rollout: Rollout, scores: Scores, old: RolloutEvaluation) -> Tensor: ...
+
+    def compute_policy_loss(self, batch: PolicyBatch) -> TokenLoss | Tensor: ...
+
+    def compute_value_loss(self, batch: ValueBatch) -> TokenLoss | Tensor: ...
 
 
 class PendingRollout(NamedTuple):

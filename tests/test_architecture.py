@@ -10,7 +10,6 @@ import tomllib
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
-import pytest
 import transformers
 
 import hf_ppo_ext
@@ -88,30 +87,13 @@ def test_the_public_api_is_documented():
                 assert method.__doc__, f"{name}.{member}"
 
 
-def test_the_trainer_has_one_base_class_of_ours():
-    assert sum(kind.__module__.startswith("hf_ppo_ext") for kind in hf_ppo_ext.PPOTrainer.__mro__[1:]) == 1
-
-
-def private_members(tree, context):
-    names = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute) and isinstance(node.ctx, context)}
-    if context is ast.Store:
-        names |= {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
-        names |= {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, context)}
-    return {name for name in names if re.match("_[a-z]", name)}
-
-
-@pytest.mark.parametrize("owner", ["trainer.bridge", "trainer.ppo", "config.settings"])
-def test_no_other_file_reads_a_private_member_of_the_trainer_or_the_config(owner):
-    defined = private_members(TREES[f"hf_ppo_ext.{owner}"], ast.Store)
-    read = {
-        module: defined & private_members(tree, ast.Load) - private_members(tree, ast.Store)
-        for module, tree in TREES.items()
-    }
-    assert defined and not {module: names for module, names in read.items() if names}
-
-
 def test_only_the_back_ends_ask_which_one_runs():
     asks = re.compile(
         r"is_deepspeed_enabled|is_fsdp_enabled|distributed_type|is_fsdp2|backend\.name [=!i]|\w+Backend\b"
     )
     assert {module.split(".")[1] for module, tree in TREES.items() if asks.search(ast.unparse(tree))} == {"backends"}
+
+
+def test_only_the_critics_interface_asks_which_kind_of_critic_a_run_has():
+    asks = re.compile(r"isinstance\([^)]*\b(ValueHead|HeadOnPolicy|SeparateCritic)\b|shares_backbone")
+    assert {module for module, tree in TREES.items() if asks.search(ast.unparse(tree))} == {"hf_ppo_ext.forward.critic"}

@@ -24,5 +24,7 @@ def estimate_kl(logprobs: Tensor, ref_logprobs: Tensor, estimator: str) -> Tenso
 
 def adapt_kl_coef(coef: float, kl: float, target: float, episodes: int, horizon: float) -> float:
     """Return `coef × (1 + clip(kl / target − 1, ±0.2) × episodes / horizon)`, as in arXiv 1909.08593."""
+    if episodes * MAX_CONTROL_ERROR >= horizon:  # the coefficient could fall below 0
+        raise ValueError(f"The KL horizon {horizon} is too short for {episodes} episodes. Raise it.")
     error = min(max(kl / target - 1, -MAX_CONTROL_ERROR), MAX_CONTROL_ERROR)
     return coef * (1 + error * episodes / horizon)

@@ -9,17 +9,13 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from torch import Tensor
-from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from trl.models import prepare_deepspeed
 
 from ..config import PPOConfig
-from ..distributed.tensors import full_shape, is_partitioned, whole_state, without_zero3, zero3_shard
-from ..modeling.copies import whole_copy
-from ..modeling.critics import BackboneCritic, critic_metadata
-from ..modeling.parts import Model, base_of, is_quantized
-from ..modeling.precision import compute_in_fp32, upcast_trainable_weights
-from ..wrappers.value_head import ValueHead
+from ..distributed.tensors import is_partitioned, zero3_shard
+from ..modeling.parts import Model, is_quantized
+from ..modeling.precision import upcast_trainable_weights
 from ..wrappers.wrapper import PolicyAndValueWrapper
 from .replicated import IN_CRITIC, Backend, FrozenRoot
 
@@ -160,21 +156,13 @@ class DeepSpeed(Backend):
         """
         critic = networks.value_model
         trained = {name: weight for name, weight in critic.named_parameters() if weight.requires_grad}
-        if networks.shares_backbone:
-            with without_zero3():
-                critic_copy: Model = ValueHead(full_shape(critic.summary.weight)[1], 0.0)
-            critic_copy.load_state_dict(whole_state(critic.state_dict(keep_vars=True)))
-        elif isinstance(base_of(critic), PreTrainedModel | BackboneCritic):
-            critic_copy = whole_copy(critic)
-            critic_metadata(critic_copy).update(critic_metadata(critic))  # its `value_offset` is part of every value
-            compute_in_fp32(base_of(critic_copy).score)
-        else:
+        if (critic_copy := networks.critic.unsharded_copy()) is None:
             raise ValueError("Under DeepSpeed only a critic on a transformers model can be fitted. Use DDP or FSDP2.")
         for name, weight in critic_copy.named_parameters():
             weight.requires_grad_(name in trained)
         upcast_trainable_weights(critic_copy.to(self.accelerator.device))
         fitted = PolicyAndValueWrapper(networks.policy, critic_copy)
-        if networks.is_activation_checkpointing and not networks.shares_backbone:
+        if networks.is_activation_checkpointing and fitted.critic.own_networks:
             fitted.activation_checkpointing_enable()
         yield fitted
         for name, weight in trained.items():

@@ -60,7 +60,7 @@ class Backend(Runner):
 
     def values_of(self, networks: PolicyAndValueWrapper, sequences: Sequence[TokenSequence]) -> list[Tensor]:
         """Return the critic's values at each sequence's `values_at`, on the CPU."""
-        return self.values(networks, lambda batch: networks.forward_critic(batch).values, sequences)
+        return self.values(networks, networks.critic.values, sequences)
 
     def autocast(self) -> AbstractContextManager:
         return self.accelerator.autocast()

@@ -213,7 +213,7 @@ class PPOTrainer(Objective, Publishable):
                 data |= {"logprobs": logprobs, "ref_logprobs": ref_logprobs, "non_score_reward": penalties}
                 stats = self.record_step_stats(kl_coef=self.kl_ctl.value, train_stats=train_stats, **data)
                 stats = stats_to_np(self.gather_stats(stats) if self.is_distributed else stats)
-        critic_metadata(_unwrapped(self.model).v_head)["value_meaning"] = returns_meaning(self.kl_ctl.value)
+        critic_metadata(_unwrapped(self.model).v_head).value_meaning = returns_meaning(self.kl_ctl.value)
         stats["ppo/learning_rate"] = self.optimizer.param_groups[0]["lr"]
         self.kl_ctl.update(stats["objective/kl"], config.batch_size * self._ranks.size)
         if self.lr_scheduler is not None:

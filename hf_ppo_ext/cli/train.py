@@ -65,8 +65,8 @@ def run(arguments: list[str]) -> None:
         args.keep_model_dtype = True
     datasets = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
     trainer = PPOTrainer(args, reward_model=args.reward_model_path, **models, **functions, **datasets)
-    trainer.parts.storage.facts.update({"dataset_name": job.dataset_name})  # for the cards, once the model is saved
-    trainer.parts.storage.publisher.inputs = job.input_files
+    trainer._storage.facts.update({"dataset_name": job.dataset_name})  # for the cards, once the model is saved
+    trainer._storage.publisher.inputs = job.input_files
     try:
         resumes = (
             has_checkpoint(Path(args.output_dir))
@@ -77,7 +77,7 @@ def run(arguments: list[str]) -> None:
             trainer.evaluate()  # the card shows the score before and after training
         trainer.train()
     except KeyboardInterrupt:
-        raise KeyboardInterrupt(_how_to_resume(Path(args.output_dir), trainer.parts.storage.run_id)) from None
+        raise KeyboardInterrupt(_how_to_resume(Path(args.output_dir), trainer._storage.run_id)) from None
     if args.do_eval and args.eval_strategy == "no":
         trainer.save_pretrained(args.output_dir)  # save first, since evaluation may fail
         trainer.log_metrics("eval", trainer.evaluate())  # the progress bar has closed, and prints no metrics

@@ -1,10 +1,11 @@
-"""The values that a setting may take."""
+"""Declaring a setting: the values that it may take, and until when it may change."""
 
 import math
 import operator
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import field
+from enum import Enum
 from typing import Any, NamedTuple
 
 from ..utils.user_code import as_list
@@ -55,22 +56,35 @@ INHERITED = {
 }
 
 
+class Fixed(Enum):
+    """The point after which a setting can no longer change. Each value completes "cannot change ..."."""
+
+    DURING_RUN = "while a run is under way. Set it before train() or the first step()"
+    WITH_OPTIMIZER = "once the optimizer exists. Set it earlier, or build a new PPOTrainer with it"
+    WITH_TRAINER = "once the trainer is built. Build a new PPOTrainer with it"
+
+
 class _Help(str):
-    """A help text that also carries the bounds, since `HfArgumentParser` passes any other metadata key to argparse."""
+    """A help text that also carries a field's rules, since `HfArgumentParser` passes other metadata to argparse."""
 
     bounds: Bounds | None
+    fixed: Fixed | None
 
 
-def setting(default: Any, description: str, bounds: Bounds | None = None) -> Any:
-    """Declare a dataclass field with its help text and its bounds."""
+def setting(default: Any, description: str, bounds: Bounds | None = None, fixed: Fixed | None = None) -> Any:
+    """Declare a dataclass field with its help text and its bounds. Unless it is `fixed`, it may change at any time."""
     text = _Help(description)
-    text.bounds = bounds
+    text.bounds, text.fixed = bounds, fixed
     return field(default=default, metadata={"help": text})
+
+
+def declared_rules(config_class: type, rule: str) -> list[tuple[str, Any]]:
+    """List each field's name with its `bounds` or its `fixed`, as `config_class` and its bases declare them."""
+    declared = (each for kind in config_class.__mro__ for each in vars(kind).get("__dataclass_fields__", {}).values())
+    return [(each.name, value) for each in declared if (value := getattr(each.metadata.get("help"), rule, None))]
 
 
 def check_bounds(values: Mapping[str, Any], config_class: type) -> None:
     """Raise if one of `values` is outside the bounds that the field of that name has in `config_class` or its bases."""
-    declared = (each for kind in config_class.__mro__ for each in vars(kind).get("__dataclass_fields__", {}).values())
-    own = [(each.name, bounds) for each in declared if (bounds := getattr(each.metadata.get("help"), "bounds", None))]
-    for name, bounds in (*INHERITED.items(), *own):
+    for name, bounds in (*INHERITED.items(), *declared_rules(config_class, "bounds")):
         bounds.check(name, values.get(name))

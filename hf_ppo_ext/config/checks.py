@@ -64,8 +64,9 @@ def check_rollout_settings(config: Any) -> None:
             raise ValueError(f"{name}={value!r} is not supported: {reason}. Remove the setting.")
     if config.accelerator_config.split_batches or config.accelerator_config.dispatch_batches:
         raise ValueError("Remove split_batches and dispatch_batches: each process draws its own share of a rollout.")
-    if "lomo" in config.optim.value or "layerwise" in config.optim.value:
-        raise ValueError(f"optim={config.optim.value!r} steps inside the backward pass. Choose another optimizer.")
+    optimizer = getattr(config.optim, "value", config.optim)
+    if "lomo" in optimizer or "layerwise" in optimizer:
+        raise ValueError(f"optim={optimizer!r} steps inside the backward pass. Choose another optimizer.")
     check_bounds(vars(config), type(config))
     if config.max_steps < 0 and config.total_episodes is None and not config.num_train_epochs > 0:
         raise ValueError(f"num_train_epochs must be above 0, but is {config.num_train_epochs!r}.")

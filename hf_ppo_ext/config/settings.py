@@ -12,7 +12,9 @@ from transformers.trainer_utils import IntervalStrategy
 from transformers.utils import is_torch_bf16_gpu_available
 
 from ..algorithm.kl import KL_ESTIMATORS
+from ..utils.overrides import overriding
 from ..utils.secrets import redact
+from ..utils.user_code import private_copy
 from . import checks
 from .advice import refuse_old_keywords
 from .bounds import (
@@ -30,6 +32,7 @@ from .bounds import (
     UNIT,
     WHOLE,
     Bounds,
+    Fixed,
     one_of,
     setting,
 )
@@ -62,17 +65,23 @@ class OnPolicyConfig(TrainingArguments):
     accepts_idle_engine_settings: ClassVar[bool] = False  # such as vLLM's, without `use_vllm`
 
     # Trainer's fields, with other defaults
-    learning_rate: float = setting(3e-6, "The initial learning rate.")
+    learning_rate: float = setting(3e-6, "The initial learning rate.", fixed=Fixed.WITH_OPTIMIZER)
     logging_steps: float = setting(1, "Log every this many updates, or this ratio of all updates if below 1.")
     max_grad_norm: float = setting(
         0.0, "Clip each network's gradient norm to this, or under DeepSpeed their joint one. 0 is off."
     )
-    bf16: bool | None = setting(None, "bf16 mixed precision. On by default on an accelerator with native bf16.")
+    bf16: bool | None = setting(
+        None, "bf16 mixed precision. On by default on an accelerator with native bf16.", fixed=Fixed.WITH_TRAINER
+    )
 
     # Models and prompts
     sft_model_path: str = setting("EleutherAI/pythia-160m", "For scripts: where to load the policy from.")
-    model_init_kwargs: dict | str | None = setting(None, "`from_pretrained` keywords for a policy given by id.", DICT)
-    keep_model_dtype: bool = setting(False, "Train half-precision weights as they are, and do not upcast them.")
+    model_init_kwargs: dict | str | None = setting(
+        None, "`from_pretrained` keywords for a policy given by id.", DICT, fixed=Fixed.WITH_TRAINER
+    )
+    keep_model_dtype: bool = setting(
+        False, "Train half-precision weights as they are, and do not upcast them.", fixed=Fixed.WITH_TRAINER
+    )
     chat_template_kwargs: dict | str | None = setting(None, "Keywords for the policy's chat template.", DICT)
     dataset_num_proc: int | None = setting(None, "For scripts: how many processes prepare the dataset.")
     max_prompt_length: int | None = setting(
@@ -81,15 +90,17 @@ class OnPolicyConfig(TrainingArguments):
 
     # Rollouts
     total_episodes: int | None = setting(
-        None, "Episodes to train on. Default: `num_train_epochs` passes' worth.", COUNT
+        None, "Episodes to train on. Default: `num_train_epochs` passes' worth.", COUNT, fixed=Fixed.DURING_RUN
     )
-    num_generations: int = setting(1, "Responses to each training prompt. Batch sizes count responses.", GROUP)
+    num_generations: int = setting(
+        1, "Responses to each training prompt. Batch sizes count responses.", GROUP, fixed=Fixed.WITH_TRAINER
+    )
     num_mini_batches: int = setting(1, "Optimizer steps in each pass over a rollout.", COUNT)
     local_rollout_forward_batch_size: int = setting(64, "Episodes per process in a pass without gradients.", COUNT)
     response_length: int = setting(53, "The most tokens in a response.", COUNT)
     stop_token: Literal["eos", "none"] | None = setting(
         None,
-        "`eos` ends every response at an EOS token, and `none` none. Default: `eos`, but not in TRL's scripts.",
+        "`eos` ends a response at an EOS token, and `none` never does. Default: `eos`, except in TRL's scripts.",
         Bounds("'eos', 'none' or None (for another token set stop_token_id)", lambda x: x in ("eos", "none")),
     )
     stop_token_id: TokenIds | None = setting(None, "End a response at this token id, or at any of these.", IDS)
@@ -131,28 +142,52 @@ class OnPolicyConfig(TrainingArguments):
         None,
         "Episodes that a process samples at a time. Default: `local_rollout_forward_batch_size`, or an engine's own.",
         COUNT,
+        fixed=Fixed.WITH_TRAINER,
     )
     max_tokens_per_micro_batch: int | None = setting(None, "The most tokens in a training or scoring pass.", COUNT)
-    fsdp_gather_for_generation: bool = setting(False, "Under FSDP2, hold the whole policy on each device to sample.")
+    fsdp_gather_for_generation: bool = setting(
+        False, "Under FSDP2, hold the whole policy on each device to sample.", fixed=Fixed.WITH_TRAINER
+    )
 
     # Engines
-    use_transformers_continuous_batching: bool = setting(False, "Sample with transformers' `generate_batch`.")
-    transformers_continuous_batching_config: dict | str | None = setting(None, "Its `ContinuousBatchingConfig`.", DICT)
-    use_vllm: bool = setting(False, "Sample with vLLM.")
-    vllm_mode: Literal["colocate", "server"] = setting(
-        "colocate", "Whether vLLM runs in each process or on a server.", one_of("colocate", "server")
+    use_transformers_continuous_batching: bool = setting(
+        False, "Sample with transformers' `generate_batch`.", fixed=Fixed.WITH_TRAINER
     )
-    vllm_importance_sampling_correction: bool = setting(True, "Weigh the loss of either engine's samples by its gap.")
-    vllm_model_impl: str = setting("vllm", "Colocated: whose model code vLLM runs, `vllm` or `transformers`.")
-    vllm_gpu_memory_utilization: float = setting(0.3, "Colocated: vLLM's share of the device's memory.", SHARE)
-    vllm_max_model_length: int | None = setting(None, "Colocated: the most tokens in a prompt and its response.", COUNT)
-    vllm_enable_sleep_mode: bool = setting(False, "Colocated: free vLLM's memory between rollouts.")
-    vllm_tensor_parallel_size: int = setting(1, "Colocated: how many processes share one copy of the model.", COUNT)
-    vllm_server_base_url: str | None = setting(None, "The server's address. Wins over its host and port.")
-    vllm_server_host: str = setting("0.0.0.0", "The server's host.")
-    vllm_server_port: int = setting(8000, "The server's port.")
-    vllm_server_timeout: float = setting(240.0, "Seconds to wait for the server to come up.")
-    vllm_group_port: int = setting(51216, "The port on which weights are sent to the server.")
+    transformers_continuous_batching_config: dict | str | None = setting(
+        None, "The fields of its `ContinuousBatchingConfig`.", DICT, fixed=Fixed.WITH_TRAINER
+    )
+    use_vllm: bool = setting(False, "Sample with vLLM.", fixed=Fixed.WITH_TRAINER)
+    vllm_mode: Literal["colocate", "server"] = setting(
+        "colocate",
+        "Whether vLLM runs in each process or on a server.",
+        one_of("colocate", "server"),
+        fixed=Fixed.WITH_TRAINER,
+    )
+    vllm_importance_sampling_correction: bool = setting(
+        True, "Apply importance weights to samples from an outside engine."
+    )
+    vllm_model_impl: str = setting(
+        "vllm", "Colocated: whose model code vLLM runs, `vllm` or `transformers`.", fixed=Fixed.WITH_TRAINER
+    )
+    vllm_gpu_memory_utilization: float = setting(
+        0.3, "Colocated: vLLM's share of the device's memory.", SHARE, fixed=Fixed.WITH_TRAINER
+    )
+    vllm_max_model_length: int | None = setting(
+        None, "Colocated: the most tokens in a prompt and its response.", COUNT, fixed=Fixed.WITH_TRAINER
+    )
+    vllm_enable_sleep_mode: bool = setting(
+        False, "Colocated: free vLLM's memory between rollouts.", fixed=Fixed.WITH_TRAINER
+    )
+    vllm_tensor_parallel_size: int = setting(
+        1, "Colocated: how many processes share one copy of the model.", COUNT, fixed=Fixed.WITH_TRAINER
+    )
+    vllm_server_base_url: str | None = setting(
+        None, "The server's address. Wins over its host and port.", fixed=Fixed.WITH_TRAINER
+    )
+    vllm_server_host: str = setting("0.0.0.0", "The server's host.", fixed=Fixed.WITH_TRAINER)
+    vllm_server_port: int = setting(8000, "The server's port.", fixed=Fixed.WITH_TRAINER)
+    vllm_server_timeout: float = setting(240.0, "Seconds to wait for the server to come up.", fixed=Fixed.WITH_TRAINER)
+    vllm_group_port: int = setting(51216, "The port on which weights are sent to the server.", fixed=Fixed.WITH_TRAINER)
 
     # Sampled completions
     num_sample_generations: int = setting(10, "Show completions about this many times in a run. 0 is never.", WHOLE)
@@ -167,13 +202,21 @@ class OnPolicyConfig(TrainingArguments):
     num_completions_to_print: int | None = setting(5, "Rows in the console's table of completions. None is all.", WHOLE)
 
     # Derived by the trainer
-    world_size: int | None = setting(None, "Derived: the number of processes.")
-    local_batch_size: int | None = setting(None, "Derived: `per_device_train_batch_size` × accumulation steps.")
-    batch_size: int | None = setting(None, "Derived: the episodes in a rollout, over all processes.")
-    micro_batch_size: int | None = setting(None, "Derived: `per_device_train_batch_size` × `world_size`.")
-    local_mini_batch_size: int | None = setting(None, "Derived: `local_batch_size` / `num_mini_batches`.")
-    mini_batch_size: int | None = setting(None, "Derived: `batch_size` / `num_mini_batches`.")
-    num_total_batches: int | None = setting(None, "Derived: the number of updates.")
+    world_size: int | None = setting(None, "Derived: the number of processes.", fixed=Fixed.DURING_RUN)
+    local_batch_size: int | None = setting(
+        None, "Derived: `per_device_train_batch_size` × accumulation steps.", fixed=Fixed.DURING_RUN
+    )
+    batch_size: int | None = setting(
+        None, "Derived: the episodes in a rollout, over all processes.", fixed=Fixed.DURING_RUN
+    )
+    micro_batch_size: int | None = setting(
+        None, "Derived: `per_device_train_batch_size` × `world_size`.", fixed=Fixed.DURING_RUN
+    )
+    local_mini_batch_size: int | None = setting(
+        None, "Derived: `local_batch_size` / `num_mini_batches`.", fixed=Fixed.DURING_RUN
+    )
+    mini_batch_size: int | None = setting(None, "Derived: `batch_size` / `num_mini_batches`.", fixed=Fixed.DURING_RUN)
+    num_total_batches: int | None = setting(None, "Derived: the number of updates.", fixed=Fixed.DURING_RUN)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         refuse_old_keywords(cls.__name__, kwargs.keys() - cls.__dataclass_fields__.keys())
@@ -198,24 +241,20 @@ class OnPolicyConfig(TrainingArguments):
             import deepspeed
 
             deepspeed.init_distributed()  # on a CPU accelerate leaves this out, and ZeRO-3 then cannot load a model
+        self._derived: dict[str, int | None] = {}
+        self.validate()
+        checks.warn_of_hand_set_sizes(self, self.batch_sizes())
+
+    def validate(self) -> None:
+        """Bring the settings into their usual form, and raise if one is out of bounds or contradicts another."""
         if isinstance(self.stop_token_id, list) and len(self.stop_token_id) == 1:  # a flag's value is a list
             self.stop_token_id = self.stop_token_id[0]
         if isinstance(self.stop_strings, str):
             self.stop_strings = [self.stop_strings]
-        self._rename_torch_dtype()
         self._resolve_completions_schedule()
-        self._derived: dict[str, int | None] = {}
         checks.check_rollout_settings(self)
         checks.check_engine_settings(self, self.accepts_idle_engine_settings)
-        checks.warn_of_hand_set_sizes(self, self.batch_sizes())
-
-    def _rename_torch_dtype(self) -> None:
-        if isinstance(self.model_init_kwargs, dict) and "torch_dtype" in self.model_init_kwargs:
-            keywords = dict(self.model_init_kwargs)
-            dtype = keywords.pop("torch_dtype")
-            if dtype is not None and keywords.setdefault("dtype", dtype) != dtype:
-                raise ValueError("model_init_kwargs has both `dtype` and `torch_dtype`, and they differ. Keep `dtype`.")
-            self.model_init_kwargs = keywords
+        self.batch_sizes()  # raises if the sizes do not divide each other
 
     def _resolve_completions_schedule(self) -> None:
         if self.generate_completions_strategy is not None:
@@ -265,8 +304,8 @@ class OnPolicyConfig(TrainingArguments):
         checks.warn_of_hand_set_sizes(self, derived)
         for name, value in derived.items():
             setattr(self, name, value)
-        self._derived = derived
-        if getattr(self, "value_warmup_steps", 0) >= (self.num_total_batches or math.inf):
+        is_new, self._derived = derived != self._derived, derived
+        if is_new and getattr(self, "value_warmup_steps", 0) >= (self.num_total_batches or math.inf):
             warnings.warn("The run is no longer than value_warmup_steps, so the policy will not train.", stacklevel=1)
 
     @property
@@ -286,7 +325,10 @@ class OnPolicyConfig(TrainingArguments):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the settings as JSON values, with tokens and passwords masked."""
-        return redact(super().to_dict()) | {"stop_token": self.stop_token}  # Trainer would mask it as a secret
+        with overriding() as override:  # transformers turns the objects in these keywords into JSON in place
+            override(self, "model_init_kwargs", private_copy(self.model_init_kwargs))
+            settings = super().to_dict()
+        return redact(settings) | {"stop_token": self.stop_token}  # Trainer would mask it as a secret
 
     def __str__(self) -> str:
         return redact(super().__str__())
@@ -304,8 +346,10 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
 
     # Reward models and adapters
     reward_model_path: str = setting("EleutherAI/pythia-160m", "For scripts: where to load the reward model from.")
-    model_adapter_name: str | None = setting(None, "The PEFT adapter to train.")
-    ref_adapter_name: str | None = setting(None, "The PEFT adapter that serves as the reference.")
+    model_adapter_name: str | None = setting(None, "The PEFT adapter to train.", fixed=Fixed.WITH_TRAINER)
+    ref_adapter_name: str | None = setting(
+        None, "The PEFT adapter that serves as the reference.", fixed=Fixed.WITH_TRAINER
+    )
 
     # Rewards
     reward_weights: list[float] | None = setting(
@@ -314,7 +358,9 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
         Bounds("a list of finite numbers", lambda x: all(map(math.isfinite, x))),
     )
     reward_label: list[str] | None = setting(
-        None, "For each reward classifier with several labels, the label whose probability is the reward."
+        None,
+        "For each reward classifier with several labels, the label whose probability is the reward.",
+        fixed=Fixed.WITH_TRAINER,
     )
     normalize_scores: bool = setting(False, "Standardise scores by their running mean and deviation.")
     score_clip: float | None = setting(None, "Clip scores to ± this, after any normalisation.", LIMIT)
@@ -355,6 +401,7 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
         None,
         "The weight of a mixture of experts' balancing loss. Default: the model's, if `output_router_logits` is on.",
         NOT_NEGATIVE,
+        fixed=Fixed.WITH_TRAINER,
     )
     loss_aggregation: Literal["token-mean", "sequence-mean"] = setting(
         "token-mean",
@@ -362,7 +409,7 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
         one_of("token-mean", "sequence-mean"),
     )
     max_approx_kl: float | None = setting(
-        None, "End an update after the first step whose approximate KL is above.", LIMIT
+        None, "End an update after the first step whose approximate KL exceeds this value.", LIMIT
     )
     importance_weight_cap: float | None = setting(
         None,
@@ -370,13 +417,29 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
         LIMIT,
     )
 
-    # Critic
+    # The critic
     value_learning_rate: float | None = setting(
-        None, "The critic's learning rate. Default: `learning_rate`.", NOT_NEGATIVE
+        None, "The critic's learning rate. Default: `learning_rate`.", NOT_NEGATIVE, fixed=Fixed.WITH_OPTIMIZER
     )
     value_warmup_steps: int = setting(0, "Updates at the start in which only the critic moves.", WHOLE)
+    num_value_epochs: int | None = setting(
+        None, "The critic's passes over each rollout. Default: `num_ppo_epochs`.", COUNT
+    )
+    freeze_value_attention: bool = setting(
+        False, "Do not train the critic's attention layers.", fixed=Fixed.WITH_TRAINER
+    )
+    value_bounds: list[float] | None = setting(
+        None,
+        "The lowest and highest possible return. Advantages use values that are clipped to these.",
+        Bounds("two rising numbers", lambda x: len(x) == 2 and x[0] < x[1]),
+    )
+    final_value_episodes: int = setting(
+        0, "When training ends, fit the critic to this many episodes of the policy.", WHOLE
+    )
     save_value_model: bool = setting(False, "Export the critic with the policy, and push it to a repo of its own.")
-    hub_value_model_id: str | None = setting(None, "The critic's repo. Default: `<hub_model_id>-value-model`.")
+    hub_value_model_id: str | None = setting(
+        None, "The critic's repo. Default: `<hub_model_id>-value-model`.", fixed=Fixed.DURING_RUN
+    )
     max_shard_size: str = setting("50GB", "The largest weights file of a saved model.")
 
     # Home-made reward modules
@@ -384,14 +447,7 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
         None,
         "`left` pads a reward model's prompts to one width, as TRL did. Default: that, for a plain module only.",
         one_of("left", "right"),
-    )
-
-    # More work on the critic
-    num_value_epochs: int | None = setting(
-        None, "The critic's passes over each rollout. Default: `num_ppo_epochs`.", COUNT
-    )
-    final_value_episodes: int = setting(
-        0, "When training ends, fit the critic to this many episodes of the policy.", WHOLE
+        fixed=Fixed.WITH_TRAINER,
     )
 
     # Gyms
@@ -405,18 +461,13 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
         "`clip` bounds the ratio, `sao` drops tokens outside its range, and `dppo` bounds the probability.",
         one_of("clip", "sao", "dppo"),
     )
-    value_bounds: list[float] | None = setting(
-        None,
-        "The lowest and highest possible return. Advantages use values that are clipped to these.",
-        Bounds("two rising numbers", lambda x: len(x) == 2 and x[0] < x[1]),
-    )
-    freeze_value_attention: bool = setting(False, "Do not train the critic's attention layers.")
 
     # Rollouts one step ahead
     max_staleness: int = setting(
         0,
         "With 1, each rollout is collected while the update before it trains.",
         Bounds("0 or 1", lambda x: x in (0, 1)),
+        fixed=Fixed.WITH_TRAINER,
     )
 
     @classmethod
@@ -427,6 +478,10 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
     def __post_init__(self) -> None:
         apply_older_fields(self)
         super().__post_init__()
+
+    def validate(self) -> None:
+        """Bring the settings into their usual form, and raise if one is out of bounds or contradicts another."""
+        super().validate()
         if isinstance(self.reward_label, str):
             self.reward_label = [self.reward_label]
         checks.check_ppo_settings(self)

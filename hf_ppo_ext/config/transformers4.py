@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .bounds import UNIT, setting
+from .bounds import UNIT, Fixed, setting
 
 # The old name, and today's
 RENAMED = {
@@ -50,7 +50,9 @@ def _refused(default: Any, name: str) -> Any:
 class Transformers4Fields:
     """`apply_older_fields` turns each of these into today's settings, or refuses it."""
 
-    logging_dir: str | None = setting(None, "TensorBoard's folder. Default: one in `output_dir`.")
+    logging_dir: str | None = setting(
+        None, "TensorBoard's folder. Default: one in `output_dir`.", fixed=Fixed.WITH_TRAINER
+    )
     warmup_ratio: float | None = setting(
         None, "The share of the updates that warm up, unless `warmup_steps` counts them.", UNIT
     )
@@ -88,7 +90,7 @@ class Transformers4Fields:
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_late = vars(self).get("has_applied_older_fields") and name in Transformers4Fields.__dataclass_fields__
-        if is_late and name not in ("logging_dir", "overwrite_output_dir", "exp_name") and value != getattr(self, name):
+        if is_late and name not in ("logging_dir", "overwrite_output_dir") and value != getattr(self, name):
             if name in RENAMED:
                 setattr(self, RENAMED[name], value)
                 return

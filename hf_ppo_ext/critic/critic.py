@@ -17,7 +17,7 @@ from ..data.tokenization import check_text, truncate
 from ..forward.passes import forward_scores
 from ..forward.runner import Runner
 from ..modeling.adapter import adapter_for
-from ..modeling.critics import recorded, value_offset
+from ..modeling.critics import critic_metadata
 from ..modeling.loading import as_policy, find_tokenizer, hub_keywords, load_classifier, paired_critic
 from ..modeling.parts import Model, Name, has_score_head
 from ..modeling.precision import compute_in_fp32
@@ -216,7 +216,7 @@ class Critic:
             ends.append(token_ids(ids, size, f"Response {position}") if len(ids) else [])
             given.append(response if isinstance(response, str) else ends[-1])
         [start] = self._encode(self._with_context([prompt], context), [max(map(len, ends), default=0)])
-        values = self._last_values([TokenSequence.after(start.for_critic, ids) for ids in ends])
+        values = self._last_values([start.critic_input(ids) for ids in ends])
         return sorted(map(Ranked, given, values, range(len(ends))), key=lambda ranked: -ranked.value)
 
     def generate(
@@ -268,7 +268,7 @@ class Critic:
         texts = _each(texts)
         if context is None:
             return texts
-        if not recorded(self.model, "needs_context"):
+        if not critic_metadata(self.model).needs_context:
             raise ValueError("This critic was trained without a critic_context. Remove `context`.")
         contexts = [context] * len(texts) if isinstance(context, str) else context
         if len(contexts) != len(texts):
@@ -277,7 +277,7 @@ class Critic:
 
     def _response_end(self, policy: Model | None = None) -> ResponseEnd:
         """Return the stop rules that the critic recorded in training, or else the default ones."""
-        if stored := recorded(self.model, "response_end"):
+        if stored := critic_metadata(self.model).response_end:
             return ResponseEnd(**stored)
         if policy is None:
             return ResponseEnd.usual(self.tokenizer)
@@ -286,7 +286,7 @@ class Critic:
 
     def _encode(self, texts: Sequence[Text], response_lengths: Sequence[int], are_prompts: bool = True) -> list[Prompt]:
         """Tokenize each text as training did, and check that it fits with a response of its length."""
-        adapter, stored, sequences = adapter_for(self.model), recorded(self.model, "prompt_format") or {}, []
+        adapter, stored, sequences = adapter_for(self.model), critic_metadata(self.model).prompt_format or {}, []
         chat_format = ChatFormat(self.tokenizer, row_keywords(stored, "The critic"), adapter.has_encoder)
         encoder = PromptEncoder(chat_format, adapter.vocabulary_size, adapter.context_window, adapter.has_encoder)
         for index, (text, length) in enumerate(zip(texts, response_lengths, strict=True)):
@@ -295,7 +295,7 @@ class Critic:
             if are_prompts or (_is_chat(text) and not has_prefill(row["prompt"])):  # else it may hold a response
                 ids = truncate(self.tokenizer, ids, stored.get("max_prompt_length"))
             prompt = Prompt(ids, row["prompt"])
-            if recorded(self.model, "needs_context"):
+            if critic_metadata(self.model).needs_context:
                 if (context := context_of(row, what)) is None:
                     raise ValueError(f"{what} has no context, and this critic was trained with one. Pass `context`.")
                 prompt = replace(prompt, critic_ids=with_context(chat_format, ids, context) if context else None)
@@ -322,13 +322,10 @@ class Critic:
                 for ids, text, prompt in zip(ends, responses, texts, strict=True)
             ]
         starts = self._encode(texts, [len(ids) for ids in ends], responses is not None)
-        return [TokenSequence.after(start.for_critic, ids) for start, ids in zip(starts, ends, strict=True)]
+        return [start.critic_input(ids) for start, ids in zip(starts, ends, strict=True)]
 
     def _values(self, sequences: list[TokenSequence]) -> list[Tensor]:
-        offset = value_offset(self.model)
-        return self._runner.values(
-            self.model, lambda batch: forward_scores(self.model, batch)[:, 0] + offset, sequences
-        )
+        return self._runner.values(self.model, lambda batch: forward_scores(self.model, batch)[:, 0], sequences)
 
     def _last_values(self, inputs: list[TokenSequence]) -> list[float]:
         return [value.item() for value in self._values(inputs)]

@@ -15,7 +15,7 @@ from ..sampling.decoding import draw
 from ..sampling.states import DecodingState
 from ..sampling.stopping import StopStrings
 from ..sampling.trial import choose_state
-from ..types import Prompt, TokenSequence
+from ..types import Prompt
 from ..utils.seeds import uniform_noise
 
 logger = logging.getLogger(__name__)
@@ -46,8 +46,8 @@ class Guidance:
                 logger.warning("%s runs without a cache here, which is slow.", type(base_of(model)).__name__)
             for first in range(0, len(prompts), size):
                 batch = prompts[first : first + size]
-                writer = kinds[0](policy, [TokenSequence.after(each.ids) for each in batch])
-                judge = kinds[1](critic, [TokenSequence.after(each.for_critic) for each in batch])
+                writer = kinds[0](policy, [each.model_input() for each in batch])
+                judge = kinds[1](critic, [each.critic_input() for each in batch])
                 responses += self._search(writer, judge, first, len(batch))
         return responses
 

@@ -18,8 +18,9 @@ from ..forward.cpu import freed_memory_kept
 from ..modeling.critics import CRITIC_FOLDER
 from ..modeling.loading import is_hub_id, own_name
 from ..rollout.worlds import EMPTY_PROMPT
-from ..run.build import build_run
+from ..run.build import assemble_run
 from ..run.checks import WORLD_SETTINGS
+from ..run.load import load_parts
 from ..saving.card_facts import CardFacts
 from ..saving.folders import holds_other_model
 from ..saving.git import git_state
@@ -85,11 +86,12 @@ class CriticJob:
         with ExitStack() as undo:  # the user's policy is frozen only while the run is built
             for weight in model.parameters() if isinstance(model, nn.Module) else ():
                 undo.callback(weight.requires_grad_, weight.requires_grad)
-            run = build_run(args, model=model, train_dataset=dataset, eval_dataset=eval_dataset, **parts)
+            datasets = {"train_dataset": dataset, "eval_dataset": eval_dataset}
+            run = assemble_run(load_parts(args, model=model, trains_policy=False, **datasets, **parts))
         if run.train_dataset is None:
             raise ValueError("A fit needs prompts. Pass a dataset.")
         policy, ranks, exporter = run.networks.policy, run.backend.ranks, run.exporter
-        fitter = CriticFitter(run.networks, run.rollouts, run.update, TrainerState())
+        fitter = CriticFitter(run, TrainerState())
         fitter.state.episode = 0
         if eval_dataset is not None:
             fitter.check_held_out(eval_dataset)

@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from accelerate.data_loader import DataLoaderShard
+from accelerate.data_loader import DataLoaderShard, skip_first_batches
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from ..config import OnPolicyConfig
 from ..distributed.ranks import Ranks
 from ..types import Row
+from ..utils.seeds import global_random_state_kept
 
 # Tokenizing every prompt would hold up the start on a large dataset. The rest are checked as they are drawn.
 MAX_CHECKED_ROWS = 2000
@@ -184,18 +185,55 @@ def training_loader(dataset: Any, args: OnPolicyConfig, ranks: Ranks) -> DataLoa
     )
 
 
-def rollout_rows(loader: Any, batches: int, skipped: int) -> Iterator[list[Row]]:
-    """Yield the rows of each rollout after the first `skipped`, over all epochs. A rollout is `batches` batches."""
-    first_epoch, skipped = (0, skipped) if is_stream(loader.dataset) else divmod(skipped, len(loader) // batches)
+class RowFeed:
+    """Draws this process's rows of each rollout from the trainer's dataset, over as many epochs as the run takes.
 
-    def all_batches() -> Iterator[list[Row]]:
-        for epoch in itertools.count(first_epoch):
-            loader.set_epoch(epoch)
-            yield from loader
+    Attributes:
+        dataset: The dataset that rows come from, or None before the first draw of a run.
+    """
 
-    remaining = itertools.islice(all_batches(), skipped * batches, None)
-    while True:
-        yield [row for batch in itertools.islice(remaining, batches) for row in batch]
+    def __init__(self, args: OnPolicyConfig) -> None:
+        self.args = args
+        self.reset(0)
+
+    def reset(self, start: int) -> None:
+        """Get ready for a run whose dataset has been in use since the update `start`."""
+        self.dataset: Any = None
+        self._start = start
+
+    def start_of(self, dataset: Any, step: int) -> int:
+        """Return the update since which `dataset` has been in use. For a newly assigned dataset that is `step`."""
+        return self._start if self.dataset is None or self.dataset is dataset else step
+
+    def begin(self, dataset: Any, loader: Any, step: int) -> None:
+        """Take up `dataset`, whose `training_loader` is `loader`, at the update `step`."""
+        self._start, self.dataset = self.start_of(dataset, step), dataset
+        skipped = 0 if self.args.ignore_data_skip else max(0, step - self._start)
+        # Epochs count from the start, so that a dataset which is assigned again and again is shuffled anew each time.
+        self._batches = _endless_batches(loader, self._start, skipped * self.args.gradient_accumulation_steps)
+
+    def draw(self) -> list[Row]:
+        return [
+            row for batch in itertools.islice(self._batches, self.args.gradient_accumulation_steps) for row in batch
+        ]
+
+
+def _endless_batches(loader: Any, first_epoch: int, skipped: int) -> Iterator[list[Row]]:
+    """Return an iterator over the batches of all epochs from `first_epoch` on, without the first `skipped`."""
+    if is_stream(loader.dataset):
+        batches = iter(loader)
+        with global_random_state_kept(torch.device("cpu")):  # reading rows may draw random numbers
+            next(itertools.islice(batches, skipped, skipped), None)
+        return batches
+    skipped_epochs, skipped = divmod(skipped, len(loader))
+
+    def one_epoch(epoch: int) -> Iterable[list[Row]]:
+        rest = skip_first_batches(loader, skipped) if skipped and epoch == first_epoch + skipped_epochs else loader
+        loader.set_epoch(epoch)
+        rest.set_epoch(epoch)
+        return rest
+
+    return itertools.chain.from_iterable(map(one_epoch, itertools.count(first_epoch + skipped_epochs)))
 
 
 def evaluation_loader(dataset: Any, batch_size: int, ranks: Ranks) -> DataLoader:

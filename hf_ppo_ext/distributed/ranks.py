@@ -32,6 +32,10 @@ class Ranks:
     def sum(self, tensor: Tensor) -> Tensor:
         return self.reduce(tensor, "SUM")
 
+    def count(self, number: int) -> int:
+        """Add up a whole number over all processes."""
+        return int(self.sum(torch.tensor(number)))
+
     def max(self, number: float) -> float:
         return self.reduce(torch.tensor(float(number)), "MAX").item()
 

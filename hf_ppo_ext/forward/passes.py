@@ -1,6 +1,6 @@
 """One forward pass of a policy, or of a model with a `score` head. The results of all sequences are concatenated."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..distributed.tensors import is_partitioned
 from ..modeling.adapter import adapter_for
+from ..modeling.critics import apply_head
 from ..modeling.parts import Model, base_of
 from ..types import TokenOutputs, TokenSequence
 from . import vocabulary_head
@@ -20,7 +21,7 @@ def forward_policy(
     policy: Model,
     sequences: Sequence[TokenSequence],
     temperature: float,
-    value_head: nn.Module | None = None,
+    value_head: Callable[[Tensor], Tensor] | None = None,
     with_router: bool = False,
 ) -> TokenOutputs:
     """Compute the policy's log-probabilities and entropy at `temperature`.
@@ -91,11 +92,10 @@ def linear_head(model: Model) -> nn.Linear | None:
 
 def forward_scores(model: Model, sequences: Sequence[TokenSequence]) -> Tensor:
     """Compute `score(hidden states)` at each `values_at`, as `[positions, labels]`."""
-    head = base_of(model).score
     if linear_head(model) is not None:
-        return head(forward_backbone(model, sequences)).float()
+        return apply_head(model, forward_backbone(model, sequences)).float()
     packed = PackedBatch(model, sequences)
-    scores = head(adapter_for(model).run_backbone(packed.inputs)[0])  # a custom head may look across positions
+    scores = apply_head(model, adapter_for(model).run_backbone(packed.inputs)[0])  # it may look across positions
     return pick(scores if scores.ndim == 3 else scores[..., None], packed.value_index).float()
 
 

@@ -9,7 +9,7 @@ import trl
 
 from ..config import settings as config
 from ..config.advice import WHY_REMOVED
-from ..config.bounds import CLIP, COUNT, NOT_NEGATIVE, POSITIVE, Bounds, one_of, setting
+from ..config.bounds import CLIP, COUNT, NOT_NEGATIVE, POSITIVE, Bounds, Fixed, one_of, setting
 from ..config.recipes import load_recipe
 
 # GRPO's name, and ours. Setting either sets both.
@@ -86,17 +86,25 @@ class PPOConfig(_WithDefaults):
         "With `grpo` every episode weighs the same, and with the others every token.",
         one_of(*LOSS_AGGREGATIONS),
     )
-    generation_batch_size: int | None = setting(None, "The episodes in a rollout, over all processes.", COUNT)
-    steps_per_generation: int | None = setting(None, "The same, in batches of each process.", COUNT)
-    shuffle_dataset: bool | None = setting(True, "Whether to shuffle the prompts.")
-    log_completions: bool = setting(False, "Show sampled completions with each log line.")
-    trust_remote_code: bool = setting(False, "Run the code in the models' repos.")
-    use_transformers_paged: bool = setting(False, "An older name of `use_transformers_continuous_batching`.")
+    generation_batch_size: int | None = setting(
+        None, "The episodes in a rollout, over all processes.", COUNT, fixed=Fixed.WITH_TRAINER
+    )
+    steps_per_generation: int | None = setting(
+        None, "The same, in batches of each process.", COUNT, fixed=Fixed.WITH_TRAINER
+    )
+    shuffle_dataset: bool | None = setting(True, "Whether to shuffle the prompts.", fixed=Fixed.WITH_TRAINER)
+    log_completions: bool = setting(False, "Show sampled completions with each log line.", fixed=Fixed.WITH_TRAINER)
+    trust_remote_code: bool = setting(False, "Run the code in the models' repos.", fixed=Fixed.WITH_TRAINER)
+    use_transformers_paged: bool = setting(
+        False, "An older name of `use_transformers_continuous_batching`.", fixed=Fixed.WITH_TRAINER
+    )
     vllm_importance_sampling_clip_max: float | None = setting(
         3.0, "With an engine, the cap on a token's weight.", POSITIVE
     )
     vllm_importance_sampling_cap: float | None = setting(None, "An older name of that.", POSITIVE)
-    rollout_minibatches: int | None = setting(None, "Derived: set in the trainer's copy, whose steps count rollouts.")
+    rollout_minibatches: int | None = setting(
+        None, "Derived: set in the trainer's copy, whose steps count rollouts.", fixed=Fixed.WITH_TRAINER
+    )
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         if taken := sorted(DERIVED & kwargs.keys()):

@@ -49,11 +49,10 @@ class PPOTrainer(ppo.PPOTrainer):
         if not isinstance(args, PPOConfig):
             kind = f"{type(args).__module__}.{type(args).__name__}"
             raise TypeError(f"`args` is a {kind}. Import the config from hf_ppo_ext.from_grpo too.")
-        args = args.by_rollout()
+        args = copy.copy(args.by_rollout())  # the trainer fills in settings, and the user's config stays as it is
         if quantization_config is not None:
             if not isinstance(model, Name) or "quantization_config" in (args.model_init_kwargs or {}):
                 raise ValueError("quantization_config is for a `model` given by id, and only once. Remove it.")
-            args = copy.copy(args)
             args.model_init_kwargs = {**(args.model_init_kwargs or {}), "quantization_config": quantization_config}
         if optimizers[0] is None and args.value_learning_rate is None:
             args.value_learning_rate = max(args.learning_rate, load_recipe("verifiable")["value_learning_rate"])

@@ -14,8 +14,8 @@ from transformers import PreTrainedModel
 
 from ..distributed.tensors import is_partitioned, whole, whole_state, without_zero3
 from .adapter import adapter_for
-from .critics import BackboneCritic, assign, empty_classifier, empty_like
-from .parts import Model, base_of, is_quantized
+from .critics import BackboneCritic, assign, critic_metadata, empty_classifier, empty_like
+from .parts import Model, base_of, has_score_head, is_quantized
 
 
 def changing_tensors(model: Model) -> dict[str, Tensor]:
@@ -108,6 +108,8 @@ def whole_copy(model: Model, *, keep: bool = True) -> Model:
         for name, module in model.named_modules():
             if type(module).__module__.startswith("bitsandbytes.") and f"{name}.weight" in state:
                 state[f"{name}.weight"] = dequantize_module_weight(module).to("cpu", dtype)
+    if has_score_head(base):
+        critic_metadata(base).write_to(config)
     clone = empty_like(base, config)
     with without_zero3(), init_empty_weights(include_buffers=False):
         if isinstance(model, PeftModel):

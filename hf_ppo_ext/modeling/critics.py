@@ -4,19 +4,21 @@ import copy
 import inspect
 import os
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from accelerate import init_empty_weights
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, PreTrainedModel
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from ..distributed.tensors import full_shape, without_zero3
 from .adapter import adapter_for
-from .parts import Model, base_of
+from .parts import Model, base_of, is_quantized
+from .precision import compute_in_fp32
 
 HEAD_FILE = "value_head.safetensors"
 CRITIC_FOLDER = "_value_model"  # inside its policy's folder
@@ -24,6 +26,19 @@ PAIR_FILE = "value_model.json"  # in the policy's repo: the repo and commit of t
 CRITIC_LABELS = {"value": 0}  # the `label2id` that identifies an exported critic
 
 Meaning = Literal["score", "returns", "returns_with_kl"]
+
+
+class ValueHead(nn.Module):
+    """A linear head that reads the hidden states of the policy. Its members have TRL's names."""
+
+    def __init__(self, hidden_size: int, dropout: float) -> None:
+        super().__init__()
+        self.dropout = nn.Dropout(dropout)
+        self.summary = nn.Linear(hidden_size, 1)
+        compute_in_fp32(self.summary)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.summary(self.dropout(hidden_states))
 
 
 class BackboneCritic(nn.Module):
@@ -118,25 +133,75 @@ def assign(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     model.load_state_dict(tensors, assign=True)
 
 
-def critic_metadata(critic: Model) -> dict[str, Any]:
-    """Return the mutable dict, stored on the critic, of the entries that an export adds to its config."""
-    return vars(base_of(critic)).setdefault("export_metadata", {})
+@dataclass
+class CriticMetadata:
+    """What a critic needs beside its tensors. An export has these fields in its config, and None means unknown.
+
+    Attributes:
+        value_offset: Added to each output of the head, since a stock classifier has no bias.
+        value_meaning: What the critic has last learnt to estimate.
+        needs_context: Whether the critic was trained with a `critic_context`.
+        fits: How often `fit_critic` has run on the critic.
+        trained_on_chats: Whether any prompt of its training was a chat.
+        prompt_format: The `chat_template_kwargs`, as JSON text, and the `max_prompt_length` of its training.
+        response_end: The fields of the `ResponseEnd` of its training.
+        reward_weights: The weight of each reward source of its training, by the source's name.
+    """
+
+    # These belong to the weights, so a checkpoint restores them. The others follow the settings of the run.
+    LEARNT: ClassVar = ("value_offset", "value_meaning", "needs_context", "fits")
+
+    value_offset: float = 0.0
+    value_meaning: Meaning | None = None
+    needs_context: bool | None = None
+    fits: int = 0
+    trained_on_chats: bool | None = None
+    prompt_format: dict[str, Any] | None = None
+    response_end: dict[str, Any] | None = None
+    reward_weights: dict[str, float] | None = None
+
+    def learnt(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.LEARNT}
+
+    def restore(self, stored: Mapping[str, Any]) -> None:
+        """Take the `LEARNT` fields from `stored`. A field that `stored` lacks gets its default."""
+        for name in self.LEARNT:
+            setattr(self, name, stored.get(name, getattr(CriticMetadata, name)))
+
+    def write_to(self, config: Any) -> None:
+        vars(config).update({name: value for name, value in asdict(self).items() if value is not None})
 
 
-def recorded(critic: Model, name: str) -> Any:
-    """Return an entry of the critic's metadata, or else of the config that it was loaded with, or None."""
-    return critic_metadata(critic).get(name, getattr(getattr(base_of(critic), "config", None), name, None))
+def critic_metadata(critic: Model) -> CriticMetadata:
+    """Return the critic's metadata. It starts from the config that the critic was loaded with, and stays with it."""
+    base = base_of(critic)
+    if "critic_metadata" not in vars(base):
+        stored = {each.name: getattr(getattr(base, "config", None), each.name, None) for each in fields(CriticMetadata)}
+        vars(base)["critic_metadata"] = CriticMetadata(**{name: x for name, x in stored.items() if x is not None})
+    return vars(base)["critic_metadata"]
 
 
-def value_meaning(critic: Model) -> Meaning | None:
-    """Return what the critic has last learnt to estimate, if that is known."""
-    return recorded(critic, "value_meaning")
+def apply_head(model: Model, hidden_states: Tensor) -> Tensor:
+    """Return the output of a critic's or a reward model's `score` head, with any `value_offset` added."""
+    scores, offset = base_of(model).score(hidden_states), critic_metadata(model).value_offset
+    return scores.float() + offset if offset else scores
 
 
 def returns_meaning(kl_coef: float) -> Meaning:
     return "returns_with_kl" if kl_coef else "returns"
 
 
-def value_offset(critic: Model) -> float:
-    """Return the number that is added to each output of the critic's head, since a stock classifier has no bias."""
-    return recorded(critic, "value_offset") or 0.0
+def round_trips(model: Model) -> bool:
+    """Tell whether `save_pretrained` followed by `from_pretrained` reproduces the model exactly."""
+    return isinstance(model, PreTrainedModel) and not is_quantized(model) and not vars(model).get("lacks_towers")
+
+
+def is_stock_classifier(model: Model) -> bool:
+    return round_trips(model) and type(model).__name__.endswith("ForSequenceClassification") and has_stock_head(model)
+
+
+def has_stock_head(model: Model) -> bool:
+    """Tell whether the model's `score` is one linear layer without a bias."""
+    head = base_of(model).score
+    head = getattr(head, "original_module", head)  # PEFT wraps a head that it trains
+    return isinstance(head, nn.Linear) and head.bias is None

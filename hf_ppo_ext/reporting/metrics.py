@@ -207,7 +207,6 @@ class PhaseTimer:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
-        self.work = 0, 0
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
@@ -218,12 +217,8 @@ class PhaseTimer:
             raise torch.OutOfMemoryError(f"Out of memory while {OUT_OF_MEMORY[phase]}. {error}") from error
         self.seconds[phase] += time.perf_counter() - start
 
-    def count(self, episodes: int, response_tokens: int) -> None:
-        """Record the work that the phases did, on all processes."""
-        self.work = episodes, response_tokens
-
-    def drain(self) -> dict[str, float]:
-        episodes, response_tokens = self.work
+    def drain(self, episodes: int, response_tokens: int) -> dict[str, float]:
+        """Return the seconds of each phase since the last call, and the rates at which they did this much work."""
         seconds, self.seconds = self.seconds, defaultdict(float)
         total = sum(seconds.values())
         rates = {"time/tokens_per_second": response_tokens / total, "eps": episodes / total}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..algorithm.advantages import at_last_token, move_to_unmasked
-from ..algorithm.kl import KL_ESTIMATORS, MAX_CONTROL_ERROR, adapt_kl_coef, estimate_kl
+from ..algorithm.kl import KL_ESTIMATORS, adapt_kl_coef, estimate_kl
 from ..data.prompts import one_mask_each, read_mask, token_ids
 from ..forward.runner import Runner
 from ..modeling.adapter import adapter_for, refuse_unsupported_policy
@@ -99,7 +99,8 @@ class KLRewardTransform:
         rollout = Rollout.of(episodes, response_length=0)
         scores, mask = check_scores(rewards, rollout, "`rewards`"), rollout.policy_mask
         logprobs = rollout.scatter(self._runner.logprobs(self.actor, rollout.sequences, self.temperature), mask)
-        ref_logprobs, kl = measure_kl(self, logprobs, rollout, self._runner)
+        ref_logprobs = reference_logprobs(self.reference, self.actor, rollout, self.temperature, self._runner)
+        kl = estimate_kl(logprobs, ref_logprobs, self.estimator)
         earned = move_to_unmasked(scores.per_token, mask) + at_last_token(scores.final, mask)
         return KLRewards(*(tensor[:, :-1] for tensor in (earned - self.coef * kl, kl, ref_logprobs, mask)))
 
@@ -111,8 +112,6 @@ class KLRewardTransform:
             episodes: How many those were.
         """
         if self.target is not None:
-            if episodes * MAX_CONTROL_ERROR >= self.horizon:
-                raise ValueError(f"The KL horizon {self.horizon} is too short for {episodes} episodes. Raise it.")
             self.coef = adapt_kl_coef(self.coef, float(kl), self.target, episodes, self.horizon)
 
     def state_dict(self) -> dict[str, float]:
@@ -124,12 +123,9 @@ class KLRewardTransform:
         self.coef = state["coef"]
 
 
-def measure_kl(
-    transform: KLRewardTransform, logprobs: Tensor, rollout: Rollout, runner: Runner
-) -> tuple[Tensor, Tensor]:
-    """Run the transform's reference with `runner`, and return its log-probabilities and the KL from it."""
-    widens = not runner.sharded and should_widen(transform.reference, transform.actor)
-    with widened(transform.reference) if widens else nullcontext():
-        rows = runner.logprobs(transform.reference, rollout.sequences, transform.temperature)
-    ref_logprobs = rollout.scatter(rows, rollout.policy_mask)
-    return ref_logprobs, estimate_kl(logprobs, ref_logprobs, transform.estimator)
+def reference_logprobs(reference: Model, policy: Model, rollout: Rollout, temperature: float, runner: Runner) -> Tensor:
+    """Return the reference's `[episodes, tokens]` log-probabilities. Beside an fp32 `policy`, it runs in fp32."""
+    widens = not runner.sharded and should_widen(reference, policy)
+    with widened(reference) if widens else nullcontext():
+        rows = runner.logprobs(reference, rollout.sequences, temperature)
+    return rollout.scatter(rows, rollout.policy_mask)

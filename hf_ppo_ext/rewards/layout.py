@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..forward.packing import embeddable, pick
 from ..modeling.adapter import adapter_for
-from ..modeling.parts import Model, base_of
+from ..modeling.critics import apply_head
+from ..modeling.parts import Model
 from ..types import Episode, TokenSequence
 
 
@@ -40,5 +41,5 @@ class AlignedLayout(NamedTuple):
             mask[row, start:end] = 1
             last.append(row * self.width + end - 1)
         inputs = {"input_ids": ids, "attention_mask": mask.bool(), "position_ids": mask.cumsum(dim=1) - mask}
-        scores = base_of(model).score(adapter.run_backbone({name: x.to(device) for name, x in inputs.items()})[0])
+        scores = apply_head(model, adapter.run_backbone({name: x.to(device) for name, x in inputs.items()})[0])
         return pick(scores if scores.ndim == 3 else scores[..., None], torch.tensor(last)).float()

@@ -17,7 +17,7 @@ from ..forward.passes import forward_scores
 from ..forward.runner import FILLER, BatchLimits, Runner
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import duplicate, shares_weights
-from ..modeling.critics import BackboneCritic, value_offset
+from ..modeling.critics import BackboneCritic, critic_metadata
 from ..modeling.parts import Model, base_of, has_score_head
 from ..modeling.vocabulary import vocabulary_mismatch
 from ..types import Episode, Prompt, TokenSequence
@@ -147,7 +147,7 @@ class RewardModel:
         if self.label is None:
             if logits.shape[1] != 1:
                 raise ValueError(f"The reward model {self.name} gives {logits.shape[1]} scores for a text, not one.")
-            return logits[:, 0] + value_offset(self.model)  # which only an exported critic has
+            return logits[:, 0]
         config = getattr(base_of(self.model), "config", None)
         independent = getattr(config, "problem_type", None) == "multi_label_classification"
         return (logits.sigmoid() if independent else logits.softmax(dim=1))[:, self.label]
@@ -164,7 +164,7 @@ class RewardModel:
             output = output[0] if isinstance(output, tuple) else getattr(output, "logits", None)
         if output is None:
             raise ValueError(f"The `forward` of the reward model {self.name} must return a tensor or have `logits`.")
-        return output.float().reshape(len(rows), -1)
+        return output.float().reshape(len(rows), -1) + critic_metadata(self.model).value_offset
 
     def check(self, prompt: Prompt) -> None:
         """Raise if the model's chat template cannot take this prompt with an answer."""

@@ -14,10 +14,10 @@ from trl.trainer import utils as trl_utils
 
 from ..backends.replicated import Backend
 from ..config import PPOConfig
-from ..config.stages import RewardSettings
 from ..data.responses import ResponseReader
 from ..modeling.loading import find_tokenizer, load_classifier, shared_keywords, source_name
 from ..modeling.parts import Model
+from ..rollout.calls import Caller
 from ..rollout.worlds import World
 from ..sampling.stopping import end_of_turn_ids
 from ..types import Episode, Rollout, Scores
@@ -25,7 +25,7 @@ from ..utils.metric_names import users_name
 from ..utils.secrets import redact
 from ..utils.text import quote
 from ..utils.user_code import as_list
-from .functions import FunctionCaller
+from .functions import call_functions
 from .models import RewardModel, has_custom_forward
 from .scores import check_scores
 
@@ -63,7 +63,7 @@ class Scorer:
         world: World,
         args: PPOConfig,
     ) -> None:
-        self.reader = ResponseReader(tokenizer)
+        self.args, self.reader = args, ResponseReader(tokenizer)
         given = as_list(reward_model) + as_list(reward_funcs)
         own_tokenizers = as_list(tokenizers) or [None] * len(given)
         self._given, access = len(given), shared_keywords(args.model_init_kwargs)
@@ -93,29 +93,29 @@ class Scorer:
             self.sources[name] = source
         for name, source in world.reward_sources:
             self.sources[f"{name}_{len(self.sources)}" if name in self.sources else name] = source
-        self._weights(args.reward_weights)
-        self.is_trls = len(self.sources) == (reward_model is not None)  # TRL's scripts have no other reward source
+        self._weights()  # raises if there is not one for each source
+        self.has_only_reward_model = len(self.sources) == (reward_model is not None)  # as in TRL's scripts
 
         used_labels = {model.choose_label(args.reward_label or []) for model in self.models}
         if unused := set(args.reward_label or []) - used_labels:
             raise ValueError(f"reward_label names {sorted(unused)}, but no reward model with several labels has that.")
         if args.reward_padding_side is not None and not any(model.asked_side for model in self.models):
             raise ValueError("reward_padding_side acts only on a reward_model that reads the policy's ids. Remove it.")
-        self._caller, self._eos_ids = FunctionCaller(world.loop), end_of_turn_ids(tokenizer, policy)
+        self._caller, self._eos_ids = Caller(world.loop), end_of_turn_ids(tokenizer, policy)
         self._warned_of_abstention = self._warned_of_run_on = False
 
     @property
     def models(self) -> list[RewardModel]:
         return [source for source in self.sources.values() if isinstance(source, RewardModel)]
 
-    def _weights(self, given: list[float] | None) -> list[float]:
-        """Return the weight of each source. An environment's is 1."""
-        weights = [1.0] * self._given if given is None else given
+    def _weights(self) -> list[float]:
+        """Return the weight of each source. An environment's reward has the weight 1."""
+        weights = [1.0] * self._given if self.args.reward_weights is None else self.args.reward_weights
         _check_one_each("reward_weights", weights, self._given)
         return [*weights, *[1.0] * (len(self.sources) - self._given)]
 
-    def weight_by_name(self, given: list[float] | None) -> dict[str, float]:
-        return dict(zip(map(redact, self.sources), map(float, self._weights(given)), strict=True))
+    def weight_by_name(self) -> dict[str, float]:
+        return dict(zip(map(redact, self.sources), map(float, self._weights()), strict=True))
 
     def call_functions(self, rollout: Rollout, trainer_state: TrainerState) -> FunctionOutputs:
         """Run the reward functions on the rollout. This needs neither a model nor the other processes."""
@@ -134,25 +134,25 @@ class Scorer:
             "log_extra": lambda column, values: outputs.extra_columns.update({column: list(values)}),
         }
         functions = {name: source for name, source in self.sources.items() if not isinstance(source, RewardModel)}
-        outputs.by_name.update(self._caller.call(functions, keywords, extras))
+        outputs.by_name.update(call_functions(self._caller, functions, keywords, extras))
         return outputs
 
-    def score(self, rollout: Rollout, called: FunctionOutputs, backend: Backend, settings: RewardSettings) -> Scores:
+    def score(self, rollout: Rollout, called: FunctionOutputs, backend: Backend) -> Scores:
         """Run the reward models, and return the weighted sum of their outputs and the functions'."""
         episodes, logged = rollout.episodes, dict(called.logged)
-        if settings.stop_token != "none":
+        if self.args.stop_token != "none":
             self._warn_of_text_beyond_eos(episodes)
         with backend.ranks.together():
             pairs = list(zip(episodes, called.completions, strict=True))
             inputs = {model: [model.encode(*pair, self._eos_ids) for pair in pairs] for model in self.models}
-        length = settings.response_length
+        length = self.args.response_length
         outputs = {model.name: model.score(backend, ids, episodes, length) for model, ids in inputs.items()}
         outputs |= called.by_name
 
         with backend.ranks.together():
             final, per_token, given = torch.zeros(len(rollout)), rollout.zeros(), torch.zeros(len(rollout)).bool()
             by_source = {}
-            weights = self._weights(settings.reward_weights)
+            weights = self._weights()
             for name, weight in zip(self.sources, weights, strict=True):
                 part = check_scores(outputs[name], rollout, f"The reward source {name}")
                 final += weight * part.final
@@ -162,7 +162,7 @@ class Scorer:
                 by_source[name] = weight * part.totals
                 logged[f"rewards/{name}/mean"] = part.totals[part.given].tolist()
         scores = Scores(final, per_token, given | (not self.sources), logged, called.extra_columns, by_source)
-        return self.finish(scores, rollout, settings)
+        return self.finish(scores, rollout)
 
     def _completion(self, episode: Episode) -> str | list[dict[str, Any]]:
         if episode.transcript is not None:
@@ -171,7 +171,7 @@ class Scorer:
             return [self.reader.message(episode.prompt.ids, episode.response, self._eos_ids)]
         return self.reader.text(episode.response)
 
-    def finish(self, scores: Scores, rollout: Rollout, settings: RewardSettings) -> Scores:
+    def finish(self, scores: Scores, rollout: Rollout) -> Scores:
         """Subtract `missing_eos_penalty` where it applies, and warn once about episodes that have no score."""
         if not scores.given.all() and not self._warned_of_abstention:
             self._warned_of_abstention = True
@@ -180,7 +180,7 @@ class Scorer:
                 f"Every reward source with a weight gave None for {prompt}. Such episodes are left out.", stacklevel=1
             )
         unstopped = torch.tensor([episode.misses_eos for episode in rollout.episodes], dtype=torch.bool) & scores.given
-        return replace(scores, final=scores.final - (settings.missing_eos_penalty or 0.0) * unstopped)
+        return replace(scores, final=scores.final - (self.args.missing_eos_penalty or 0.0) * unstopped)
 
     def _warn_of_text_beyond_eos(self, episodes: Sequence[Episode]) -> None:
         reads_text = len(self.sources) > sum(model.reads_ids for model in self.models)

@@ -1,4 +1,4 @@
-"""Calls of users' tools and environments: sync or async, each with its own random numbers, and under a timeout."""
+"""Calls of users' rewards, tools and environments: sync or async, with their own random numbers and a timeout."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
@@ -53,11 +53,19 @@ class Caller:
         # Threads share the generators, so they cannot be seeded apart. Unseeded calls go on in the run's own stream.
         calls = [call._replace(seed=None) for call in calls] if self.in_threads else calls
         is_seeded = any(call.seed is not None for call in calls)
-        with global_random_state_kept(torch.device("cpu")) if is_seeded else nullcontext(), watched(calls[0].name):
+        results: list[Any] = []
+
+        def awaited() -> str:
+            """Name the first call that has not returned, or else the first that is async."""
+            waiting = [call for call, result in zip(calls, results, strict=False) if inspect.isawaitable(result)]
+            return [*calls[len(results) :], *waiting, calls[-1]][0].name
+
+        with global_random_state_kept(torch.device("cpu")) if is_seeded else nullcontext(), watched(awaited):
             if self.in_threads:
-                results = self._wait([in_thread(call.function) for call in calls])
+                results += self._wait([in_thread(call.function) for call in calls])
             else:
-                results = [self._in_this_thread(call) for call in calls]
+                for call in calls:
+                    results.append(self._in_this_thread(call))
             rows = [row for row, result in enumerate(results) if inspect.isawaitable(result)]
             for row, result in zip(rows, self._await([(results[row], calls[row].seed) for row in rows]), strict=True):
                 results[row] = result

@@ -104,7 +104,7 @@ class GymSource(TurnSource):
         dialogue.rewards[len(dialogue.tokens) - 1] = _checked_reward(reward, call.name)
         terminated = _checked_flag(terminated, "terminated", call.name)
         truncated = _checked_flag(truncated, "truncated", call.name) and not terminated
-        if truncated and request.settings.gamma < 1:
+        if truncated and request.args.gamma < 1:
             dialogue.last_reply = self._last_reply(request, dialogue, _checked_text(observation, call.name))
         if ending := _ending(request, dialogue, terminated, truncated):
             dialogue.end(ending, is_interrupted=not (terminated or truncated))
@@ -128,7 +128,7 @@ class GymSource(TurnSource):
 
     def _run(self, method: str, calls: Sequence[Call], environments: Sequence[Any], request: RolloutRequest) -> list:
         """Call `reset` or `step` on each environment. A call that times out gives None."""
-        caller = replace(self.pool.caller, timeout=request.settings.tool_timeout or None)
+        caller = replace(self.pool.caller, timeout=request.args.tool_timeout or None)
         results = caller.results(calls)
         for call, environment, result in zip(calls, environments, results, strict=True):
             if isinstance(result, Failure):
@@ -142,16 +142,16 @@ class GymSource(TurnSource):
 
 def _ending(request: RolloutRequest, dialogue: Dialogue, terminated: bool, truncated: bool) -> Ending | None:
     """Tell why the episode ends with its latest turn. Returns None if it goes on."""
-    settings = request.settings
-    if not dialogue.has_stopped and len(dialogue.turn) != settings.max_turn_length:
+    args = request.args
+    if not dialogue.has_stopped and len(dialogue.turn) != args.max_turn_length:
         return "response_length"
     if terminated or truncated:
         return "finished" if terminated else "truncated"
-    return "turn_limit" if dialogue.turns == settings.max_turns else None
+    return "turn_limit" if dialogue.turns == args.max_turns else None
 
 
 def _timeout_advice(request: RolloutRequest) -> str:
-    return f"If it needs more than {request.settings.tool_timeout:g} seconds, raise tool_timeout, or set it to 0."
+    return f"If it needs more than {request.args.tool_timeout:g} seconds, raise tool_timeout, or set it to 0."
 
 
 def _gym_seed(seed: Seed, purpose: Purpose) -> int:

@@ -1,7 +1,7 @@
 """Episodes that the user's code puts together: for `step`, or in a `rollout_func`."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -34,24 +34,24 @@ class UserSampling:
     request: RolloutRequest
     serves_chats: bool = False
     calls: int = 0
-    logprobs: dict[tuple[tuple[int, ...], ...], Tensor] = field(default_factory=dict)
+    logprobs: dict[Hashable, Tensor] = field(default_factory=dict)
 
     def generate(self, queries: Sequence[Any], max_tokens: int, filters: Mapping[str, Any]) -> list[list[int]]:
         """Sample up to `max_tokens` after each query. `filters` replace the config's."""
         with self.sampler.ranks.together():
             prompts = self._read_queries(queries, [max_tokens] * len(queries))
         self.calls += 1
-        request = replace(self.request, settings=replace(self.request.settings, **filters))
+        request = replace(self.request, filters=filters)
         if self.serves_chats:  # a prompt whose content is a list counts as a chat
             prompts = [replace(prompt, content=[]) for prompt in prompts]
         samples = self.sampler.sample(request, prompts, request.seeds.take(len(prompts), self.calls), max_tokens)
         for prompt, (tokens, logprobs, _) in zip(prompts, samples, strict=True):
-            self.logprobs[tuple(prompt.ids), tuple(tokens)] = logprobs
+            self.logprobs[prompt.model_input(tokens).key] = logprobs
         return [sample.tokens for sample in samples]
 
     def episode(self, prompt: Prompt, response: list[int], mask: Any, what: str) -> Episode:
         """Make an episode of a response that the user hands in. Errors call its mask `what`."""
-        logprobs = self.logprobs.get((tuple(prompt.ids), tuple(response)))
+        logprobs = self.logprobs.get(prompt.model_input(response).key)
         return self.sampler.episode(self.request, prompt, response, logprobs, mask=read_mask(mask, len(response), what))
 
     def rollout(self, queries: Sequence[Any], responses: Sequence[Any], masks: Sequence[Any] | None) -> Rollout:
@@ -65,7 +65,7 @@ class UserSampling:
             is_ours_or_masked = episode.logprobs is not None or (episode.mask and not episode.mask[-1])
             if episode.response[-2:] in ([pad, pad], [eos, pad]) and not is_ours_or_masked:
                 raise ValueError(f"responses[{index}] ends in padding. Cut each response after its stop token.")
-        return Rollout.of(episodes, self.request.settings.response_length)
+        return Rollout.of(episodes, self.request.args.response_length)
 
     def _read_queries(self, queries: Sequence[Any], response_lengths: list[int]) -> list[Prompt]:
         encoder, rows = self.request.encoder, enumerate(zip(queries, response_lengths, strict=True))
@@ -94,7 +94,7 @@ class FunctionSource(EpisodeSource):
         # The function may call `generate`, which needs every process. One without prompts borrows another's.
         borrowed = next(first for first in ranks.gather(contents[:1]) if first)
         sampling = UserSampling(self.sampler, request, all(ranks.gather(all(prompt.is_chat for prompt in prompts))))
-        with ranks.together(), watched("rollout_func"), overriding() as override:
+        with ranks.together(), watched(lambda: "rollout_func"), overriding() as override:
             override(self, "sampling", sampling)
             try:
                 output = self.function(private_copy(contents or borrowed))
@@ -131,7 +131,7 @@ def _read_episode(sampling: UserSampling, prompt: Prompt, output: Mapping[str, A
     seen = encoder.add_context(seen, f"The prompt {quote(prompt.content)}", len(response))
     episode = sampling.episode(seen, response, mask, what("env_mask"))
     if logprobs is None:
-        if sampling.request.settings.importance_weight_cap is not None:
+        if sampling.request.args.importance_weight_cap is not None:
             raise ValueError(f"{what('logprobs')} is None, and importance_weight_cap needs them.")
         return episode
     if len(logprobs) != len(response):

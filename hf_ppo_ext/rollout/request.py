@@ -1,9 +1,10 @@
 """A request for a rollout: which rows, with which random numbers, and how to sample."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from ..config.stages import RolloutSettings
+from ..config import PPOConfig
 from ..data.prompts import PromptEncoder
 from ..distributed.ranks import Ranks
 from ..sampling.stopping import StopRules
@@ -44,16 +45,18 @@ class RolloutRequest:
         rows: This process's rows, each repeated for its group.
         dataset: The dataset's name, for error messages.
         temperature: The temperature to sample at, if not the policy's. 0 is greedy.
+        filters: Values of `top_k`, `top_p` and `min_p` that replace those of `args`.
     """
 
     rows: Sequence[Row]
     dataset: str
     seeds: EpisodeSeeds
-    settings: RolloutSettings
+    args: PPOConfig
     encoder: PromptEncoder
     stops: StopRules
     group_size: int = 1
     temperature: float | None = None
+    filters: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def purpose(self) -> Purpose:

@@ -29,7 +29,7 @@ class Sampler:
         begun: Sequence[list[int]] = (),
     ) -> list[Completion]:
         """Sample up to `max_tokens` after each prompt, or after its response so far in `begun`."""
-        inputs = [TokenSequence.after(prompt.ids, begun[row] if begun else ()) for row, prompt in enumerate(prompts)]
+        inputs = [prompt.model_input(begun[row] if begun else ()) for row, prompt in enumerate(prompts)]
         return self.generate(request, inputs, [prompt.is_chat for prompt in prompts], seeds, max_tokens)
 
     def generate(
@@ -42,9 +42,10 @@ class Sampler:
         keeps_cache: bool = False,
     ) -> list[Completion]:
         """Sample up to `max_tokens` after each input. `keeps_cache` says that they will go on in another turn."""
-        settings, stops = request.settings, request.stops
-        temperature = request.temperature or settings.temperature
-        filters = Filters(int(settings.top_k or 0), float(settings.top_p or 1), float(settings.min_p or 0))
+        args, stops = request.args, request.stops
+        temperature = request.temperature or args.temperature
+        top_k, top_p, min_p = (request.filters.get(name, getattr(args, name)) for name in Filters._fields)
+        filters = Filters(int(top_k or 0), float(top_p or 1), float(min_p or 0))
         if request.temperature == 0:  # greedy, in terms that every engine knows
             filters = Filters(top_k=1)
         stop_ids = [stops.ids(is_chat) for is_chat in are_chats]
@@ -62,14 +63,14 @@ class Sampler:
         self, request: RolloutRequest, prompt: Prompt, response: list[int], logprobs: Tensor | None, **fields: Any
     ) -> Episode:
         """Make an episode of a response, with the engine's log-probabilities of its tokens if there are any."""
-        if request.temperature in (None, 0, request.settings.temperature):  # PPO needs them at its own temperature
+        if request.temperature in (None, 0, request.args.temperature):  # PPO needs them at its own temperature
             fields["logprobs" if self.engine.is_exact else "sampler_logprobs"] = logprobs
         stopped = request.stops.has_stopped(response, prompt.is_chat)
         misses_eos = request.stops.misses_eos(response, prompt.is_chat)
         if transcript := fields.get("transcript"):  # a final stop token may have ended only a turn
             stopped = transcript.ending in ("finished", "truncated")
             misses_eos = not stopped
-        is_trained = not (misses_eos and request.settings.mask_truncated_completions)
+        is_trained = not (misses_eos and request.args.mask_truncated_completions)
         return Episode(prompt, response, stopped, misses_eos=misses_eos, is_trained=is_trained, **fields)
 
     def branch(
@@ -77,7 +78,7 @@ class Sampler:
     ) -> list[Episode]:
         """Keep the first `kept` tokens of each response, which must not end in a stop, and resample the rest."""
         prompts, begun = [each.prompt for each in episodes], [each.response[:kept] for each in episodes]
-        samples = self.sample(request, prompts, seeds, request.settings.response_length - kept, begun)
+        samples = self.sample(request, prompts, seeds, request.args.response_length - kept, begun)
         branches, strings = [], request.stops.strings
         for prompt, start, sample in zip(prompts, begun, samples, strict=True):
             response = start + sample.tokens  # a stop string may lie across the cut, where the engine did not see it
@@ -100,4 +101,4 @@ class Sampler:
         branches = dict(
             zip(going, self.branch(request, [*going.values()], tokens, [seeds[n] for n in going]), strict=True)
         )
-        return Rollout.of([branches.get(n, each) for n, each in enumerate(episodes)], request.settings.response_length)
+        return Rollout.of([branches.get(n, each) for n, each in enumerate(episodes)], request.args.response_length)

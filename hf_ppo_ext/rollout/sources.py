@@ -22,7 +22,7 @@ class EpisodeSource:
     def collect(self, request: RolloutRequest) -> Rollout:
         numbered = ((request.seeds.number(row), each) for row, each in enumerate(self._episodes(request)))
         episodes = [replace(each, group=number // request.group_size) for number, each in numbered]
-        return Rollout.of(episodes, request.settings.response_length)
+        return Rollout.of(episodes, request.args.response_length)
 
     def _episodes(self, request: RolloutRequest) -> list[Episode]:
         return self._respond(request, self._prompts(request))
@@ -33,7 +33,7 @@ class EpisodeSource:
 
     def _respond(self, request: RolloutRequest, prompts: list[Prompt]) -> list[Episode]:
         sampler, seeds = self.sampler, request.seeds.take(len(prompts))
-        samples = sampler.sample(request, prompts, seeds, request.settings.response_length)
+        samples = sampler.sample(request, prompts, seeds, request.args.response_length)
         return [
             sampler.episode(request, prompt, each.tokens, each.logprobs)
             for prompt, each in zip(prompts, samples, strict=True)

@@ -9,7 +9,7 @@ import torch
 from ..data.messages import Chat
 from ..data.tokenization import MAX_CHARACTERS
 from ..sampling.engine import Completion
-from ..types import CachedPrefix, Ending, Episode, Prompt, TokenSequence, Transcript
+from ..types import CachedPrefix, Ending, Episode, Prompt, Transcript
 from ..utils.seeds import Purpose, Seed
 from .request import RolloutRequest
 from .sources import EpisodeSource
@@ -148,7 +148,7 @@ class TurnSource(EpisodeSource, ABC):
                         self._answer(request, dialogue, reply)
 
     def _sample_turns(self, request: RolloutRequest, dialogues: Sequence[Dialogue], length: int) -> None:
-        inputs = [TokenSequence.after(each.prompt.ids, each.tokens)._replace(cached=each.cached) for each in dialogues]
+        inputs = [each.prompt.model_input(each.tokens)._replace(cached=each.cached) for each in dialogues]
         seeds = [(*each.seed, each.turns) if each.turns else each.seed for each in dialogues]
         are_chats = [each.prompt.is_chat for each in dialogues]
         turns = self.sampler.generate(request, inputs, are_chats, seeds, length, keeps_cache=True)
@@ -167,10 +167,10 @@ class TurnSource(EpisodeSource, ABC):
 
 
 def _room(request: RolloutRequest, dialogue: Dialogue) -> int:
-    return request.settings.response_length - len(dialogue.tokens)
+    return request.args.response_length - len(dialogue.tokens)
 
 
 def _limit(request: RolloutRequest, dialogue: Dialogue) -> int:
     """Return the most tokens that the next turn may have."""
     room = _room(request, dialogue)
-    return min(room, request.settings.max_turn_length or room)
+    return min(room, request.args.max_turn_length or room)

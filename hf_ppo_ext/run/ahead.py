@@ -28,41 +28,44 @@ from ..types import Episode, PendingRollout, Rollout, Row, Scores
 from ..utils.deadlines import in_thread
 from .rollouts import Rollouts
 
-DrawRows = Callable[[int], Sequence[Row]]  # gives this process's rows for an update. It is asked for them in order.
-
 
 class RolloutsAhead:
     """Hands each update the rollout that was collected during the one before.
 
     Attributes:
-        pending: That rollout, or the error that collecting it ended in.
+        pending: The next update's rollout, or the error that was raised while it was collected.
     """
 
     def __init__(self, rollouts: Rollouts, timer: PhaseTimer) -> None:
         self.rollouts, self.timer = rollouts, timer
         self.pending: PendingRollout | Exception | None = None
 
-    def take(self, draw: DrawRows, state: TrainerState) -> tuple[Rollout, Scores] | None:
-        """Return the scored rollout of the update that begins, or None if there is none yet."""
+    @property
+    def needs_rows(self) -> bool:
+        """Whether the pending rollout came from a checkpoint, which does not store the objects in a dataset's rows."""
+        return isinstance(self.pending, PendingRollout) and self.pending.is_restored
+
+    def take(self, rows: Sequence[Row] | None) -> tuple[Rollout, Scores] | None:
+        """Return the scored rollout of the update that begins, if there is one. Pass its `rows` if it `needs_rows`."""
         pending, self.pending = self.pending, None
         if isinstance(pending, Exception):  # only now, so that the update before could finish and be saved
             raise pending
         if pending is None:
             return None
         episodes: Any = pending.episodes
-        if pending.is_restored:  # the dataset's own objects were not stored
-            episodes = [_with_row(each, row) for each, (_, row) in zip(episodes, draw(state.global_step), strict=True)]
+        if rows is not None:
+            episodes = [_with_row(each, row) for each, (_, row) in zip(episodes, rows, strict=True)]
         return Rollout.of(episodes, pending.response_length), pending.scores
 
-    def collect_during(self, draw: DrawRows, state: TrainerState, optimise: Callable[[], Any]) -> Any:
+    def collect_during(
+        self, optimise: Callable[[], Any], draw_rows: Callable[[], list[Row]], state: TrainerState
+    ) -> Any:
         """Collect the next rollout from the present weights, while `optimise` changes them. Returns its result."""
-        if state.global_step + 1 >= state.max_steps:
-            return optimise()
         state, rollouts = copy.copy(state), self.rollouts
         state.global_step += 1
         finish = None
         with self._deferring_errors():
-            rows = draw(state.global_step)
+            rows = draw_rows()
             rollouts.use_seeds_of(state.global_step)
             request = rollouts.training_request(rows)
             finish = self._begin(request, state)
@@ -83,7 +86,7 @@ class RolloutsAhead:
                 rollout, outputs = collected.result()
             with self.timer("score"):
                 scores = rollouts.score(rollout, state, outputs)
-            self.pending = PendingRollout(rollout.episodes, request.settings.response_length, scores)
+            self.pending = PendingRollout(rollout.episodes, request.args.response_length, scores)
         return metrics
 
     def _begin(self, request: RolloutRequest, state: TrainerState) -> Callable[[], tuple[Rollout, FunctionOutputs]]:
@@ -99,7 +102,7 @@ class RolloutsAhead:
                 engine.sync()
                 alone = rollouts.world.source(Sampler(engine, Ranks()))
                 return lambda: with_function_outputs(alone.collect(request))
-            rollout = self._as_stale(source.collect(request), request.settings.temperature)
+            rollout = self._as_stale(source.collect(request), request.args.temperature)
         return lambda: with_function_outputs(rollout)
 
     def _as_stale(self, rollout: Rollout, temperature: float) -> Rollout:

@@ -1,56 +1,37 @@
-"""Put the models, the sampler, the scorer and the back end together, with no Trainer."""
+"""The second half of building a run: put the loaded parts on a back end, and connect them. This needs no Trainer."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Collection
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
-from torch import nn
 from transformers import set_seed
 
 from ..backends import choose_backend
 from ..backends.replicated import Backend
 from ..config import PPOConfig
-from ..config.stages import RolloutSettings
-from ..data.chats import ChatFormat
-from ..data.datasets import count_rows, starts_with_chat
-from ..data.prompts import PromptEncoder
+from ..config.bounds import Fixed
+from ..config.changes import SettingWatcher
+from ..data.datasets import RowFeed, count_rows, starts_with_chat
 from ..distributed.accelerators import isolated_accelerator
-from ..modeling.adapter import adapter_for
-from ..modeling.critics import critic_metadata
 from ..modeling.loading import hub_keywords, shared_keywords
 from ..modeling.parts import Model
-from ..rewards.kl_transform import KLRewardTransform
-from ..rewards.scorer import Scorer
-from ..rollout.gym import Gym
+from ..reporting.metrics import PhaseTimer
+from ..reporting.updates import UpdateReporter
 from ..rollout.own_loop import FunctionSource
 from ..rollout.sampler import Sampler
-from ..rollout.tools.toolbox import Toolbox
-from ..rollout.worlds import World
-from ..sampling.stopping import StopRules
 from ..saving.exports import Exporter
 from ..update.calibration import Calibration
 from ..update.old_outputs import RolloutEvaluator
-from ..update.terms import balancing_coef
-from ..update.update import Update
-from ..utils.user_code import as_list
+from ..update.statistics import RunStatistics
 from ..wrappers.wrapper import PolicyAndValueWrapper
 from .ahead import RolloutsAhead
-from .checks import (
-    FixedSettings,
-    check_datasets,
-    check_rows,
-    check_wiring,
-    check_world,
-    check_world_settings,
-    training_rows,
-)
-from .critic import choose_critic, critic_origin, load_critic
-from .devices import apply_checkpointing, apply_liger, choose_engine, use_one_device
-from .policy import adapt_policy, check_adapters, check_reference, choose_reference, open_policy
-from .precision import settle_precision
-from .rollouts import Rollouts, encoder_for
+from .checks import check_datasets, check_settings_have_parts
+from .devices import apply_checkpointing, apply_liger, choose_engine
+from .load import LoadedParts
+from .policy import choose_reference
+from .rollouts import Rollouts
 
 
 @dataclass(frozen=True)
@@ -58,9 +39,10 @@ class Run:
     """The parts that `PPOTrainer` and `Critic.fit` work with.
 
     Attributes:
-        reference: The reference of the KL penalty, or None without one.
-        owns_reference: Whether that is our snapshot of the policy, which checkpoints then have to hold.
-        train_dataset: The user's, or empty prompts for an environment to fill.
+        reference: The reference of the KL penalty, or None without a KL term.
+        owns_reference: Whether the reference is our snapshot of the policy, which checkpoints then have to hold.
+        train_dataset: The dataset that the run was built with.
+        router_coef: The weight of a mixture of experts' balancing loss.
     """
 
     args: PPOConfig
@@ -68,138 +50,116 @@ class Run:
     reference: Model | None
     owns_reference: bool
     train_dataset: Any
+    router_coef: float
     backend: Backend
+    feed: RowFeed
     rollouts: Rollouts
-    update: Update
     ahead: RolloutsAhead
+    evaluator: RolloutEvaluator
+    calibration: Calibration
+    statistics: RunStatistics
+    timer: PhaseTimer
+    reporter: UpdateReporter
     exporter: Exporter
-    fixed_settings: FixedSettings
+    watcher: SettingWatcher
 
-    def follow_settings(self) -> None:
-        """Raise if a fixed setting has changed, and copy the current settings to the exporter and critic metadata."""
-        self.fixed_settings.check(self.args)
-        check_world_settings(self.rollouts.world, self.args)
+    def follow_settings(self, reached: Collection[Fixed], train_dataset: Any) -> set[str]:
+        """Check the settings that have changed, make them act, and return their names.
+
+        Most settings are read anew wherever they are used. This passes on the few that are not. `reached` are the
+        points that the trainer has passed, after which some settings are fixed.
+        """
+        args, rollouts = self.args, self.rollouts
+        if changed := self.watcher.check(args, reached):
+            has_function = isinstance(rollouts.source, FunctionSource)
+            check_settings_have_parts(args, rollouts.world, bool(rollouts.scorer.sources), has_function)
+            if (args.kl_coef or args.kl_loss_coef) and self.reference is None:
+                raise ValueError(
+                    "The trainer was built without a KL term, so it has no reference. Start with one above 0."
+                )
+        if Fixed.DURING_RUN not in reached:
+            args.derive_sizes(None if train_dataset is None else count_rows(train_dataset))
+        if "kl_coef" in changed or args.kl_target is None:
+            self.statistics.kl_coef = args.kl_coef
+        self.describe_for_exports()
+        self.watcher.accept(args)
+        return changed
+
+    def describe_for_exports(self) -> None:
+        """Tell the exporter what to write, and record with the critic how its prompts and responses are shaped."""
+        rollouts, metadata = self.rollouts, self.networks.critic.metadata
         self.exporter.with_critic, self.exporter.max_shard_size = self.args.save_value_model, self.args.max_shard_size
-        end = asdict(self.rollouts.stops.response_end(self.networks.processing_class))
-        metadata = critic_metadata(self.networks.value_model)
-        metadata.update(response_end=end, prompt_format=self.rollouts.prompt_format())
-        metadata["reward_weights"] = self.rollouts.scorer.weight_by_name(self.args.reward_weights)
-        metadata["trained_on_chats"] = self.rollouts.has_chats
+        metadata.response_end = asdict(rollouts.stops.response_end(self.networks.processing_class))
+        metadata.prompt_format, metadata.trained_on_chats = rollouts.prompt_format(), rollouts.has_chats
+        metadata.reward_weights = rollouts.scorer.weight_by_name()
+
+    def check_training_rows(self, dataset: Any) -> None:
+        """Check a `train_dataset` that was assigned after the run was built."""
+        if dataset is not self.train_dataset:
+            with self.backend.ranks.together():
+                check_datasets(self.rollouts.check, dataset, None, self.args)
+
+    def state_dict(self, step: int, train_dataset: Any) -> dict[str, Any]:
+        """Return, as JSON values, what carries over from the update `step` to the next, apart from weights."""
+        state = self.statistics.state_dict() | {"dataset_start": self.feed.start_of(train_dataset, step)}
+        return state | {"calibration": self.calibration.state_dict(), "unlogged_metrics": self.reporter.window.history}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned. An empty `state` starts a run afresh."""
+        self.statistics.load_state_dict(state)
+        self.feed.reset(state.get("dataset_start", 0))
+        self.reporter.window.history = state.get("unlogged_metrics", {})
+        if state:
+            self.calibration.load_state_dict(state.get("calibration"))
 
 
-def build_run(
-    args: PPOConfig,
-    *,
-    model: Any,
-    processing_class: Any = None,
-    ref_model: Any = None,
-    value_model: Any = None,
-    peft_config: Any = None,
-    value_peft_config: Any = None,
-    reward_model: Any = None,
-    reward_funcs: Any = None,
-    reward_processing_classes: Any = None,
-    train_dataset: Any = None,
-    eval_dataset: Any = None,
-    data_collator: Callable | None = None,
-    rollout_func: Callable[[list[Any]], Any] | None = None,
-    tools: Any = None,
-    environment_factory: Any = None,
-    gym_factory: Any = None,
-    start_trainer: Callable[[PolicyAndValueWrapper], Accelerator] | None = None,
-) -> Run:
-    """Build a run from the arguments of `PPOTrainer`, whose docstring explains them.
-
-    `start_trainer` constructs the Trainer around the networks, and returns its accelerator. Without it the policy is
-    frozen, and the run has an accelerator of its own.
-    """
-    set_seed(args.seed)
-    trains = start_trainer is not None
-
-    # Check what can be checked before an adapter is put into the user's model.
-    policy, head, tokenizer = open_policy(
-        model, processing_class, args, is_frozen=peft_config is not None or not trains
-    )
-    may_be_new = not isinstance(value_model, nn.Module)  # a script's own critic trains as it did under TRL
-    value_model = load_critic(value_model, args, adapted=value_peft_config is not None)
-    use_one_device(args, [policy, value_model])
-    check_adapters(policy, peft_config, value_peft_config, args, trains)
-    ref_model = check_reference(ref_model, policy, tokenizer, args)
-    world = _choose_world(tools, environment_factory, gym_factory, tokenizer)
-    train_dataset = training_rows(train_dataset, world, args, trains)
-    scorer = Scorer(reward_model, reward_funcs, reward_processing_classes, policy, tokenizer, world, args)
-    check_wiring(args, bool(scorer.sources), rollout_func, train_dataset, eval_dataset)
-    StopRules(tokenizer, policy, RolloutSettings.of(args))
-    check_world(world, data_collator, policy, rollout_func, args)
-    readers = [policy, value_model, ref_model, *(source.model for source in scorer.models if source.reads_ids)]
-    encoder = replace(_prompt_encoder(tokenizer, readers, data_collator, world, args), takes_context=head is None)
-    check_datasets(
-        partial(check_rows, encoder_for(encoder, args), world, scorer.models), train_dataset, eval_dataset, args
-    )
-    router_coef = balancing_coef(policy, args.router_aux_loss_coef)
-    args.derive_sizes(None if train_dataset is None else count_rows(train_dataset))
-
-    origin = critic_origin(value_model, head, peft_config, policy, scorer.models, args, publishes_policy=trains)
-    critic = choose_critic(value_model, head, (peft_config, value_peft_config), policy, tokenizer, scorer.models, args)
-    policy = adapt_policy(policy, peft_config, args) if trains else policy.requires_grad_(False)
-    settle_precision(policy, critic, args)
-    networks = PolicyAndValueWrapper(policy, critic, tokenizer)
-
-    accelerator = start_trainer(networks) if start_trainer else _own_accelerator(args)
+def assemble_run(loaded: LoadedParts, trainers_accelerator: Accelerator | None = None) -> Run:
+    """Build the run on Trainer's accelerator. Without a Trainer, the run gets an accelerator of its own."""
+    args, networks, world, scorer = loaded.args, loaded.networks, loaded.world, loaded.scorer
+    policy, critic, tokenizer = networks.policy, networks.value_model, networks.processing_class
     judges = [source.model for source in scorer.models]
-    backend = choose_backend(accelerator, args, [policy, critic, *judges, ref_model])
+    accelerator = trainers_accelerator or _own_accelerator(args)
+    backend = choose_backend(accelerator, args, [policy, critic, *judges, loaded.ref_model])
     exporter = Exporter(policy, critic, tokenizer, backend.ranks, args.save_value_model, args.max_shard_size)
-    exporter.hub_access, exporter.critic_origin = hub_keywords(shared_keywords(args.model_init_kwargs)), origin
-    calibration = Calibration(networks, backend, may_be_new)
-    reference = choose_reference(ref_model, policy, args, sharded=backend.sharded)
+    exporter.hub_access = hub_keywords(shared_keywords(args.model_init_kwargs))
+    exporter.critic_origin = loaded.critic_origin
+    calibration = Calibration(networks, backend, loaded.head_may_be_new)
+    reference = choose_reference(loaded.ref_model, policy, args, sharded=backend.sharded)
+
     apply_liger(args, [*networks.networks, reference])
     backend.adopt(networks)
     apply_checkpointing(args, networks)
-    if not trains:
+    if trainers_accelerator is None:
         backend.wrap_without_trainer(networks)
     for frozen in dict.fromkeys(each for each in (reference, *judges) if each is not None):
         backend.place_frozen(frozen)
 
-    sampler = Sampler(choose_engine(policy, tokenizer, backend, args), backend.ranks)
-    source = world.source(sampler) if rollout_func is None else FunctionSource(sampler, rollout_func)
-    rollouts = Rollouts(args, world, source, scorer, encoder, policy, backend)
-    rollouts.has_chats = world.takes_turns or starts_with_chat(train_dataset)
-    kl_transform = None if reference is None else KLRewardTransform(policy, args.kl_coef, ref_model=reference)
-    update = Update(RolloutEvaluator(networks, kl_transform, backend), backend, router_coef, calibration)
+    sampler, timer = Sampler(choose_engine(policy, tokenizer, backend, args), backend.ranks), PhaseTimer()
+    source = world.source(sampler) if loaded.rollout_func is None else FunctionSource(sampler, loaded.rollout_func)
+    rollouts = Rollouts(args, world, source, scorer, loaded.encoder, policy, backend)
+    rollouts.has_chats = world.takes_turns or starts_with_chat(loaded.train_dataset)
     set_seed(args.seed + args.process_index)  # for users' functions that draw random numbers
-    parts = (
-        train_dataset,
-        backend,
-        rollouts,
-        update,
-        RolloutsAhead(rollouts, update.timer),
-        exporter,
-        FixedSettings(args),
+    run = Run(
+        args=args,
+        networks=networks,
+        reference=reference,
+        owns_reference=loaded.ref_model is None,
+        train_dataset=loaded.train_dataset,
+        router_coef=loaded.router_coef,
+        backend=backend,
+        feed=RowFeed(args),
+        rollouts=rollouts,
+        ahead=RolloutsAhead(rollouts, timer),
+        evaluator=RolloutEvaluator(networks, reference, backend),
+        calibration=calibration,
+        statistics=RunStatistics(args, backend.ranks, args.kl_coef),
+        timer=timer,
+        reporter=UpdateReporter(args, tokenizer, backend.ranks, timer),
+        exporter=exporter,
+        watcher=SettingWatcher(args),
     )
-    run = Run(args, networks, reference, ref_model is None, *parts)
-    run.follow_settings()
+    run.describe_for_exports()
     return run
-
-
-def _choose_world(tools: Any, environment_factory: Any, gym_factory: Any, tokenizer: Any) -> World:
-    has_tools = bool(as_list(tools)) or environment_factory is not None
-    if gym_factory is None:
-        return Toolbox(tools, environment_factory, tokenizer) if has_tools else World()
-    if has_tools:
-        raise ValueError(
-            "A gym answers every turn, so no tool could. Remove gym_factory, or `tools` and environment_factory."
-        )
-    return Gym(gym_factory, tokenizer)
-
-
-def _prompt_encoder(tokenizer: Any, readers: list, collator: Any, world: World, args: PPOConfig) -> PromptEncoder:
-    """Build an encoder of prompts that fit all `readers` of the policy's ids. The first is the policy."""
-    adapters = [adapter_for(model) for model in readers if model is not None]
-    window = min(filter(None, [*(each.context_window for each in adapters), args.vllm_max_model_length]), default=None)
-    chat_format = ChatFormat(tokenizer, world.template_keywords, adapters[0].has_encoder)
-    return PromptEncoder(
-        chat_format, adapters[0].vocabulary_size, window, all(a.has_encoder for a in adapters), collator
-    )
 
 
 def _own_accelerator(args: PPOConfig) -> Accelerator:

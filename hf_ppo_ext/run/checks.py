@@ -1,9 +1,7 @@
 """Up-front checks that the parts of a run fit together."""
 
-import copy
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
 from typing import Any
 
 from transformers import DataCollatorWithPadding
@@ -18,22 +16,12 @@ from ..rollout.worlds import EMPTY_PROMPT, World
 from ..types import Row
 
 
-def check_wiring(args: PPOConfig, has_reward: bool, rollout_func: Any, train_dataset: Any, eval_dataset: Any) -> None:
-    if not has_reward and (args.eval_strategy != "no" or args.eval_on_start):
-        raise ValueError("Evaluation needs a reward_model or reward_funcs to score with.")
-    if args.final_value_episodes and not has_reward:
-        raise ValueError("final_value_episodes needs a reward_model or reward_funcs.")
+def check_wiring(args: PPOConfig, train_dataset: Any, eval_dataset: Any) -> None:
+    """Raise if a setting needs a dataset that the trainer was not given."""
     if args.eval_on_start and eval_dataset is None:
         raise ValueError("eval_on_start needs an eval_dataset.")
-    if args.importance_weight_cap and not (rollout_func or args.has_outside_engine or args.max_staleness):
-        raise ValueError(
-            "importance_weight_cap corrects for a sampler that differs from the policy. Remove it, or use an engine, "
-            "a rollout_func or max_staleness=1."
-        )
     if args.generate_completions_strategy in ("steps", "epoch") and train_dataset is None and eval_dataset is None:
         raise ValueError("Sampled completions need prompts. Pass an eval_dataset.")
-    if args.kl_target is not None and args.kl_horizon <= args.batch_sizes()["batch_size"] / 5:
-        raise ValueError("kl_horizon counts episodes, and one rollout would take kl_coef below 0. Raise it.")
 
 
 # The settings that act only with tools or a gym, and what each needs
@@ -44,18 +32,29 @@ WORLD_SETTINGS = {
 }
 
 
-def check_world(world: World, collator: Any, policy: Model, rollout_func: Any, args: PPOConfig) -> None:
+def check_world(world: World, collator: Any, policy: Model, rollout_func: Any) -> None:
     if world.takes_turns or world.pool is not None:
         if rollout_func is not None:
             raise ValueError("A rollout_func plays its own episodes. Remove it, or the tools and the environment.")
         if collator is not None and type(collator) is not DataCollatorWithPadding:
             raise ValueError("With tools or an environment, the trainer tokenizes the prompts. Remove data_collator.")
-    check_world_settings(world, args)
     if world.takes_turns and adapter_for(policy).has_encoder:
         raise ValueError("An encoder-decoder cannot take turns. Use a decoder-only model.")
 
 
-def check_world_settings(world: World, args: PPOConfig) -> None:
+def check_settings_have_parts(args: PPOConfig, world: World, has_reward: bool, has_rollout_func: bool) -> None:
+    """Raise if a setting has nothing to act on in this run. This is checked again whenever a setting changes."""
+    if not has_reward and (args.eval_strategy != "no" or args.eval_on_start):
+        raise ValueError("Evaluation needs a reward_model or reward_funcs to score with.")
+    if args.final_value_episodes and not has_reward:
+        raise ValueError("final_value_episodes needs a reward_model or reward_funcs.")
+    if args.importance_weight_cap and not (has_rollout_func or args.has_outside_engine or args.max_staleness):
+        raise ValueError(
+            "importance_weight_cap corrects for a sampler that differs from the policy. Remove it, or use an engine, "
+            "a rollout_func or max_staleness=1."
+        )
+    if args.kl_target is not None and args.kl_horizon <= args.batch_sizes()["batch_size"] / 5:
+        raise ValueError("kl_horizon counts episodes, and one rollout would take kl_coef below 0. Raise it.")
     for name, need in WORLD_SETTINGS.items():
         if name not in world.settings and getattr(args, name) != getattr(PPOConfig, name):
             raise ValueError(f"{name} acts only with {need}. Pass that, or remove it.")
@@ -100,26 +99,3 @@ def check_datasets(
         if count_rows(dataset) == 0:
             raise ValueError(f"{name} has no rows.")
         check(rows_to_check(dataset), name)
-
-
-class FixedSettings:
-    """Detects changes to the settings that are fixed once the trainer is built. All others may change during a run."""
-
-    NAMES = (
-        *("reward_label", "reward_padding_side", "router_aux_loss_coef", "keep_model_dtype", "num_generations"),
-        *("model_adapter_name", "ref_adapter_name", "use_vllm", "use_transformers_continuous_batching"),
-        *("transformers_continuous_batching_config", "local_rollout_sampling_batch_size", "freeze_value_attention"),
-        *("max_staleness", "steps_per_generation", "generation_batch_size"),  # the last two are from_grpo's
-        *(
-            field.name
-            for field in fields(PPOConfig)
-            if field.name.startswith("vllm_") and "importance" not in field.name
-        ),
-    )
-
-    def __init__(self, args: PPOConfig) -> None:
-        self.values = {name: copy.deepcopy(getattr(args, name, None)) for name in self.NAMES}
-
-    def check(self, args: PPOConfig) -> None:
-        if changed := [name for name, value in self.values.items() if getattr(args, name, None) != value]:
-            raise ValueError(f"{changed[0]} cannot change once the trainer is built. Build a new PPOTrainer with it.")

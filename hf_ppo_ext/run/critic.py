@@ -14,12 +14,11 @@ from ..backends import will_shard_weights
 from ..config import PPOConfig
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import critic_beside, duplicate, keeps_base, merged_copy, shares_weights
-from ..modeling.critics import BackboneCritic, critic_on
+from ..modeling.critics import BackboneCritic, ValueHead, critic_on
 from ..modeling.loading import as_critic, shared_keywords
 from ..modeling.parts import Model, base_of, has_score_head, has_trainable_weights, is_quantized
 from ..rewards.models import RewardModel
 from ..saving.origins import WeightOrigin, origin_beside_policy, origin_of
-from ..wrappers.value_head import ValueHead
 from .policy import refuse_other_vocabulary
 from .precision import mixed_dtype
 

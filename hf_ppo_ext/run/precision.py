@@ -7,6 +7,7 @@ import torch
 
 from ..backends import will_keep_master_weights
 from ..config import PPOConfig
+from ..modeling.keywords import current_keywords
 from ..modeling.parts import Model, base_of, has_score_head
 from ..modeling.precision import (
     MIXED_DTYPES,
@@ -27,7 +28,8 @@ def settle_precision(policy: Model, critic: Model, args: PPOConfig) -> None:
         compute_in_fp32(base_of(critic).score)
     if will_keep_master_weights(args):
         return
-    names_dtype = isinstance(args.model_init_kwargs, dict) and args.model_init_kwargs.get("dtype") is not None
+    keywords = args.model_init_kwargs if isinstance(args.model_init_kwargs, dict) else {}
+    names_dtype = current_keywords(keywords).get("dtype") is not None
     if args.keep_model_dtype or (names_dtype and trains_in_half_precision(policy)):
         _accept_half_precision({weight.dtype for m in (policy, critic) for weight in half_trainable_weights(m)}, args)
         return

@@ -11,7 +11,6 @@ from transformers.utils import get_json_schema
 
 from ..backends.replicated import Backend
 from ..config import PPOConfig
-from ..config.stages import RewardSettings, RolloutSettings
 from ..data.datasets import evaluation_loader
 from ..data.prompts import PromptEncoder
 from ..modeling.parts import Model
@@ -52,7 +51,7 @@ class Rollouts:
 
     @property
     def stops(self) -> StopRules:
-        return StopRules(self._encoder.tokenizer, self.policy, RolloutSettings.of(self.args), self.scorer.is_trls)
+        return StopRules(self._encoder.tokenizer, self.policy, self.args, self.scorer.has_only_reward_model)
 
     def prompt_format(self) -> dict[str, Any]:
         """Return the prompt-formatting settings as JSON values, so that a published critic formats prompts alike."""
@@ -74,11 +73,10 @@ class Rollouts:
         group_size: int,
         temperature: float | None = None,
     ) -> RolloutRequest:
-        """Make a request whose episodes are numbered from `first` on. `key` sets its random numbers apart."""
+        """Make a request whose episodes are numbered from `first` on. `key` gives it random numbers of its own."""
         per_deal = self.args.episodes_per_deal if key[0] == Purpose.ROLLOUT else group_size
         seeds = EpisodeSeeds((self.args.seed, *key), self.backend.ranks, first, per_deal)
-        settings = RolloutSettings.of(self.args)
-        return RolloutRequest(rows, dataset, seeds, settings, self.encoder, self.stops, group_size, temperature)
+        return RolloutRequest(rows, dataset, seeds, self.args, self.encoder, self.stops, group_size, temperature)
 
     def check(self, rows: Sequence[Row], dataset: str) -> None:
         """Raise if a row cannot be a prompt."""
@@ -91,7 +89,7 @@ class Rollouts:
             if called is None:
                 with self.backend.ranks.together():
                     called = self.scorer.call_functions(rollout, state)
-            return self.scorer.score(rollout, called, self.backend, RewardSettings.of(self.args))
+            return self.scorer.score(rollout, called, self.backend)
         finally:
             self.world.release(rollout)
 

@@ -14,6 +14,7 @@ from transformers.cache_utils import DynamicLayer
 from ..forward.packing import PackedBatch
 from ..forward.passes import forward_scores, logits_at
 from ..modeling.adapter import adapter_for
+from ..modeling.critics import apply_head
 from ..modeling.parts import Model, base_of, compute_dtype, has_score_head
 from ..types import CachedPrefix, TokenSequence
 
@@ -223,7 +224,7 @@ class ModelCacheState(DecodingState):
             inputs["position_ids"] = (inputs["attention_mask"].cumsum(dim=1) - 1).clamp(min=0)[:, -width:]
         if has_score_head(self.model):
             output = adapter_for(self.model).backbone(**inputs, return_dict=True)
-            self.latest = base_of(self.model).score(output.last_hidden_state[:, -1]).float()
+            self.latest = apply_head(self.model, output.last_hidden_state[:, -1]).float()
         else:
             self.latest, output = logits_at(self.model, torch.arange(1, rows + 1) * width - 1, inputs)
         return output
@@ -231,6 +232,6 @@ class ModelCacheState(DecodingState):
 
 def _distinct(sequences: Sequence[TokenSequence]) -> tuple[list[TokenSequence], list[int]]:
     """Return the sequences without repeats, and for each given sequence its index in that shorter list."""
-    seen: dict[tuple[int, ...], int] = {}
-    places = [seen.setdefault(tuple(each.tokens), len(seen)) for each in sequences]
-    return [TokenSequence.after(tokens) for tokens in seen], places
+    distinct = {each.key: each for each in sequences}
+    places = {key: place for place, key in enumerate(distinct)}
+    return list(distinct.values()), [places[each.key] for each in sequences]

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from ..config.stages import RolloutSettings
+from ..config import PPOConfig
 from ..data.prompts import token_ids
 from ..data.tokenization import any_token
 from ..modeling.adapter import adapter_for
@@ -104,33 +104,29 @@ class StopRules:
     """The stop tokens and stop strings of a run, from its settings, its tokenizer and its policy.
 
     Args:
-        has_only_reward_model: Whether a `reward_model` is the run's only source of reward, as in TRL. Only in that case
-            do responses to plain text continue past EOS by default.
+        has_only_reward_model: Whether the run's one reward source is a `reward_model`, as in TRL. Only then do
+            responses to plain text run on past EOS by default.
     """
 
     def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        policy: Model,
-        settings: RolloutSettings,
-        has_only_reward_model: bool = True,
+        self, tokenizer: PreTrainedTokenizerBase, policy: Model, args: PPOConfig, has_only_reward_model: bool = True
     ) -> None:
-        self.response_length, self.eos = settings.response_length, tokenizer.eos_token_id
-        chosen = as_list(settings.stop_token_id)
+        self.response_length, self.eos = args.response_length, tokenizer.eos_token_id
+        chosen = as_list(args.stop_token_id)
         if chosen:
             chosen = token_ids(chosen, adapter_for(policy).vocabulary_size, "The stop token")
         self._text_ids = self._chat_ids = frozenset(chosen)
-        strings = settings.stop_strings
+        strings = args.stop_strings
         # An encoder-decoder has nothing to say after EOS.
-        if settings.stop_token == "eos" or (settings.stop_token is None and adapter_for(policy).has_encoder):
+        if args.stop_token == "eos" or (args.stop_token is None and adapter_for(policy).has_encoder):
             self._text_ids |= eos_ids(tokenizer, policy)
             if not self._text_ids:
                 raise ValueError("stop_token='eos', but the tokenizer has no EOS token. Set stop_token_id instead.")
-        elif settings.stop_token is None and not (has_only_reward_model or chosen):
+        elif args.stop_token is None and not (has_only_reward_model or chosen):
             self._text_ids = eos_ids(tokenizer, policy)
-        elif settings.stop_token is None and tokenizer.pad_token_id == self.eos:
+        elif args.stop_token is None and tokenizer.pad_token_id == self.eos:
             self._text_ids |= {*as_list(self.eos)}  # TRL took EOS for the start of padding
-        if settings.stop_token != "none":
+        if args.stop_token != "none":
             self._chat_ids |= end_of_turn_ids(tokenizer, policy)
             strings = _generation_setting(policy, "stop_strings") if strings is None else strings
         self.strings = StopStrings(tuple(strings), tokenizer) if strings else None

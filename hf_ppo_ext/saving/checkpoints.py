@@ -12,12 +12,12 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 
 from ..distributed.ranks import Ranks
-from ..modeling.critics import CRITIC_FOLDER
+from ..modeling.critics import CRITIC_FOLDER, is_stock_classifier, round_trips
 from ..modeling.loading import source_name
 from ..modeling.parts import Model
 from .bases import adapter_settings, differing_weights, sample_base
 from .card_facts import CardFacts
-from .exports import Exporter, is_stock_classifier, round_trips, write_policy
+from .exports import Exporter, write_policy
 from .folders import SETTINGS_FILE, list_files, move_aside, staged, write_errors_explained
 from .origins import UNRECORDED, WeightOrigin
 from .records import NEW_RUN_ADVICE, belongs_to_run, checkpoint_folders, read_state, write_record
@@ -46,6 +46,17 @@ def saved_origin(state: dict[str, Any]) -> WeightOrigin:
     return UNRECORDED if origin is None else WeightOrigin(tuple(origin["repos"]), origin["unknown"])
 
 
+def _with_critic_metadata(folder: Path, state: dict[str, Any]) -> dict[str, Any]:
+    """Return the record `state`. Up to format 3, the critic's metadata is only in its config and in the calibration."""
+    if "critic_metadata" in state:
+        return state
+    config = folder / CRITIC_FOLDER / "config.json"
+    metadata = json.loads(config.read_bytes()) if config.exists() else {}
+    if calibration := state["run"].get("calibration"):
+        metadata["value_offset"] = calibration["offset"]
+    return state | {"critic_metadata": metadata}
+
+
 class Checkpoints:
     """Writes, loads and deletes checkpoints. Every process must call these methods, unless noted."""
 
@@ -69,10 +80,9 @@ class Checkpoints:
                 if self.ranks.writes:
                     if self.base_samples:
                         save_file(self.base_samples, staging / SAMPLES_FILE)
-                    origin = asdict(self.exporter.critic_origin)
-                    write_record(
-                        staging, {**state, "adapters": self.adapters, "exported": exported, "critic_origin": origin}
-                    )
+                    critic = {"critic_origin": asdict(self.exporter.critic_origin)}
+                    critic["critic_metadata"] = self.exporter.critic.metadata.learnt()
+                    write_record(staging, {**state, "adapters": self.adapters, "exported": exported, **critic})
                     if folder.exists() and not belongs_to_run(folder, state["run_id"]):
                         move_aside(folder, "another run")
                     _put_in_place(staging, folder)
@@ -129,7 +139,9 @@ class Checkpoints:
                 raise ValueError(f"{folder} holds no reference, since its run had a ref_model or none. Pass ref_model.")
             parts.append((self.own_reference, folder / REFERENCE_FOLDER, "reference"))
         saved = [SavedWeights(*part, self.ranks) for part in parts]
-        self.exporter.critic_origin = self.ranks.gather(self.ranks.index == 0 and saved_origin(read_state(folder)))[0]
+        state = self.ranks.gather(self.ranks.index == 0 and _with_critic_metadata(folder, read_state(folder)))[0]
+        self.exporter.critic_origin = saved_origin(state)
+        self.exporter.critic.metadata.restore(state["critic_metadata"])
         for weights in saved:
             weights.restore()
 

@@ -13,28 +13,23 @@ from typing import Any
 from huggingface_hub import split_torch_state_dict_into_shards
 from peft import PeftModel
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..distributed.ranks import Ranks
-from ..distributed.tensors import whole, whole_state
+from ..distributed.tensors import whole_state
+from ..forward.critic import critic_network
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import changing_tensors, merged_copy
 from ..modeling.critics import (
     CRITIC_FOLDER,
     CRITIC_LABELS,
     HEAD_FILE,
-    BackboneCritic,
-    critic_from,
-    critic_metadata,
-    critic_on,
     empty_classifier,
-    recorded,
-    value_meaning,
-    value_offset,
+    has_stock_head,
 )
 from ..modeling.loading import source_name, source_revision
-from ..modeling.parts import Model, base_of, has_score_head, is_quantized
+from ..modeling.parts import Model, base_of, has_score_head
 from ..utils.overrides import overriding
 from ..utils.secrets import redact
 from .bases import find_revision, needs_merging, sample_base
@@ -126,27 +121,12 @@ def _check_shard_size(size: Any) -> None:
         raise ValueError(f"max_shard_size must be a size in KB, MB, GB or TB, like '5GB', but is {size!r}.") from None
 
 
-def round_trips(model: Model) -> bool:
-    """Tell whether `save_pretrained` followed by `from_pretrained` reproduces the model exactly."""
-    return isinstance(model, PreTrainedModel) and not is_quantized(model) and not vars(model).get("lacks_towers")
-
-
-def is_stock_classifier(model: Model) -> bool:
-    return round_trips(model) and type(model).__name__.endswith("ForSequenceClassification") and _has_stock_head(model)
-
-
-def _has_stock_head(model: Model) -> bool:
-    head = base_of(model).score
-    head = getattr(head, "original_module", head)  # PEFT wraps a head that it trains
-    return isinstance(head, nn.Linear) and head.bias is None
-
-
 def _why_not_exportable(backbone: Model, critic: Model) -> str | None:
     if not isinstance(backbone, PreTrainedModel):
         return "its backbone is not a transformers model"
     if not type(backbone.config).__module__.startswith("transformers."):
         return "its backbone is remote code"
-    if has_score_head(critic) and not _has_stock_head(critic):
+    if has_score_head(critic) and not has_stock_head(critic):
         return "its `score` is not one linear layer without a bias"
     return None
 
@@ -172,9 +152,8 @@ class Exporter:
     critic_origin: WeightOrigin = UNRECORDED
 
     def __post_init__(self) -> None:
-        self.shares_backbone = not has_score_head(self.value_model)
-        self._backbone_owner = owner = self.policy if self.shares_backbone else self.value_model
-        self.offset, self._licences = 0.0, dict[str, dict[str, str]]()
+        self.critic = critic_network(self.policy, self.value_model)
+        owner, self._licences = self.critic.backbone_owner, dict[str, dict[str, str]]()
         _check_shard_size(self.max_shard_size)
         self.base_samples = sample_base(self.policy)
         if needs_merging(self.policy):
@@ -252,9 +231,9 @@ class Exporter:
 
     def write_critic(self, folder: Path) -> None:
         """Write the critic as a standalone model with its tokenizer, and without a card."""
-        if self.shares_backbone:  # the value head alone, which AutoModelForCausalLMWithValueHead loads
+        if not self.critic.own_networks:  # the value head alone, which AutoModelForCausalLMWithValueHead loads
             write_tensors(self.value_model, folder, self.ranks)
-        critic = self._standalone_critic()
+        critic = self.critic.export(keep=self.ranks.writes)
         with self.ranks.together():
             if not self.ranks.writes:
                 return
@@ -262,8 +241,7 @@ class Exporter:
             config.id2label, config.label2id = {0: "value"}, CRITIC_LABELS
             config.problem_type = "regression"  # so that pipelines return the raw number
             vars(config).pop("auto_map", None)  # an exported critic needs no remote code
-            vars(config).update(critic_metadata(self.value_model))
-            config.value_offset = self.offset or value_offset(self.value_model)
+            self.critic.metadata.write_to(config)
             if (tokenizer := self._critic_tokenizer()) is not None:
                 config.pad_token_id = tokenizer.pad_token_id
                 tokenizer.save_pretrained(folder)
@@ -285,13 +263,14 @@ class Exporter:
         return [CARD, *card.pictures]
 
     def _training_details(self, model: Model, backbone_owner: Model) -> TrainingDetails:
-        base, critic, chat = source_name(backbone_owner), self.value_model, None
+        base, metadata, chat = source_name(backbone_owner), self.critic.metadata, None
         if base not in self._licences:
             self._licences[base] = licence_of(base, self.hub_access)
-        if recorded(critic, "trained_on_chats") and getattr(self.tokenizer, "chat_template", None):
-            keywords = json.loads(recorded(critic, "prompt_format")["chat_template_kwargs"])
-            chat = ChatSetup(keywords, self.tokenizer.decode(recorded(critic, "response_end")["chat_ids"][:1]))
-        rewards = recorded(critic, "reward_weights") or {}
+        has_format = metadata.trained_on_chats and getattr(self.tokenizer, "chat_template", None)
+        if has_format and metadata.prompt_format and metadata.response_end:
+            keywords = json.loads(metadata.prompt_format["chat_template_kwargs"])
+            chat = ChatSetup(keywords, self.tokenizer.decode(metadata.response_end["chat_ids"][:1]))
+        rewards = metadata.reward_weights or {}
         return TrainingDetails(
             base, self._licences[base], _tags(model), _adapter_settings_for_card(backbone_owner), rewards, chat
         )
@@ -299,30 +278,13 @@ class Exporter:
     def _critic_card(self, facts: CardFacts) -> Card:
         return critic_card(
             facts,
-            self._training_details(self.value_model, self._backbone_owner),
-            meaning=value_meaning(self.value_model),
-            needs_context=recorded(self.value_model, "needs_context"),
-            offset=self.offset or value_offset(self.value_model),
+            self._training_details(self.value_model, self.critic.backbone_owner),
+            meaning=self.critic.metadata.value_meaning,
+            needs_context=bool(self.critic.metadata.needs_context),
+            offset=self.critic.metadata.value_offset,
             pads_with_eos=self.tokenizer is not None and self._critic_pad_token() == self.tokenizer.eos_token,
             backbone=self._bare_backbone,
         )
-
-    def _standalone_critic(self) -> Model:
-        """Build an unsharded critic with any adapter merged in. Processes that do not write get None."""
-        keep = self.ranks.writes
-        if self.shares_backbone:
-            weight, bias = whole(self.value_model.summary.weight), whole(self.value_model.summary.bias)
-            self.offset = bias.item()
-            owner = merged_copy(self.policy, keep=keep, in_fp32=isinstance(self.policy, PeftModel))
-            return critic_on(owner, weight) if keep else None
-        is_plain_critic = isinstance(self.value_model, BackboneCritic) or is_stock_classifier(self.value_model)
-        if isinstance(base_of(self.value_model), PreTrainedModel | BackboneCritic) and not is_plain_critic:
-            owner = merged_copy(self.value_model, keep=keep, in_fp32=isinstance(self.value_model, PeftModel))
-            return critic_on(owner, owner.score.weight.detach()) if keep else None
-        backbone = adapter_for(self.value_model).backbone
-        tensors = backbone.state_dict(keep_vars=True) | {"": self.value_model.score.weight}
-        state = whole_state(tensors, keep=keep)
-        return critic_from(backbone, state, state[""]) if keep else None
 
     def _critic_pad_token(self) -> str | None:
         """Choose a pad token that has an embedding and is not EOS, since a classifier reads the last non-pad token."""

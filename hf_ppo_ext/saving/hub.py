@@ -153,7 +153,7 @@ def push_without_trainer(
     origin = WeightOrigin()
     if critic and not exporter.with_head:  # a head that is saved with the policy is published with the policy
         origin |= origin_of(exporter.value_model)
-    if critic and exporter.shares_backbone:
+    if critic and not exporter.critic.own_networks:
         origin |= origin_beside_policy(exporter.policy)
 
     def open_repos() -> HubRepos:

@@ -12,7 +12,7 @@ from typing import Any
 from transformers import TrainerState
 
 from ..config import PPOConfig
-from ..modeling.critics import critic_metadata, recorded, returns_meaning
+from ..modeling.critics import returns_meaning
 from ..modeling.loading import source_name
 from ..modeling.parts import Model
 from .card_facts import CardFacts
@@ -104,7 +104,7 @@ class Storage:
         self.facts.take_settings(self.args, resumed.settings if resumed else None)
         self.facts.resumed_rewards = (resumed.job.rewards or {}) if resumed else None
         if resumed and self.facts.critic_fit is None:
-            critic_metadata(self.exporter.value_model)["reward_weights"] = self.facts.resumed_rewards
+            self.exporter.critic.metadata.reward_weights = self.facts.resumed_rewards
         self.facts.curves = {name: [(line["step"], line[name]) for line in history if name in line] for name in CURVES}
         trained: dict[str, Any] = next((line for line in reversed(history) if "objective/scores" in line), {})
         evaluated = [line for line in history if line["step"] == step and "objective/scores" not in line]
@@ -137,7 +137,7 @@ class Storage:
     def networks_changed(self) -> None:
         """Forget the critic's fit and report, which are now outdated, and record that the critic estimates returns."""
         self.facts.critic_fit = self.facts.critic_report = self._best_loaded_at = self._export_stamp = None
-        critic_metadata(self.exporter.value_model)["value_meaning"] = returns_meaning(self.args.kl_coef)
+        self.exporter.critic.metadata.value_meaning = returns_meaning(self.args.kl_coef)
 
     def best_model_loaded(self, state: TrainerState) -> None:
         """Make the cards describe the best checkpoint, and not the last update."""
@@ -150,7 +150,7 @@ class Storage:
     def _job(self) -> Job:
         model = os.path.basename(source_name(self.exporter.policy).rstrip("/"))  # a folder may be mounted elsewhere
         datasets = [os.path.basename(name.rstrip("/")) for name in self.facts.datasets]
-        return Job(model, recorded(self.exporter.value_model, "reward_weights"), datasets)
+        return Job(model, self.exporter.critic.metadata.reward_weights, datasets)
 
     def _geometry(self) -> dict[str, Any]:
         """Return the batch sizes and the back end, which a resumed run has to match."""

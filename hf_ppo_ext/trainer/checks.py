@@ -14,7 +14,23 @@ from ..modeling.parts import has_trainable_weights
 from ..sampling.engine import Filters
 from ..wrappers.wrapper import PolicyAndValueWrapper
 
+RENAMED_SINCE_TRL_0_12 = {
+    "config": "args",
+    "tokenizer": "processing_class",
+    "policy": "model",
+    "ref_policy": "ref_model",
+}
 SCHEDULES = ("logging", "eval", "save", "generate_completions")
+
+
+def take_older_names(keywords: dict[str, Any], **current: Any) -> list[Any]:
+    """Return the values of the `current` arguments. One that came under an older name is taken out of `keywords`."""
+    for old, new in RENAMED_SINCE_TRL_0_12.items():
+        if (value := keywords.pop(old, None)) is not None:
+            if current[new] is not None and current[new] is not value:
+                raise TypeError(f"PPOTrainer got both `{new}` and its older name `{old}`. Keep `{new}`.")
+            current[new] = value
+    return list(current.values())
 
 
 def refuse_keywords(args: Any, keywords: Mapping[str, Any]) -> None:

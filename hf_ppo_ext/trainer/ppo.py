@@ -1,4 +1,4 @@
-"""PPOTrainer: one update, the hooks that change it, and the trainer's public methods."""
+"""`PPOTrainer`: its constructor, the hooks that change the algorithm, and its public methods."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,41 +11,33 @@ import torch
 from peft import PeftConfig
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TrainerCallback
-from transformers.trainer_utils import EvalLoopOutput
 from trl.trainer import utils as trl_utils
 
 from ..algorithm.advantages import at_last_token, generalized_advantages, length_adaptive_lambda, move_to_unmasked
 from ..algorithm.losses import dppo_loss, policy_loss, probability_ratio, sao_loss, value_loss
 from ..algorithm.statistics import whiten
 from ..config import PPOConfig
-from ..config.stages import ReturnSettings, RewardSettings, UpdateSettings
-from ..critic.fitting.fitter import CONTINUATIONS, PREFIXES, CriticFitter
+from ..critic.fitting.fitter import CONTINUATIONS, PREFIXES, CriticFitter, choose_eval_set
 from ..critic.fitting.settings import DEFAULT_EPISODES, FitSettings
 from ..forward.cpu import freed_memory_kept
 from ..modeling.parts import Model, Name, ScoreModule
 from ..reporting import completions
-from ..reporting.metrics import EvalMetrics
 from ..reports import CriticFit, CriticReport, Target
 from ..rewards.scores import check_scores
-from ..run.ahead import DrawRows
-from ..run.build import build_run
-from ..types import PolicyBatch, Rollout, RolloutEvaluation, Row, Scores, TokenLoss, ValueBatch
-from ..update.calibration import ValueHeadRule
-from ..update.objective import Hooks
-from ..update.optimizer_loop import OptimizerLoop
+from ..run.load import load_parts
+from ..types import PolicyBatch, Rollout, RolloutEvaluation, Scores, TokenLoss, ValueBatch
 from ..update.signal import all_alike
 from ..utils.seeds import global_random_state_kept
 from ..wrappers.value_head import PreTrainedModelWrapper
-from .bridge import TrainerBridge
-from .checks import check_generation_keywords, check_step, refuse_keywords, warn_of_unused_overrides
+from .checks import check_generation_keywords, check_step, refuse_keywords, take_older_names, warn_of_unused_overrides
+from .step_loop import WithStepLoop
 from .trl.attributes import trl_attributes, use_logging_dir
-from .trl.keywords import take_older_names
 
 FIXED_MODELS = ("policy_model", "value_model", "ref_model", "reward_model", "policy", "ref_policy")
 MIN_FINAL_PREFIXES, EPISODES_PER_FINAL_PREFIX = 16, 64  # so that measuring costs about half as much as fitting
 
 
-class PPOTrainer(TrainerBridge):
+class PPOTrainer(WithStepLoop):
     """Proximal Policy Optimization for language models. The positional parameters are TRL 1.12's.
 
     Each model may also be given by its Hub id or its folder.
@@ -103,8 +95,7 @@ class PPOTrainer(TrainerBridge):
         args = PPOConfig() if args is None else args
         refuse_keywords(args, old_keywords)
         warn_of_unused_overrides(type(self))
-        build = partial(
-            build_run,
+        loaded = load_parts(
             args,
             model=model,
             ref_model=ref_model,
@@ -122,12 +113,13 @@ class PPOTrainer(TrainerBridge):
             environment_factory=environment_factory,
             gym_factory=gym_factory,
             rollout_func=None if rollout_func is None else lambda prompts: rollout_func(prompts, self),
+            trains_policy=True,
         )
         stock = {"data_collator": data_collator, "eval_dataset": eval_dataset, "callbacks": callbacks}
-        super().__init__(args, build, self._update, self._final_fit, optimizers=optimizers, **stock)
+        super().__init__(loaded, optimizers=optimizers, **stock)
         self.add_callback(completions.CompletionsSchedule(lambda: self.generate_completions(sampling=True)))
         use_logging_dir(self.callback_handler.callbacks, args.logging_dir)
-        self.__dict__.update(trl_attributes(self.parts.run))
+        self.__dict__.update(trl_attributes(self._run))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in FIXED_MODELS and vars(self).get(name, value) is not value:  # the new model would be ignored
@@ -135,41 +127,6 @@ class PPOTrainer(TrainerBridge):
         if name == "stop_token_id" and vars(self).get(name, value) != value:  # scripts may set it, as TRL allowed
             self.args.stop_token, self.args.stop_token_id = None, value
         super().__setattr__(name, value)
-
-    # One update
-
-    def _update(self, draw: DrawRows) -> dict[str, float]:
-        """Sample, score and learn from one rollout of this process's rows. Trainer's loop calls this once per step."""
-        run, state = self.parts.run, self.state
-        run.rollouts.begin_update(state.global_step)
-        rollout, scores = run.ahead.take(draw, state) or self._collect(draw(state.global_step))
-        return self._learn(
-            rollout, scores, partial(run.ahead.collect_during, draw, state) if self.args.max_staleness else None
-        )
-
-    def _collect(self, rows: Sequence[Row]) -> tuple[Rollout, Scores]:
-        rollouts, timer = self.parts.run.rollouts, self.parts.run.update.timer
-        with timer("sample"):
-            rollout = rollouts.source.collect(rollouts.training_request(rows))
-        with timer("score"):
-            return rollout, rollouts.score(rollout, self.state)
-
-    def _learn(self, rollout: Rollout, scores: Scores, overlap: Callable | None = None) -> dict[str, float]:
-        run, step, settings = self.parts.run, self.state.global_step, UpdateSettings.of(self.args)
-        hooks = Hooks(self.compute_rewards, self.compute_advantages, self.compute_policy_loss, self.compute_value_loss)
-        optimizer = self.parts.optimizer_step, self.parts.averaging.restart
-        loop = OptimizerLoop(run.networks, self.model_wrapped, run.backend, settings, *optimizer, step)
-        head = run.update.calibration if self._calibrates else ValueHeadRule(run.backend)
-        metrics = run.update.learn(rollout, scores, hooks, head, loop, self.state, overlap)
-        run.rollouts.begin_update(step + 1)
-        return run.update.finish(metrics)
-
-    @property
-    def _calibrates(self) -> bool:
-        """Whether the head is solved for by least squares: it is new, it should learn, and that is its loss."""
-        has_own_loss = getattr(self.compute_value_loss, "__func__", None) is not PPOTrainer.compute_value_loss
-        learns = bool(self.args.applied_value_rate and self.args.vf_coef)
-        return self.parts.run.update.calibration.is_on and learns and not has_own_loss
 
     # Hooks. docs/extending.md has examples.
 
@@ -206,11 +163,11 @@ class PPOTrainer(TrainerBridge):
         values = old.values if args.value_bounds is None else old.values.clamp(*args.value_bounds) * rollout.value_mask
         gae = partial(generalized_advantages, rewards, values, rollout.value_mask, args.gamma)
         advantages = gae(args.lam if alpha is None else length_adaptive_lambda(rollout.policy_mask.sum(dim=1), alpha))
-        default_lam = 1.0 if self._calibrates else args.lam
+        default_lam = 1.0 if self._head_rule is self._run.calibration else args.lam
         returns = gae(default_lam if args.lam_value is None else args.lam_value) + values
         if not args.whiten_advantages:
             return advantages * mask, returns
-        if all_alike(rollout, rewards, args.gamma, self.parts.run.backend.ranks):  # whitening would blow up noise
+        if all_alike(rollout, rewards, args.gamma, self._run.backend.ranks):  # whitening would blow up noise
             return rollout.zeros(), returns
         return self.whiten(advantages, mask), returns
 
@@ -265,7 +222,7 @@ class PPOTrainer(TrainerBridge):
         Returns:
             The standardised values, and 0 where masked.
         """
-        return whiten(values, mask, keep_mean=keep_mean, total=self.parts.run.backend.ranks.sum)
+        return whiten(values, mask, keep_mean=keep_mean, total=self._run.backend.ranks.sum)
 
     # The user's own loop
 
@@ -284,13 +241,13 @@ class PPOTrainer(TrainerBridge):
         Returns:
             The ids of each response, with its stop token and without padding.
         """
-        self.parts.prepare_models()
-        run = self.parts.run
+        self._prepare_models()
+        run = self._run
         sampling = run.rollouts.user_sampling()
         filters = check_generation_keywords(
             kwargs, max_new_tokens, self.args, sampling.request.stops.ids(sampling.serves_chats)
         )
-        with nullcontext() if self.is_in_train else run.update.timer("sample"):
+        with nullcontext() if self.is_in_train else run.timer("sample"):
             responses = sampling.generate(queries, max_new_tokens or self.args.response_length, filters)
         pairs = zip(map(torch.as_tensor, queries), responses, strict=True)
         return [
@@ -315,47 +272,19 @@ class PPOTrainer(TrainerBridge):
         Returns:
             The update's metrics.
         """
-        self.parts.prepare_models()
-        rollouts = self.parts.run.rollouts
+        self._prepare_models()
+        rollouts = self._run.rollouts
         with rollouts.backend.ranks.together():
             check_step(self.args, len(queries))
             rollout = rollouts.user_sampling().rollout(queries, responses, response_masks)
-            checked = rollouts.scorer.finish(
-                check_scores(scores, rollout, "`scores`"), rollout, RewardSettings.of(self.args)
-            )
-        return self.parts.take_step(lambda: self._learn(rollout, checked)) | {"episode": self.state.episode}
+            checked = rollouts.scorer.finish(check_scores(scores, rollout, "`scores`"), rollout)
+        return self._take_step(rollout, checked) | {"episode": self.state.episode}
 
     def weights_changed(self) -> None:
         """Make the sampling engine reload the policy's weights. Call it if you change them between updates yourself."""
-        self.parts.run.rollouts.weights_changed()
+        self._run.rollouts.weights_changed()
 
-    # Evaluation and sampled completions
-
-    def evaluation_loop(
-        self,
-        dataloader: Any,
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> EvalLoopOutput:
-        """Sample and score responses to every row of `dataloader`, for Trainer's `evaluate`. Returns their metrics."""
-        args, rollouts, update = self.args, self.parts.run.rollouts, self.parts.run.update
-        if not rollouts.scorer.sources:
-            raise ValueError("evaluate() needs a reward_model or reward_funcs to score with.")
-        self.parts.prepare_models()
-        self.callback_handler.eval_dataloader = dataloader
-        evaluation, settings = EvalMetrics(args, rollouts.backend.ranks), ReturnSettings.of(args)
-        for rollout, scores in rollouts.held_out(
-            dataloader, "eval_dataset", self.state, args.eval_temperature, args.eval_group_size
-        ):
-            old = update.evaluator.evaluate(rollout, settings)
-            evaluation.add(rollout, scores, old, self.compute_rewards(rollout, update.scale(scores, settings), old))
-            self.control = self.callback_handler.on_prediction_step(args, self.state, self.control)
-        if not (count := evaluation.count()):
-            raise ValueError("eval_dataset has no rows.")
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in evaluation.metrics().items()}
-        return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=count)
+    # Sampled completions
 
     def generate_completions(self, sampling: bool = False) -> list[dict[str, Any]]:
         """Print, save and track nearly greedy completions of the eval set.
@@ -368,13 +297,13 @@ class PPOTrainer(TrainerBridge):
         Returns:
             One row for each prompt, with its `step`, `query`, `model response` and `score`.
         """
-        self.parts.prepare_models()
-        args, step, held_out = self.args, self.state.global_step, self.parts.trl.eval_rows(self.eval_dataset)
-        records = self.parts.run.rollouts.completions(self.train_dataset, held_out, self.state, sampling)
+        self._prepare_models()
+        args, step, held_out = self.args, self.state.global_step, self._trl.eval_rows(self.eval_dataset)
+        records = self._run.rollouts.completions(self.train_dataset, held_out, self.state, sampling)
         if records and self.is_world_process_zero():
             completions.print_records(records[: args.num_completions_to_print], step)
             completions.write_records(records, args.output_dir, step)
-            self.parts.trackers.log_completions(records, step)
+            self._trackers.log_completions(records, step)
         return records
 
     # The critic
@@ -419,13 +348,13 @@ class PPOTrainer(TrainerBridge):
             episodes, target, learning_rate, *sizes, exploration_temperature, layer_decay, use_context
         )
         if dataset is None:
-            dataset = self.parts.trl.pooled_training_rows(self.train_dataset, episodes or DEFAULT_EPISODES)
+            dataset = self._trl.pooled_training_rows(self.train_dataset, episodes or DEFAULT_EPISODES)
         if dataset is None:
             raise ValueError("fit_critic needs prompts. Pass a dataset, or give the trainer a train_dataset.")
         with self._critic_fitter() as fitter:
             result = fitter.fit(dataset, settings)
-            self.parts.averaging.restart(self.model.value_model.parameters())
-        self.parts.storage.facts.critic_fit, self.parts.storage.facts.critic_report = result, None
+            self._averaging.restart(self.model.value_model.parameters())
+        self._storage.facts.critic_fit, self._storage.facts.critic_report = result, None
         return result
 
     def evaluate_critic(
@@ -448,26 +377,18 @@ class PPOTrainer(TrainerBridge):
         Returns:
             The figures, which print as a table. They also go on the critic's card.
         """
-        names = list(self.eval_dataset) if isinstance(self.eval_dataset, dict) else []
-        if isinstance(eval_dataset, str) and eval_dataset not in names:
-            raise ValueError(f"There is no eval set {eval_dataset!r}. Pass a dataset, or one of the names {names}.")
-        dataset = self.eval_dataset if isinstance(eval_dataset, str) else eval_dataset
-        if eval_dataset is None:
-            dataset = self.parts.trl.pooled_eval_rows(self.eval_dataset)
-        if isinstance(dataset, dict):
-            dataset = dataset[eval_dataset if isinstance(eval_dataset, str) else next(iter(dataset))]
-        if dataset is None:
-            raise ValueError("evaluate_critic needs held-out prompts. Pass an eval_dataset.")
+        own_rows = self._trl.pooled_eval_rows(self.eval_dataset) if eval_dataset is None else self.eval_dataset
+        dataset = choose_eval_set(eval_dataset, own_rows)
         with self._critic_fitter() as fitter:
-            report = self.parts.storage.facts.critic_report = fitter.evaluate(dataset, target, prefixes, continuations)
+            report = self._storage.facts.critic_report = fitter.evaluate(dataset, target, prefixes, continuations)
         return report
 
     @contextmanager
     def _critic_fitter(self) -> Iterator[CriticFitter]:
-        run, device = self.parts.run, self.args.device
-        self.parts.prepare_models()
-        with freed_memory_kept(device), self.parts.averaging.averaged(), global_random_state_kept(device):
-            yield CriticFitter(run.networks, run.rollouts, run.update, self.state, self.compute_rewards)
+        run, device = self._run, self.args.device
+        self._prepare_models()
+        with freed_memory_kept(device), self._averaging.averaged(), global_random_state_kept(device):
+            yield CriticFitter(run, self.state, hooks=self)
 
     def _final_fit(self) -> None:
         """Fit the critic on `final_value_episodes`, and evaluate it. Either may fail, so save before each."""
@@ -475,7 +396,7 @@ class PPOTrainer(TrainerBridge):
         self.save_model()
         self.fit_critic(episodes, target="score")
         self.save_pretrained(self.args.output_dir)
-        if self.parts.trl.eval_rows(self.eval_dataset) is not None:
+        if self._trl.eval_rows(self.eval_dataset) is not None:
             self.evaluate_critic(prefixes=min(PREFIXES, max(MIN_FINAL_PREFIXES, episodes // EPISODES_PER_FINAL_PREFIX)))
             self.create_model_card()
 
@@ -487,9 +408,9 @@ class PPOTrainer(TrainerBridge):
         Args:
             save_directory: The folder. The critic goes to `_value_model/` inside it.
         """
-        self.parts.run.follow_settings()
-        with self.parts.averaging.averaged():
-            self.parts.storage.export(Path(save_directory), self.state)
+        self._follow_settings()
+        with self._averaging.averaged():
+            self._storage.export(Path(save_directory), self.state)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save as `save_pretrained` does. As in Trainer, also push if `push_to_hub=True`.
@@ -500,7 +421,7 @@ class PPOTrainer(TrainerBridge):
         folder = Path(output_dir or self.args.output_dir)
         self.save_pretrained(folder)
         if self.args.push_to_hub and not _internal_call:
-            if not self.parts.storage.is_output_dir(folder):
+            if not self._storage.is_output_dir(folder):
                 self.save_pretrained(self.args.output_dir)
             self._push("Model save")
 
@@ -510,8 +431,8 @@ class PPOTrainer(TrainerBridge):
         Args:
             kwargs: Such as `dataset_name`, `tags`, `license` and `language`. They also hold for later saves.
         """
-        self.parts.storage.facts.update(kwargs)
-        self.parts.storage.write_cards(self.state)
+        self._storage.facts.update(kwargs)
+        self._storage.write_cards(self.state)
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None, revision: str | None = None) -> None:
         """Create the repos, and check write access to them.
@@ -521,8 +442,8 @@ class PPOTrainer(TrainerBridge):
             private: Whether new repos are private. Default: `hub_private_repo`.
             revision: The branch. Default: `hub_revision`.
         """
-        if hasattr(self, "parts"):  # Trainer's constructor asks before ours has checked its inputs
-            self.hub_model_id = self.parts.storage.publisher.open_repos(token, private, revision)
+        if hasattr(self, "_storage"):  # Trainer's constructor asks before ours has checked its inputs
+            self.hub_model_id = self._storage.publisher.open_repos(token, private, revision)
 
     def push_to_hub(
         self,
@@ -546,7 +467,7 @@ class PPOTrainer(TrainerBridge):
         Returns:
             The policy's commit, or with `blocking=False` its future. None on all but the first process.
         """
-        self.parts.storage.facts.update(kwargs)
+        self._storage.facts.update(kwargs)
         self.save_pretrained(self.args.output_dir)
         return self._push(
             commit_message or "End of training", blocking, token=token, revision=revision, private=private
@@ -554,33 +475,33 @@ class PPOTrainer(TrainerBridge):
 
     def _push(self, message: str, blocking: bool = True, **access: Any) -> Any:
         def before_upload() -> None:
-            self.hub_model_id = str(self.parts.storage.facts.policy_repo)
-            self.parts.announce_push()
+            self.hub_model_id = str(self._storage.facts.policy_repo)
+            self._announce_push()
             if self.is_world_process_zero():
                 self.create_model_card()
 
         raises = not self.is_in_train  # a failure of the Hub must not end a run
-        return self.parts.storage.push(message, before_upload, blocking=blocking, raises=raises, **access)
+        return self._storage.push(message, before_upload, blocking=blocking, raises=raises, **access)
 
     # TRL's attributes
 
     @property
     def dataloader(self) -> Any:
         """Padded batches of `local_batch_size` prompts. Assign a loader, and `train()` takes its prompts from that."""
-        return self.parts.trl.training_loader(self.train_dataset)
+        return self._trl.training_loader(self.train_dataset)
 
     @dataloader.setter
     def dataloader(self, loader: Iterable[Any] | None) -> None:
-        self.parts.trl.assign_training_loader(loader)
+        self._trl.assign_training_loader(loader)
 
     @property
     def eval_dataloader(self) -> Any:
         """Padded batches of the eval set. Assign a loader, and evaluation and sampled completions read that."""
-        return self.parts.trl.evaluation_loader(self.eval_dataset)
+        return self._trl.evaluation_loader(self.eval_dataset)
 
     @eval_dataloader.setter
     def eval_dataloader(self, loader: Iterable[Any] | None) -> None:
-        self.parts.trl.assigned_eval_loader = loader
+        self._trl.assigned_eval_loader = loader
 
     def null_ref_context(self) -> AbstractContextManager:
         """Let a PEFT policy stand in for the reference: with `ref_adapter_name` active, or else with no adapter."""

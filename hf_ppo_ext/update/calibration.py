@@ -6,28 +6,24 @@ rollout it takes a step towards the least-squares fit, and the optimizer trains 
 """
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
 from ..algorithm.ridge import cross_validated_ridge
 from ..algorithm.statistics import Moments
 from ..backends.replicated import Backend
 from ..distributed.tensors import whole
 from ..forward.runner import FILLER
-from ..modeling.critics import critic_metadata, value_offset
 from ..types import Experience, Rollout, TokenSequence
 from ..wrappers.wrapper import PolicyAndValueWrapper
 
 POSITIONS = 1024  # sampled from a rollout for the fit, which so costs the same at any response length
 MIN_STEP = 1 / 3  # the head averages its first fits, and then follows a changing policy at this pace
 FAR_FROM_ZERO = 4  # in standard deviations. Beyond it, a head with no bias represents the mean too coarsely.
-
-OnChange = Callable[[list[Tensor]], None]  # is told of weights that were set, and not stepped
 
 
 class Sample(NamedTuple):
@@ -42,6 +38,7 @@ class ValueHeadRule:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self.solved_weights: list[Tensor] = []
 
     @property
     def scale(self) -> float:
@@ -56,7 +53,7 @@ class ValueHeadRule:
         """Return the values from which advantages are estimated."""
         return values
 
-    def training(self, experience: Experience, on_change: OnChange) -> AbstractContextManager:
+    def training(self, experience: Experience) -> AbstractContextManager:
         """Return the context in which the optimizer takes its steps on `experience`."""
         return nullcontext()
 
@@ -71,9 +68,10 @@ class Calibration(ValueHeadRule):
     """
 
     def __init__(self, networks: PolicyAndValueWrapper, backend: Backend, may_be_new: bool) -> None:
-        self.networks, self.backend, self.head = networks, backend, networks.trained_head
+        self.networks, self.backend = networks, backend
+        self.head: Any = networks.critic.head
         self.is_on = may_be_new and self.head is not None and self._is_blank(with_bias=True)
-        self.returns, self.fits = Moments(), 0
+        self.returns, self.fits, self.solved_weights = Moments(), 0, [self.head.weight] if self.head else []
         self._samples: list[Sample] = []
 
     @property
@@ -86,13 +84,12 @@ class Calibration(ValueHeadRule):
         quota = max(1, POSITIONS // int(self.backend.ranks.sum(torch.tensor(len(sequences)))))
 
         def work(batch: list[TokenSequence]) -> list[tuple[Tensor, Sample]]:
-            inputs: list[Tensor] = []
-            with self.head.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0])):
-                values: Any = networks.forward_critic(batch).values
+            hidden = networks.critic.features(batch)
+            values = networks.critic.values_from(hidden)[:, 0]
             sizes, places = [len(each.values_at) for each in batch], [_spread_over(each, quota) for each in batch]
             samples = [
                 Sample(own, features[own.to(features.device)].float().cpu())
-                for own, features in zip(places, inputs[0].split(sizes), strict=True)
+                for own, features in zip(places, hidden.split(sizes), strict=True)
             ]
             return list(zip(values.cpu().split(sizes), samples, strict=True))
 
@@ -121,13 +118,14 @@ class Calibration(ValueHeadRule):
         if not latest.size:
             return
         if self._is_blank():
-            self._set_offset(moments.mean if abs(moments.mean) > FAR_FROM_ZERO * moments.variance**0.5 else 0.0)
+            is_far = abs(moments.mean) > FAR_FROM_ZERO * moments.variance**0.5
+            self.networks.critic.set_offset(moments.mean if is_far else 0.0, self.backend.overwrite)
         weight, (features, targets, shares, groups) = (
             whole(self.head.weight).double(),
             self._gather(all_targets, all_groups),
         )
-        residuals = targets - features @ weight[0] - self._offset()
-        if self.returns.is_constant and self._offset():  # the residuals are only rounding
+        residuals = targets - features @ weight[0] - self.networks.critic.offset()
+        if self.returns.is_constant and self.networks.critic.offset():  # the residuals are only rounding
             return
         self.fits += 1
         data = features * shares[:, None].sqrt(), residuals * shares.sqrt()
@@ -137,8 +135,8 @@ class Calibration(ValueHeadRule):
         self.backend.overwrite(self.head.weight, (weight + max(MIN_STEP, 1 / self.fits) * change).float())
 
     @contextmanager
-    def training(self, experience: Experience, on_change: OnChange) -> Iterator[None]:
-        """Fit the head, then give it a gradient of zero. It cannot have none, since DDP and ZeRO wait for one."""
+    def training(self, experience: Experience) -> Iterator[None]:
+        """Fit the head, and hold it while the optimizer trains the backbone."""
         rollout, ranks = experience.rollout, self.backend.ranks
         targets = [row[mask] for row, mask in zip(experience.returns, rollout.value_mask & rollout.scored, strict=True)]
         alone = (-1 - row * ranks.size - ranks.index for row in range(len(rollout)))
@@ -146,18 +144,11 @@ class Calibration(ValueHeadRule):
             targets,
             [own if each.group is None else each.group for each, own in zip(rollout.episodes, alone, strict=True)],
         )
-        on_change([self.head.weight])
-
-        def without_gradient(head: nn.Linear, arguments: tuple[Tensor], output: Tensor) -> Tensor:
-            weight, bias = (None if each is None else each.detach().float() for each in (head.weight, head.bias))
-            with torch.autocast(output.device.type, enabled=False):
-                return functional.linear(arguments[0].to(output), weight, bias) + 0 * output
-
-        with self.head.register_forward_hook(without_gradient, prepend=True):  # before ZeRO-3 frees the weight
+        with self.networks.critic.head_held():
             yield
 
     def state_dict(self) -> dict[str, Any] | None:
-        state = {"returns": list(self.returns), "fits": self.fits, "offset": value_offset(self.networks.value_model)}
+        state = {"returns": list(self.returns), "fits": self.fits}
         return state if self.is_on else None
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
@@ -165,21 +156,11 @@ class Calibration(ValueHeadRule):
         self.is_on = state is not None and self.head is not None
         if state is not None:
             self.returns, self.fits = Moments(*state["returns"]), state["fits"]
-            critic_metadata(self.networks.value_model)["value_offset"] = state["offset"]
 
     def _is_blank(self, with_bias: bool = False) -> bool:
         tensors = self.head.parameters() if with_bias else [self.head.weight]
         is_zero = [not whole(tensor).any() for tensor in tensors]
         return self.backend.ranks.gather(all(is_zero))[0]  # only the first process may have its weights yet
-
-    def _offset(self) -> float:
-        return value_offset(self.networks.value_model) if self.head.bias is None else whole(self.head.bias).item()
-
-    def _set_offset(self, offset: float) -> None:
-        if self.head.bias is None:
-            critic_metadata(self.networks.value_model)["value_offset"] = offset
-        else:
-            self.backend.overwrite(self.head.bias, torch.tensor([offset]))
 
     def _gather(self, all_targets: Sequence[Tensor], groups: Sequence[int]) -> list[Tensor]:
         """Return all processes' samples: features, targets, how many positions each stands for, and their groups."""

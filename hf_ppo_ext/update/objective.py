@@ -1,6 +1,6 @@
 """The loss of an update: the two loss hooks plus any extra terms, weighted so that micro-batches add up to a mean."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,15 +10,13 @@ from torch import Tensor
 
 from ..algorithm.losses import importance_weights, loss_weights, probability_ratio
 from ..algorithm.statistics import Total
-from ..config.stages import UpdateSettings
+from ..config import PPOConfig
 from ..reporting.metrics import DEVIATION, OUTSIDE
 from ..types import (
     Episode,
     Experience,
+    Hooks,
     PolicyBatch,
-    Rollout,
-    RolloutEvaluation,
-    Scores,
     TokenLoss,
     TokenOutputs,
     ValueBatch,
@@ -26,15 +24,6 @@ from ..types import (
 from ..utils.metric_names import OWN_METRICS, users_name
 from .gradients import Terms
 from .terms import LossTerm
-
-
-class Hooks(NamedTuple):
-    """The parts of the algorithm that a subclass of the trainer may override."""
-
-    compute_rewards: Callable[[Rollout, Scores, RolloutEvaluation], Tensor]
-    compute_advantages: Callable[[Rollout, Tensor, RolloutEvaluation], tuple[Tensor, Tensor]]
-    compute_policy_loss: Callable[[PolicyBatch], TokenLoss | Tensor]
-    compute_value_loss: Callable[[ValueBatch], TokenLoss | Tensor]
 
 
 class Weights(NamedTuple):
@@ -49,14 +38,14 @@ class Objective:
     """Hands micro-batches of `experience` to the loss hooks, and weighs what they return."""
 
     experience: Experience
-    settings: UpdateSettings
+    args: PPOConfig
     hooks: Hooks
     further_terms: Sequence[LossTerm]
     value_scale: float = 1.0  # the unit in which the critic's errors are measured
 
     def begin(self, minibatch: Tensor, total: Total) -> Weights:
         """Begin a minibatch, and return weights that make its loss independent of the split into micro-batches."""
-        rollout, aggregation = self.experience.rollout, self.settings.loss_aggregation
+        rollout, aggregation = self.experience.rollout, self.args.loss_aggregation
         weights = Weights(rollout.zeros(), rollout.zeros())
         masks = rollout.policy_mask & rollout.trained, rollout.value_mask & rollout.scored
         for own, mask in zip(weights, masks, strict=True):
@@ -81,10 +70,10 @@ class Objective:
         loss, metrics = _checked(self.hooks.compute_value_loss(batch), mask, "compute_value_loss")
         mean = partial(_weighted_sum, weights.to(device))
         terms = {name: mean(tensor) for name, tensor in {"loss/value_avg": loss, **metrics}.items()}
-        return {"loss": self.settings.vf_coef / self.value_scale**2 * terms["loss/value_avg"], **terms}
+        return {"loss": self.args.vf_coef / self.value_scale**2 * terms["loss/value_avg"], **terms}
 
     def _policy_terms(self, new: Any, rows: Tensor, episodes: tuple[Episode, ...], weights: Tensor) -> list[Terms]:
-        settings, old, device = self.settings, self.experience.old, new.logprobs.device
+        args, old, device = self.args, self.experience.old, new.logprobs.device
         mask = self.experience.rollout.policy_mask[rows]
         batch = PolicyBatch(
             mask=mask.to(device),
@@ -97,13 +86,13 @@ class Objective:
             sampler_logprobs=old.sampler_logprobs[rows].to(device),
         )
         loss, metrics = _checked(self.hooks.compute_policy_loss(batch), mask, "compute_policy_loss")
-        if (cap := settings.applied_weight_cap) is not None:
+        if (cap := args.applied_weight_cap) is not None:
             loss = loss * importance_weights(old.logprobs[rows], old.sampler_logprobs[rows], cap).to(device)
         log_ratio = (batch.logprobs - batch.old_logprobs).detach()
         ratio = probability_ratio(batch.logprobs.detach(), batch.old_logprobs)
         per_token = {"loss/policy_avg": loss, "policy/entropy_avg": batch.entropy, **metrics}
         per_token |= {"policy/approxkl_avg": log_ratio.square() / 2, "val/ratio": ratio}
-        per_token[OUTSIDE] = (ratio < 1 - settings.cliprange) | (ratio > 1 + settings.clip_high)
+        per_token[OUTSIDE] = (ratio < 1 - args.cliprange) | (ratio > 1 + args.clip_high)
         mean = partial(_weighted_sum, weights.to(device))
         terms = {name: mean(tensor) for name, tensor in per_token.items()}
         terms |= {"loss": terms["loss/policy_avg"], DEVIATION: (ratio - 1).abs().max()}
@@ -120,9 +109,8 @@ def _checked(result: TokenLoss | Tensor, mask: Tensor, hook: str) -> TokenLoss:
     loss, metrics = TokenLoss(result) if isinstance(result, Tensor) else result
     if any(tensor.shape != mask.shape for tensor in (loss, *metrics.values())):
         raise ValueError(f"{hook} must return one term per token, shaped like batch.mask. The trainer averages them.")
-    taken = {
-        name for name in metrics if name in OWN_METRICS and not name.endswith("clipfrac_avg")
-    }  # the hooks themselves report the clip fractions
+    # The default hooks report the clip fractions themselves, so those names stay.
+    taken = {name for name in metrics if name in OWN_METRICS and not name.endswith("clipfrac_avg")}
     return TokenLoss(loss, {users_name(name, taken): tensor for name, tensor in metrics.items()})
 
 

@@ -1,42 +1,37 @@
-"""The evaluate stage: a rollout's old log-probabilities, reference log-probabilities and values."""
+"""A rollout's old outputs: the log-probabilities of the policy and of the reference, and the critic's values."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from ..algorithm.kl import estimate_kl
 from ..backends.replicated import Backend
-from ..config.stages import ReturnSettings
 from ..distributed.ranks import Ranks
-from ..rewards.kl_transform import KLRewardTransform, measure_kl
-from ..types import Rollout, RolloutEvaluation, TokenSequence
+from ..modeling.parts import Model
+from ..rewards.kl_transform import reference_logprobs
+from ..types import Rollout, RolloutEvaluation
 from ..utils.text import quote
 from ..wrappers.wrapper import PolicyAndValueWrapper
+from .calibration import ValueHeadRule
 
 
 class RolloutEvaluator:
     """Runs the policy, the reference and the critic over a rollout, without gradients."""
 
-    def __init__(
-        self, networks: PolicyAndValueWrapper, kl_transform: KLRewardTransform | None, backend: Backend
-    ) -> None:
-        self.networks, self.kl_transform, self.backend = networks, kl_transform, backend
+    def __init__(self, networks: PolicyAndValueWrapper, reference: Model | None, backend: Backend) -> None:
+        self.networks, self.reference, self.backend = networks, reference, backend
 
-    def evaluate(
-        self, rollout: Rollout, settings: ReturnSettings, values_of: Callable | None = None
-    ) -> RolloutEvaluation:
+    def evaluate(self, rollout: Rollout, kl_coef: float, head: ValueHeadRule | None = None) -> RolloutEvaluation:
         """Return the networks' current outputs on the rollout. Raises if one of them gives a non-finite number."""
-        transform, logprobs = self.kl_transform, self._logprobs(rollout, settings.temperature)
-        values_of = values_of or self.backend.values_of
-        values = rollout.scatter(values_of(self.networks, rollout.critic_sequences), rollout.value_mask)
-        ref_logprobs, kl, kl_coef = None, rollout.zeros(), 0.0
-        if transform is not None:
-            transform.temperature, transform.estimator = settings.temperature, settings.kl_estimator
-            transform.target, transform.horizon = settings.kl_target, settings.kl_horizon
-            kl_coef = transform.coef = settings.kl_coef if settings.kl_target is None else transform.coef
-            ref_logprobs, kl = measure_kl(transform, logprobs, rollout, self.backend)
-        elif settings.kl_coef or settings.kl_loss_coef:
-            raise ValueError("The trainer was built without a KL term, so it has no reference. Start with one above 0.")
+        args, policy = self.backend.args, self.networks.policy
+        logprobs = self._logprobs(rollout, args.temperature)
+        rows = (head or self.backend).values_of(self.networks, rollout.critic_sequences)
+        values = rollout.scatter(rows, rollout.value_mask)
+        ref_logprobs, kl = None, rollout.zeros()
+        if self.reference is not None:
+            ref_logprobs = reference_logprobs(self.reference, policy, rollout, args.temperature, self.backend)
+            kl = estimate_kl(logprobs, ref_logprobs, args.kl_estimator)
         outputs = {"The policy": logprobs, "The critic": values, "The reference": ref_logprobs, "The KL penalty": kl}
         check_per_token(outputs, rollout, self.backend.ranks)
         sampler_logprobs = logprobs.clone()
@@ -50,7 +45,7 @@ class RolloutEvaluator:
     def _last_values(self, rollout: Rollout) -> Tensor:
         """Return the value of the state in which each truncated episode was left, and 0 for the other episodes."""
         states = {
-            row: TokenSequence.after(each.prompt.for_critic, each.response + each.transcript.last_reply)
+            row: each.prompt.critic_input(each.response + each.transcript.last_reply)
             for row, each in enumerate(rollout.episodes)
             if each.transcript and each.transcript.last_reply is not None
         }

@@ -1,5 +1,7 @@
 """Detecting a rollout with no learning signal, whose rounding noise whitening and Adam would amplify to full steps."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -13,18 +15,19 @@ ROUNDING_STEPS, MIN_ROUNDING = 4, 1e-4
 
 
 def all_alike(rollout: Rollout, rewards: Tensor, gamma: float, ranks: Ranks) -> bool:
-    """Tell whether the trained episodes of all processes have the same return. With only one, that must be 0."""
+    """Tell whether all trained episodes have the same return. A single episode counts only if its return is 0."""
     first = rollout.value_mask.int().argmax(dim=1, keepdim=True)
     returns = discounted_returns(rewards, rollout.value_mask, gamma).gather(1, first)
     moments = Moments.of(returns[rollout.trained], ranks.sum)
     return moments.is_constant and (moments.size > 1 or moments.mean == 0)
 
 
-def is_only_rounding(
-    rollout: Rollout, scores: Scores, old: RolloutEvaluation, dtype: torch.dtype, ranks: Ranks
-) -> bool:
-    """Tell whether all scores are equal, and the policy differs from the reference only by rounding in `dtype`."""
+def without_rounding_kl(
+    old: RolloutEvaluation, rollout: Rollout, scores: Scores, dtype: torch.dtype, ranks: Ranks
+) -> RolloutEvaluation:
+    """Set the KL to 0 if all scores are equal and the policy differs from the reference only by rounding in `dtype`."""
     if old.ref_logprobs is None or not Moments.of(scores.totals[rollout.trained[:, 0]], ranks.sum).is_constant:
-        return False
+        return old
     gap = Moments.of((old.logprobs - old.ref_logprobs)[rollout.policy_mask].abs(), ranks.sum).mean
-    return gap < max(MIN_ROUNDING, ROUNDING_STEPS * torch.finfo(dtype).eps)
+    is_rounding = gap < max(MIN_ROUNDING, ROUNDING_STEPS * torch.finfo(dtype).eps)
+    return replace(old, kl=rollout.zeros(), kl_is_rounding=True) if is_rounding else old

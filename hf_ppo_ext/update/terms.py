@@ -1,4 +1,4 @@
-"""The terms that are added to the policy's loss. A new one is a `LossTerm`, and a line in `loss_terms`."""
+"""The terms that are added to the policy's loss. To add a term, subclass `LossTerm` and list it in `loss_terms`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ..algorithm.kl import estimate_kl
 from ..backends.replicated import Backend
-from ..config.stages import UpdateSettings
+from ..config import PPOConfig
 from ..forward.passes import forward_router
 from ..forward.runner import FILLER
 from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model
-from ..types import PolicyBatch, TokenOutputs, TokenSequence
+from ..types import PolicyBatch, RolloutEvaluation, TokenOutputs, TokenSequence
 from .gradients import Terms
 
 
@@ -91,11 +91,13 @@ class RouterBalancing(LossTerm):
         return {"loss": self.coef * balance, "aux_loss": balance}
 
 
-def loss_terms(settings: UpdateSettings, router_coef: float, policy: Model, backend: Backend) -> list[LossTerm]:
+def loss_terms(
+    args: PPOConfig, old: RolloutEvaluation, router_coef: float, policy: Model, backend: Backend
+) -> list[LossTerm]:
     """List the terms whose weight is not 0."""
     terms = (
-        EntropyBonus(settings.entropy_coef),
-        KLLoss(settings.kl_loss_coef),
+        EntropyBonus(args.entropy_coef),
+        KLLoss(0.0 if old.kl_is_rounding else args.kl_loss_coef),
         RouterBalancing(router_coef, policy, backend),
     )
     return [term for term in terms if term.coef]

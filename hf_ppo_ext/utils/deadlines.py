@@ -53,9 +53,9 @@ def _report(what: str, seconds: float) -> None:
     logger.warning("Still waiting for %s, after %g seconds.", what, seconds)
 
 
-def watched(what: str) -> Any:
-    """Return a context manager that logs "Still waiting for `what`" every `PATIENCE` seconds until it exits."""
-    return _every(PATIENCE, lambda periods: _report(what, periods * PATIENCE))
+def watched(what: Callable[[], str]) -> Any:
+    """Return a context manager that logs "Still waiting for `what()`" every `PATIENCE` seconds until it exits."""
+    return _every(PATIENCE, lambda periods: _report(what(), periods * PATIENCE))
 
 
 def call_within(seconds: float, function: Callable[[], Any], what: str) -> Any:

@@ -13,11 +13,10 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from ..modeling.adapter import adapter_for, refuse_unsupported_policy
-from ..modeling.critics import CRITIC_FOLDER, HEAD_FILE
+from ..modeling.critics import CRITIC_FOLDER, HEAD_FILE, ValueHead
 from ..modeling.keywords import check_against_loaded, current_keywords
 from ..modeling.loading import as_policy, find_file, hub_keywords, load_policy, paired_critic
 from ..modeling.parts import Model, set_trainable
-from ..modeling.precision import compute_in_fp32
 from ..saving.weights import TENSORS_FILE
 from .publishing import Publishable
 from .reward_adapter import RewardAdapter
@@ -29,19 +28,6 @@ DELEGATED = (
     *("gradient_checkpointing_enable", "gradient_checkpointing_disable", "enable_input_require_grads"),
     "prepare_inputs_for_generation",
 )
-
-
-class ValueHead(nn.Module):
-    """A linear layer that turns each hidden state into a value."""
-
-    def __init__(self, hidden_size: int, dropout: float) -> None:
-        super().__init__()
-        self.dropout = nn.Dropout(dropout)
-        self.summary = nn.Linear(hidden_size, 1)
-        compute_in_fp32(self.summary)
-
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        return self.summary(self.dropout(hidden_states))
 
 
 class PreTrainedModelWrapper(Publishable, nn.Module):

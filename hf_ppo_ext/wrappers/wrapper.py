@@ -4,7 +4,7 @@ import copy
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,9 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..distributed.ranks import Ranks
-from ..forward.modes import ppo_mode
-from ..forward.passes import forward_backbone, forward_policy, forward_scores, linear_head
+from ..forward.critic import CriticNetwork, critic_network
 from ..modeling import loading
 from ..modeling.adapter import adapter_for
-from ..modeling.critics import value_offset
 from ..modeling.keywords import current_keywords
 from ..modeling.parts import Model, Name, base_of, block_names
 from ..saving.card_facts import CardFacts
@@ -26,8 +24,6 @@ from ..saving.cards import CRITIC_KEY
 from ..saving.exports import Exporter
 from ..saving.folders import CARD, SETTINGS_FILE
 from ..saving.hub import CRITIC_SUFFIX, push_without_trainer
-from ..types import TokenOutputs, TokenSequence
-from .value_head import ValueHead
 
 
 class PolicyAndValueWrapper(nn.Module):
@@ -53,30 +49,17 @@ class PolicyAndValueWrapper(nn.Module):
         self._no_split_modules = block_names(policy, value_model)
 
     @property
-    def shares_backbone(self) -> bool:
-        """Whether the critic is only a head on the policy's backbone."""
-        return isinstance(self.value_model, ValueHead)
+    def critic(self) -> CriticNetwork:
+        """The interface through which the trainer runs `value_model`."""
+        known = vars(self).get("_critic")
+        if known is None or known.policy is not self.policy or known.model is not self.value_model:
+            self._critic = critic_network(self.policy, self.value_model)
+        return self._critic
 
     @property
     def networks(self) -> list[Model]:
         """The models that have a backbone of their own."""
-        return [self.policy] if self.shares_backbone else [self.policy, self.value_model]
-
-    @property
-    def critic_backbone(self) -> Model:
-        """The module whose hidden states the critic's head reads."""
-        return adapter_for(self.policy if self.shares_backbone else self.value_model).backbone
-
-    @property
-    def trained_head(self) -> Any:
-        """The critic's head if it is one linear layer that trains, and otherwise None."""
-        if self.shares_backbone:
-            return self.value_model.summary if self.value_model.summary.weight.requires_grad else None
-        layers = (
-            base_of(self.value_model).score.modules() if linear_head(self.value_model) else ()
-        )  # PEFT copies the head
-        trained = [layer for layer in layers if type(layer) is nn.Linear and layer.weight.requires_grad]
-        return trained[0] if len(trained) == 1 else None
+        return [self.policy, *self.critic.own_networks]
 
     def forward(self, work: Callable[[], Any] | None = None, **inputs: Any) -> Any:
         """Run both networks.
@@ -92,33 +75,7 @@ class PolicyAndValueWrapper(nn.Module):
             return work()
         inputs.update(output_hidden_states=True, return_dict=True)
         output = self.policy(**inputs)
-        if self.shares_backbone:
-            return output, self.value_model(adapter_for(self.policy).last_hidden_states(output))
-        hidden = adapter_for(self.value_model).run_backbone(inputs)[0]
-        return output, base_of(self.value_model).score(hidden) + value_offset(self.value_model)
-
-    def forward_both(
-        self,
-        sequences: Sequence[TokenSequence],
-        critic_sequences: Sequence[TokenSequence],
-        temperature: float,
-        with_router: bool = False,
-    ) -> TokenOutputs:
-        """Return log-probabilities, entropy and values, in one pass if the backbone is shared."""
-        if self.shares_backbone:
-            return forward_policy(self.policy, sequences, temperature, self.value_model, with_router)
-        outputs = forward_policy(self.policy, sequences, temperature, with_router=with_router)
-        return outputs._replace(values=self.forward_critic(critic_sequences).values)
-
-    def forward_critic(self, sequences: Sequence[TokenSequence]) -> TokenOutputs:
-        """Return the values of `sequences`. No gradient reaches the policy, even through a shared backbone."""
-        if not self.shares_backbone:
-            return TokenOutputs(
-                values=forward_scores(self.value_model, sequences)[:, 0] + value_offset(self.value_model)
-            )
-        with torch.no_grad(), ppo_mode(self.policy):
-            hidden = forward_backbone(self.policy, sequences)
-        return TokenOutputs(values=self.value_model(hidden)[:, 0].float())
+        return output, self.critic.padded_values(inputs, output)
 
     def view_for_callbacks(self) -> Model:
         """Return the `model` for callbacks: a shallow copy of the policy, with TRL's `policy` and `value_model`."""
@@ -160,7 +117,7 @@ class PolicyAndValueWrapper(nn.Module):
     gradient_checkpointing_disable = activation_checkpointing_disable
 
     def _checkpointing_switches(self, action: str) -> list[Callable]:
-        models = [base_of(self.policy)] if self.shares_backbone else [base_of(self.policy), self.critic_backbone]
+        models = [base_of(self.policy), *(adapter_for(each).backbone for each in self.critic.own_networks)]
         return [
             getattr(model, f"activation_checkpointing_{action}", None)  # the name since transformers 5.23
             or getattr(model, f"gradient_checkpointing_{action}")

@@ -102,4 +102,4 @@ def test_torch_dtype_is_taken_for_dtype(tmp_path):
         trainer = tiny.trainer(tmp_path, model=str(tmp_path), model_init_kwargs={"torch_dtype": "bfloat16"})
     assert str(trainer.policy_model.dtype) == "torch.bfloat16"
     with pytest.raises(ValueError, match="both `dtype` and `torch_dtype`"):
-        PPOConfig(model_init_kwargs={"torch_dtype": "bfloat16", "dtype": "float32"})
+        tiny.trainer(tmp_path, model=str(tmp_path), model_init_kwargs={"torch_dtype": "bfloat16", "dtype": "float32"})

@@ -47,7 +47,7 @@ def test_chats_use_the_template_and_rewards_get_messages(tmp_path):
     trainer, calls = recorded(
         tmp_path, train_dataset=[{"prompt": chat}], processing_class=tokenizer, chat_template_kwargs={"opening": "w9"}
     )
-    assert trainer.parts.run.rollouts.encoder.encode([(0, {"prompt": chat})], "")[0].ids == [9, 3, 7, tiny.EOS, 4]
+    assert trainer._run.rollouts.encoder.encode([(0, {"prompt": chat})], "")[0].ids == [9, 3, 7, tiny.EOS, 4]
     assert calls[0]["prompts"][0] == chat
     assert calls[0]["completions"][0][0]["role"] == "assistant"
 

@@ -21,9 +21,7 @@ def template(bos="<bos>", content="{{ m['content'] }}", close="<end>"):
 
 def prompt_ids(tmp_path, rows, **settings):
     tokenizer = tiny.piece_tokenizer(chat_template=template())
-    encoder = tiny.trainer(
-        tmp_path, processing_class=tokenizer, train_dataset=rows, **settings
-    ).parts.run.rollouts.encoder
+    encoder = tiny.trainer(tmp_path, processing_class=tokenizer, train_dataset=rows, **settings)._run.rollouts.encoder
     return [prompt.ids for prompt in encoder.encode(list(enumerate(rows)), "")]
 
 
@@ -78,7 +76,7 @@ def test_each_model_reads_its_tokenizers_own_ids(seed, tmp_path):
         per_device_eval_batch_size=6,
         num_completions_to_print=0,
     )
-    assert [prompt.ids for prompt in trainer.parts.run.rollouts.encoder.encode(list(enumerate(rows)), "")] == policy_ids
+    assert [prompt.ids for prompt in trainer._run.rollouts.encoder.encode(list(enumerate(rows)), "")] == policy_ids
     expected = [judge(torch.tensor([ids])).logits.item() for ids in reward_ids]
     assert [record["score"] for record in trainer.generate_completions()] == pytest.approx(expected, abs=1e-5)
 

@@ -191,3 +191,10 @@ def test_trust_remote_code_runs_the_code_in_the_models_folder(tmp_path):
     with pytest.raises(ValueError, match="has code of its own"):
         build(tmp_path / "run", str(folder))
     assert type(build(tmp_path / "run", str(folder), trust_remote_code=True).policy_model).__name__ == "Own"
+
+
+def test_the_users_config_stays_as_it_is(tmp_path):
+    config = GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, max_steps=4, max_completion_length=4)
+    before = config.to_dict()
+    GRPOTrainer(tiny.policy(), tiny.high_tokens, config, tiny.prompts(), processing_class=tiny.tokenizer())
+    assert config.to_dict() == before

@@ -164,9 +164,7 @@ def test_a_failed_background_push_warns_and_the_final_one_catches_up(fault, tmp_
     hub.faults["/commit/"] = fault
     trainer.add_callback(
         tiny.on_step_end(
-            lambda state: (
-                state.global_step == 2 and (trainer.parts.storage.publisher.uploader.wait(), hub.faults.clear())
-            )
+            lambda state: state.global_step == 2 and (trainer._storage.publisher.uploader.wait(), hub.faults.clear())
         )
     )
     with pytest.warns(UserWarning, match=f"Could not push to the Hub repo {repo_id}"):

@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, TrainerCallback
 
+from hf_ppo_ext.ppo_trainer import get_reward
 from tests.support import tiny
 
 
@@ -119,3 +120,13 @@ def test_a_schedule_free_loop_samples_where_it_trains_and_exports_the_average(tm
     weight, average = trainer.policy_model.lm_head.weight, load_file(tmp_path / "model.safetensors")["lm_head.weight"]
     assert_close(weight, 0.9 * average + 0.1 * trainer.optimizer.state[weight]["z"])
     assert (weight - average).abs().max() > 1e-4
+
+
+def test_a_critics_offset_is_restored_with_its_weights_and_added_by_trls_helper(tmp_path):
+    critic = tiny.classifier(value_offset=50.0)
+    whole = tiny.trained(tmp_path, value_model=critic, save_steps=1)
+    resumed = tiny.trainer(tmp_path / "resumed", value_model=tiny.classifier(), save_steps=1)
+    resumed.train(tmp_path / "checkpoint-1")
+    assert tiny.distance(whole, resumed) == 0 and tiny.logs(whole) == tiny.logs(resumed)
+    expected = tiny.plain_values(critic, [7, 8, 9])[-1].item() + 50
+    assert get_reward(critic, torch.tensor([[7, 8, 9]]), tiny.PAD, 2)[1].item() == pytest.approx(expected)

@@ -125,12 +125,12 @@ def check(model, folder):
     settings["cliprange_value"] = 100.0  # or the new head alone could use up the update's range
     settings["reward_funcs"] = lambda prompts: [float(row) for row in range(len(prompts))]
     trainer = tiny.trainer(folder, model=model, train_dataset=tiny.prompts(4), save_value_model=True, **settings)
-    before = tiny.weights(trainer.policy_model), tiny.weights(trainer.model.critic_backbone)
+    before = tiny.weights(trainer.policy_model), tiny.weights(trainer.model.critic.backbone)
     trainer.train()
     [line] = tiny.logs(trainer)
     assert line["val/ratio_deviation"] < 1e-3 and abs(line["objective/kl"]) < 1e-3, line["val/ratio_deviation"]
     assert tiny.distance(before[0], trainer.policy_model) > 0
-    assert tiny.distance(before[1], trainer.model.critic_backbone) > 0
+    assert tiny.distance(before[1], trainer.model.critic.backbone) > 0
     trainer.save_model()
     inputs = inputs_of(model, [7, 8, 9], [10, 11])
     with torch.no_grad():

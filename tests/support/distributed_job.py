@@ -150,10 +150,10 @@ def observe(backend, scenario, folder):
     trainer.train()
     seen["policy_moved"] = [tiny.distance(policies[0], policy) > 0 for policy in policies[1:]]
     seen |= {"weights": weights(trainer.model), "logs": tiny.logs(trainer), "eval": trainer.evaluate()["eval_score"]}
-    seen |= {"repo": name, "completions": trainer.generate_completions(), "backend": trainer.parts.run.backend.name}
+    seen |= {"repo": name, "completions": trainer.generate_completions(), "backend": trainer._run.backend.name}
     seen["active"] = (type(trainer.model_wrapped).__name__, trainer.is_fsdp_enabled, trainer.is_deepspeed_enabled)
     moments = [value for state in trainer.optimizer.state.values() for key, value in state.items() if key != "step"]
-    frozen = [*trainer.reward_model.parameters(), *trainer.parts.run.reference.parameters()]
+    frozen = [*trainer.reward_model.parameters(), *trainer._run.reference.parameters()]
     seen["held"] = {"trained": held(trainer.model.parameters()), "optimizer": held(moments), "frozen": held(frozen)}
     trainer.push_to_hub()
     seen["probe"] = probe(trainer)
@@ -203,7 +203,7 @@ def observe(backend, scenario, folder):
 def fit_critic(trainer):
     """The fit, the report and the weights, and the critic after a step of rate 0, which master weights would undo."""
     settings = {"batch_size": 3, "max_epochs": 1, "held_out_share": 0.3, "learning_rate": 3e-3}
-    layer_decay = 1.0 if trainer.model.shares_backbone else 0.5
+    layer_decay = 0.5 if trainer.model.critic.own_networks else 1.0
     trainer.fit_critic(9, exploration_temperature=2.0, layer_decay=layer_decay, **settings)
     fit = trainer.fit_critic(9, **settings)
     report, fitted = trainer.evaluate_critic(tiny.prompts(3), prefixes=3, continuations=2), weights(trainer.model)
@@ -230,7 +230,7 @@ def probe(trainer):
         return output.logits, values
 
     with torch.no_grad():
-        return trainer.parts.run.backend.call(trainer.model, read)
+        return trainer._run.backend.call(trainer.model, read)
 
 
 def step_on_twins(folder, pairs, **settings):
@@ -297,7 +297,7 @@ def half_reference(folder):
 def count_gathers(folder, once):
     """The all-gathers of sampling 2 and 5 tokens, the samples, and what the process holds afterwards."""
     trainer, counts = build("fsdp2", "full", folder, "gathers", fsdp_gather_for_generation=once, stop_token_id=None), []
-    trainer.parts.prepare_models()
+    trainer._prepare_models()
     for length in (2, 5):
         with torch.profiler.profile() as profile:
             samples = trainer.generate(tiny.ragged(4), max_new_tokens=length)

@@ -63,7 +63,7 @@ def observe(folder, go_stale, **settings):
         queries = tiny.ragged(8)
         return {moment: trainer.step(queries, trainer.generate(queries), [0.0, 1.0] * 4)["sampling/logprob_gap_max"]}
 
-    trainer.parts.prepare_models()
+    trainer._prepare_models()
     before = random_state()
     seen = {"samples": [response.tolist() for response in trainer.generate([[7]] * 8)]}
     seen["keeps_random_state"] = random_state() == before

@@ -54,6 +54,6 @@ def trainer(folder, name, turns=None, **overrides):
 
 def sampled(trainer, rows=None):
     """The episodes and scores of a rollout, with no update."""
-    rollouts = trainer.parts.run.rollouts
+    rollouts = trainer._run.rollouts
     rollout = rollouts.source.collect(rollouts.training_request(list(enumerate(rows or trainer.train_dataset))))
     return rollout.episodes, rollouts.score(rollout, trainer.state)

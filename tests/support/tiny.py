@@ -245,7 +245,7 @@ def fit(policy, folder, **overrides):
 
 def sampler(trainer):
     """The seam at which a test may put in an engine of its own."""
-    return trainer.parts.run.rollouts.source.sampler
+    return trainer._run.rollouts.source.sampler
 
 
 def zero_critic(family="llama"):

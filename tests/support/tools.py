@@ -86,7 +86,7 @@ def trainer(folder, turns=None, **overrides):
     result = tiny.trainer(folder, **defaults | overrides)
     if turns is not None:
         tiny.sampler(result).engine = Script(turns)
-    source = result.parts.run.rollouts.source
+    source = result._run.rollouts.source
     collect, result.rollouts = source.collect, []
     source.collect = lambda *arguments: result.rollouts.append(collect(*arguments)) or result.rollouts[-1]
     return result

@@ -106,7 +106,7 @@ def test_a_frozen_base_loads_in_the_compute_dtype_and_a_critic_exports_in_fp32(b
     assert {weight.dtype for weight in frozen(trainer.model)} == {torch.bfloat16}
     trainer.save_model()
     exported = Critic.from_pretrained(tmp_path).model.model.layers[0].mlp.up_proj.weight
-    layer = trainer.model.critic_backbone.layers[0].mlp.up_proj
+    layer = trainer.model.critic.backbone.layers[0].mlp.up_proj
     change = layer.get_delta_weight("default")
     assert 0 < change.abs().max() < 1e-4 and exported.equal(layer.weight.float() + change)
     named = tiny.trainer(tmp_path, **settings, model_init_kwargs={"dtype": "float32"})

@@ -177,7 +177,7 @@ def test_a_signal_saves_between_updates(tmp_path):
 
     settings = {"enable_jit_checkpoint": True, "max_steps": 4, "final_value_episodes": 32}
     stopped = tiny.trained(tmp_path, reward_funcs=interrupted, **settings)
-    assert stopped.state.global_step == 2 and stopped.parts.storage.facts.critic_fit is None
+    assert stopped.state.global_step == 2 and stopped._storage.facts.critic_fit is None
     resumed = tiny.trained(tmp_path, max_steps=4, resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert tiny.distance(resumed, tiny.trained(tmp_path, max_steps=4)) == 0
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 from accelerate import Accelerator
 from torch.utils.data import DataLoader
-from transformers import TrainerCallback, TrainingArguments
+from transformers import TrainingArguments
 
 from hf_ppo_ext import Critic, PPOTrainer
 from tests.classic import parts
-from tests.support import tiny, tools
+from tests.support import tiny
 
 NEIGHBOURS = {
     "classic trainer": lambda folder: parts.trainer(),
@@ -63,51 +63,6 @@ def test_a_users_schedule_that_has_run_out_is_refused(tmp_path):
     trainer.train()
     with pytest.raises(ValueError, match="Your scheduler ended after 2"):
         trainer.step([[7], [8]], [[9], [10]], [0.0, 1.0])
-
-
-def changing(**changes):
-    class Change(TrainerCallback):
-        def on_train_begin(self, args, state, control, **kwargs):
-            for name, value in changes.items():
-                setattr(args, name, value)
-
-    return [Change]
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"reward_weights": [-3.0]},
-        {"normalize_scores": True},
-        {"score_clip": 0.1},
-        {"kl_estimator": "k2"},
-        {"kl_target": 1e-3, "kl_horizon": 4},
-        {"stop_token": None, "stop_token_id": [*range(20, 32)]},
-        {"stop_strings": ["w"]},
-        {"max_prompt_length": 2},
-        {"response_length": 3},
-    ],
-    ids=str,
-)
-@pytest.mark.filterwarnings(r"ignore:max_prompt_length=\d+ cuts the start off")
-def test_a_callbacks_change_acts_as_if_it_had_been_set(change, tmp_path):
-    plain, configured = (tiny.trained(tmp_path, max_steps=3, **settings) for settings in ({}, change))
-    changed = tiny.trained(tmp_path, max_steps=3, callbacks=changing(**change))
-    assert tiny.distance(changed, configured) == 0 < tiny.distance(changed, plain)
-
-
-@pytest.mark.filterwarnings(r"ignore:\d+ of \d+ tool calls failed")
-def test_a_callback_can_change_a_tools_timeout(tmp_path):
-    slow = tools.named_add(lambda a, b: __import__("time").sleep(0.5))
-    turns = [f"{tools.ADD} <eos>", "3 <eos>"]
-    _, metrics = tools.played(tmp_path, turns, tools=[slow], callbacks=changing(tool_timeout=0.01))
-    assert metrics["tools/failure_frequency"] == 1
-
-
-@pytest.mark.parametrize("change", [{"use_vllm": True}, {"reward_label": ["a"]}, {"num_generations": 2}], ids=str)
-def test_a_change_that_cannot_act_is_refused(change, tmp_path):
-    with pytest.raises(ValueError, match=f"{next(iter(change))} cannot change"):
-        tiny.trained(tmp_path, callbacks=changing(**change))
 
 
 def test_the_final_fit_and_its_report_read_assigned_loaders(tmp_path):

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +57,7 @@ class CriticEvaluator:
 
         tasks = defaultdict(list)  # an environment with a generator of its own gives a group different prompts
         for number, each in outcomes.items():
-            tasks[number // size, tuple(_after(each.episode, 0).tokens)].append(number)
+            tasks[number // size, each.episode.prompt.critic_input().key].append(number)
         start = dict(state(own[0], 0, [outcomes[n].targets[0].item() for n in own]) for own in tasks.values())
         middle = dict(state(n, half, followed[row * continuations :][:continuations]) for row, n in enumerate(middles))
         ends = [number for number in in_turn[:prefixes] if number in outcomes]
@@ -67,20 +67,14 @@ class CriticEvaluator:
     def on_examples(self, examples: Sequence[Example]) -> CriticReport:
         """Measure against scored responses. Those that share a prefix are its continuations."""
         ranks, half = self.backend.ranks, half_length([len(each.targets) - 1 for each in examples])
-        places: list[dict[tuple[tuple[int, ...], ...], list[float]]] = [defaultdict(list) for _ in range(3)]
+        places: list[dict[Hashable, tuple[TokenSequence, list[float]]]] = [{}, {}, {}]
         for example in examples:
-            response = tuple(example.sequence.response)
+            response = example.sequence.response
             for place, tokens in zip(places, (0, half, len(response)), strict=True):
                 if place is places[-1] or tokens < len(response):
-                    place[example.prompt, response[:tokens]].append(example.targets[-1])
-        shares = [
-            {
-                number: (TokenSequence.after(prompt, begun), scores)
-                for number, ((prompt, begun), scores) in enumerate(place.items())
-                if number % ranks.size == ranks.index
-            }
-            for place in places
-        ]
+                    prefix = example.sequence.with_response(response[:tokens])
+                    place.setdefault(prefix.key, (prefix, []))[1].append(example.targets[-1])
+        shares = [dict([*enumerate(place.values())][ranks.index :: ranks.size]) for place in places]
         return self._report("score", None, half, *shares)
 
     def _report(self, target: Target, continuations: int | None, half: int, *places: dict) -> CriticReport:
@@ -93,7 +87,7 @@ class CriticEvaluator:
         """Compare values with outcomes over all processes. `states` maps a number to a prefix and its outcomes."""
         values = self.backend.values_of(self.networks, [sequence for sequence, _ in states.values()])
         prefixes = {
-            number: Prefix(value.item(), scored, tuple(sequence.prompt))
+            number: Prefix(value.item(), scored, sequence.prompt_key)
             for (number, (sequence, outcomes)), value in zip(states.items(), values, strict=True)
             if (scored := [outcome for outcome in outcomes if not math.isnan(outcome)])
         }
@@ -102,4 +96,4 @@ class CriticEvaluator:
 
 
 def _after(episode: Episode, tokens: int) -> TokenSequence:
-    return TokenSequence.after(episode.prompt.for_critic, episode.response[:tokens])
+    return episode.prompt.critic_input(episode.response[:tokens])

@@ -39,14 +39,10 @@ class Example(NamedTuple):
     @classmethod
     def of(cls, episode: Episode, targets: Tensor, origin: Hashable, skipped: int = 0) -> "Example":
         """Take the target before each token that the policy chose, from `skipped` on, and after the last token."""
-        ids, mask = episode.prompt.for_critic, episode.mask or [True] * len(episode.response)
+        mask = episode.mask or [True] * len(episode.response)
         columns = [*(column for column, is_state in enumerate(mask) if is_state and column >= skipped), len(mask)]
-        sequence = TokenSequence(ids + episode.response, (), [len(ids) - 1 + column for column in columns], len(ids))
+        sequence = episode.prompt.critic_input(episode.response).at_columns(values=columns)
         return cls(sequence, targets[columns].tolist(), origin, episode.prompt.critic_ids is not None)
-
-    @property
-    def prompt(self) -> tuple[int, ...]:
-        return tuple(self.sequence.prompt)
 
 
 def scored_examples(

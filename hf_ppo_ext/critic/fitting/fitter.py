@@ -14,14 +14,14 @@ from transformers import TrainerState
 from ...algorithm.advantages import discounted_returns
 from ...config.bounds import at_least
 from ...config.checks import MIN_FIT_EPISODES
-from ...config.stages import ReturnSettings
 from ...data.datasets import MAX_CHECKED_ROWS, each_row, is_stream
-from ...modeling.critics import critic_metadata, recorded, returns_meaning, value_meaning
+from ...modeling.critics import returns_meaning
 from ...modeling.parts import has_trainable_weights
 from ...reports import CriticFit, CriticReport, Target
+from ...run.build import Run
 from ...run.rollouts import Rollouts
-from ...types import Rollout
-from ...update.update import Update
+from ...types import Hooks, Rollout
+from ...update.rewards import token_rewards
 from ...utils.seeds import Purpose
 from ...wrappers.wrapper import PolicyAndValueWrapper
 from .evaluation import CriticEvaluator
@@ -41,14 +41,20 @@ class CriticFitter:
 
     Attributes:
         state: The trainer's state, for reward functions.
-        compute_rewards: The trainer's hook, which the target `"returns"` needs.
+        hooks: The trainer, whose `compute_rewards` the target `"returns"` needs.
     """
 
-    networks: PolicyAndValueWrapper
-    rollouts: Rollouts
-    update: Update
+    run: Run
     state: TrainerState
-    compute_rewards: Any = None
+    hooks: Hooks | None = None
+
+    @property
+    def networks(self) -> PolicyAndValueWrapper:
+        return self.run.networks
+
+    @property
+    def rollouts(self) -> Rollouts:
+        return self.run.rollouts
 
     @property
     def has_reward(self) -> bool:
@@ -57,14 +63,14 @@ class CriticFitter:
     @property
     def _key(self) -> tuple[Purpose, int]:
         """What sets the random numbers of the next fit apart from those of the critic's earlier fits."""
-        earlier_fits = recorded(self.networks.value_model, "fits") or 0
+        earlier_fits = self.networks.critic.metadata.fits
         return Purpose.CRITIC_FIT, self.state.global_step + earlier_fits * STEPS_BETWEEN_FITS
 
     def fit(self, dataset: Any, settings: FitSettings) -> CriticFit:
         critic, backend, step = self.networks.value_model, self.rollouts.backend, self.state.global_step
         if not has_trainable_weights(critic):
             raise ValueError("The critic has no trainable weights. Call requires_grad_(True) on it.")
-        if settings.layer_decay != 1 and (self.networks.shares_backbone or not any(layers_above(critic).values())):
+        if settings.layer_decay != 1 and not any(layers_above(critic).values()):
             raise ValueError("layer_decay needs a critic with transformer layers of its own. Remove it.")
         target: Target = settings.target or ("returns" if step == 0 and self.has_reward else "score")
         rng = np.random.default_rng([backend.args.seed, *self._key])
@@ -77,16 +83,15 @@ class CriticFitter:
             raise ValueError(
                 f"A fit needs at least {MIN_FIT_EPISODES} episodes, and the dataset gave {len(examples)} with a score."
             )
-        result = fit(self.networks, self.update.calibration, examples, target, settings, rng)
-        critic_metadata(critic)["value_meaning"] = (
-            "score" if target == "score" else returns_meaning(backend.args.kl_coef)
-        )
-        critic_metadata(critic)["fits"] = (recorded(critic, "fits") or 0) + 1
-        critic_metadata(critic)["needs_context"] = any(each.has_context for each in examples)
+        result = fit(self.networks, self.run.calibration, examples, target, settings, rng)
+        metadata = self.networks.critic.metadata
+        metadata.value_meaning = "score" if target == "score" else returns_meaning(backend.args.kl_coef)
+        metadata.needs_context = any(each.has_context for each in examples)
+        metadata.fits += 1
         return result
 
     def check_held_out(self, dataset: Any) -> None:
-        """Raise now if `evaluate` would reject a row. `build_run` has checked the prompts, unless they are a stream."""
+        """Raise now if `evaluate` would reject a row. `load_parts` has checked any prompts but a stream's."""
         if not self.has_reward:
             self._scored(dataset, "eval_dataset", "score", use_context=True)
         elif is_stream(dataset):
@@ -99,10 +104,10 @@ class CriticFitter:
             at_least(2).check(name, count)
         TARGET.check("target", target)
         evaluator = CriticEvaluator(self.networks, self.rollouts.backend)
-        use_context = recorded(self.networks.value_model, "needs_context") is not False
+        use_context = self.networks.critic.metadata.needs_context is not False
         if not self.has_reward:
             return evaluator.on_examples(self._scored(dataset, "eval_dataset", target or "score", use_context))
-        target = target or ("score" if value_meaning(self.networks.value_model) == "score" else "returns")
+        target = target or ("score" if self.networks.critic.metadata.value_meaning == "score" else "returns")
         sampler = self.outcome_sampler(target, (Purpose.CRITIC_REPORT, 0), use_context)
         try:
             return evaluator.on_prompts(sampler, dataset, target, prefixes, continuations)
@@ -110,16 +115,18 @@ class CriticFitter:
             self.rollouts.world.close()
 
     def outcome_sampler(self, target: Target, key: tuple[Purpose, int], use_context: bool = True) -> OutcomeSampler:
-        update, args = copy.copy(self.update), self.rollouts.args  # a copy, so that training's statistics stay
+        statistics, args = copy.copy(self.run.statistics), self.run.args  # a copy, so that training's statistics stay
 
         def targets(rollout: Rollout) -> Tensor:
-            scores, settings = self.rollouts.score(rollout, self.state), ReturnSettings.of(args)
+            scores = self.rollouts.score(rollout, self.state)
             outcomes, rollout = scores.totals[:, None].expand_as(rollout.value_mask), rollout.with_scores(scores)
             if target == "returns":
-                scores, old = update.observe(rollout, scores, settings), update.evaluator.evaluate(rollout, settings)
-                rewards = update.rewards(rollout, scores, old, settings, self.compute_rewards)
+                assert self.hooks is not None
+                old = self.run.evaluator.evaluate(rollout, statistics.kl_coef)
+                rewards = token_rewards(rollout, scores, old, statistics, self.hooks)
                 returns = discounted_returns(rewards, rollout.value_mask, args.gamma)
-                outcomes = torch.where(rollout.value_mask, returns, scores.final[:, None])  # after a cut-off response
+                after_cut_off = statistics.scaled(scores).final
+                outcomes = torch.where(rollout.value_mask, returns, after_cut_off[:, None])
             return torch.where(rollout.scored, outcomes, torch.nan)
 
         return OutcomeSampler(self.rollouts, targets, key, use_context)
@@ -151,3 +158,14 @@ class CriticFitter:
         if not (examples := scored_examples(dataset, name, encoder, end, use_context)):
             raise ValueError(f"{name} has no rows.")
         return examples
+
+
+def choose_eval_set(asked: Any, own: Any) -> Any:
+    """Return the dataset for `evaluate_critic`: `asked`, or the trainer's `own` set of that name, or its first."""
+    names = list(own) if isinstance(own, dict) else []
+    if isinstance(asked, str) and asked not in names:
+        raise ValueError(f"There is no eval set {asked!r}. Pass a dataset, or one of the names {names}.")
+    dataset = own[asked] if isinstance(asked, str) else own if asked is None else asked
+    if dataset is None:
+        raise ValueError("evaluate_critic needs held-out prompts. Pass an eval_dataset.")
+    return next(iter(dataset.values())) if isinstance(dataset, dict) else dataset

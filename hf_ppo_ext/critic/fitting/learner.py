@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from statistics import fmean
-from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +14,9 @@ from ...backends.replicated import Backend
 from ...distributed.tensors import local_part
 from ...forward.modes import ppo_mode
 from ...forward.packing import is_packed
-from ...forward.passes import forward_backbone, linear_head
+from ...forward.passes import linear_head
 from ...forward.runner import FILLER, BatchLimits
 from ...modeling.adapter import adapter_for
-from ...modeling.critics import value_offset
 from ...modeling.parts import base_of
 from ...types import TokenSequence
 from ...update.gradients import Terms, accumulate_gradient
@@ -28,7 +26,7 @@ from .settings import FitSettings
 
 RATE_TIMES_WIDTH = 0.12  # Adam's best rate falls with a network's width
 ADAPTER_FACTOR, HEAD_FACTOR = 5, 3  # on that rate, for the parts that start from zero
-EMBEDDING_SCALE = 0.01  # embeddings of a larger root mean square get a rate that is as many times higher
+EMBEDDING_SCALE = 0.01  # the embeddings' learning rate is scaled by their root mean square / this
 RANK_WEIGHT = 2
 FIRST_WEIGHT = 0.3  # the first position's loss weight. It rises to 1 at the mean length, as targets get less noisy
 END_SHARE = 1 / 12  # the last position's loss weight, as a share of the mean response length
@@ -91,15 +89,15 @@ class Learner:
         self.variance = self.constant_error(examples) or 1.0
         self.limits = BatchLimits(args.per_device_train_batch_size, args.max_tokens_per_micro_batch)
 
-        linear = None if networks.shares_backbone else linear_head(critic)
+        linear = linear_head(critic) if networks.critic.own_networks else None
         width = (linear or adapter_for(networks.policy).lm_head).in_features
         self.rank_head = None if linear is None else torch.zeros(width, device=device, requires_grad=True)
-        is_small = networks.shares_backbone or hasattr(critic, "peft_config")
+        is_small = not networks.critic.own_networks or hasattr(critic, "peft_config")
         rate = settings.learning_rate or RATE_TIMES_WIDTH / width * (ADAPTER_FACTOR if is_small else 1)
         head = set() if is_small else {*getattr(base_of(critic).score, "parameters", list)()}
         factors: dict[Tensor, float] = {weight: HEAD_FACTOR if weight in head else 1 for weight in weights}
-        if hasattr(networks.critic_backbone, "get_input_embeddings"):
-            for weight in networks.critic_backbone.get_input_embeddings().parameters():
+        if hasattr(networks.critic.backbone, "get_input_embeddings"):
+            for weight in networks.critic.backbone.get_input_embeddings().parameters():
                 if weight in factors and not is_small:
                     factors[weight] = max(1.0, self._root_mean_square(weight) / EMBEDDING_SCALE)
         depths = layers_above(critic)
@@ -174,7 +172,7 @@ class Learner:
         below, up_to = (torch.searchsorted(self.outcomes, targets[ends], right=right) for right in (False, True))
         quantiles = torch.special.ndtri((below + up_to + 1) / (2 * len(self.outcomes) + 2))
         # A weight that depended on what follows a state, such as the response's length, would bias its value
-        starts = torch.tensor([len(each.prompt) for each in examples]).repeat_interleave(lengths)
+        starts = torch.tensor([len(each.sequence.prompt) for each in examples]).repeat_interleave(lengths)
         tokens = torch.tensor([at + 1 for each in examples for at in each.sequence.values_at]) - starts
         weights = FIRST_WEIGHT + (1 - FIRST_WEIGHT) * (tokens / self.mean_length).clamp(max=1)
         weights[ends] = max(1.0, self.mean_length * END_SHARE)
@@ -182,9 +180,8 @@ class Learner:
 
     def _outputs(self, sequences: list[TokenSequence]) -> Tensor:
         """Return `[heads, positions]`: the values, and any predicted quantiles."""
+        critic = self.networks.critic
         if self.rank_head is None:
-            return cast(Tensor, self.networks.forward_critic(sequences).values)[None]
-        critic = self.networks.value_model
-        hidden = forward_backbone(critic, sequences)
-        values = base_of(critic).score(hidden)[:, 0].float() + value_offset(critic)
-        return torch.stack([values, (hidden.float() @ self.rank_head).float()])
+            return critic.values(sequences)[None]
+        features = critic.features(sequences)
+        return torch.stack([critic.values_from(features)[:, 0], (features.float() @ self.rank_head).float()])

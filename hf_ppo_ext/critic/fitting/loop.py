@@ -17,7 +17,7 @@ from .settings import FitSettings
 
 CHECKS_PER_EPOCH, WARMUP_STEPS = 2, 10
 STARTING_EPISODES = 256
-SMALLEST_SIZE, LARGEST_SIZE = 0.03, 2.0  # the root mean square of targets that a head of zeros reaches by its steps
+SMALLEST_SIZE, LARGEST_SIZE = 0.03, 2.0  # sizes of target that Adam can fit from a zero head
 MIN_PROMPTS = 100  # with fewer, the fit cannot spare whole prompts, so episodes are held out instead
 
 
@@ -68,8 +68,8 @@ def _start_on_scale(calibration: Calibration, examples: Sequence[Example]) -> No
 
 def split(examples: Sequence[Example], share: float, rng: np.random.Generator) -> tuple[list[Example], list[Example]]:
     """Return the examples to train on, and the held-out ones. Those of one origin, or of one prompt, stay together."""
-    by_prompt = len({each.prompt for each in examples}) >= MIN_PROMPTS
-    keys = [each.prompt if by_prompt else each.origin for each in examples]
+    by_prompt = len({each.sequence.prompt_key for each in examples}) >= MIN_PROMPTS
+    keys = [each.sequence.prompt_key if by_prompt else each.origin for each in examples]
     distinct = list(dict.fromkeys(keys))
     count = min(math.ceil(len(distinct) * share), len(distinct) - 1)
     held = {distinct[index] for index in rng.permutation(len(distinct))[:count]}

@@ -113,7 +113,7 @@ class OutcomeSampler:
         with progress_bar(self.args, "Sampling for the critic", episodes, "episode") as bar:
             plain = self.sample(next(shares), "the dataset", 1, bar)
             examples = ranks.merge({number: Example.of(*outcome, number) for number, outcome in plain.items()})
-            lengths = [each.sequence.length - len(each.prompt) for each in examples.values()]
+            lengths = [each.sequence.length - len(each.sequence.prompt) for each in examples.values()]
             for tokens, share in zip(_cuts(lengths or [0]), shares, strict=True):
                 explore = partial(self.rollouts.source.sampler.explore, tokens=tokens, temperature=temperature)
                 outcomes = self.sample(share, "the dataset", 1, bar, len(examples), explore)

@@ -149,8 +149,8 @@ class ToolSource(TurnSource):
         return request.encoder.encode(self.toolbox.begin(request), request.dataset)
 
     def _replies(self, request: RolloutRequest, dialogues: Sequence[Dialogue]) -> list[Chat]:
-        settings, pool = request.settings, self.toolbox.pool
-        caller = Caller(self.toolbox.loop, settings.tool_timeout or None, settings.tools_in_threads)
+        args, pool = request.args, self.toolbox.pool
+        caller = Caller(self.toolbox.loop, args.tool_timeout or None, args.tools_in_threads)
         results = run_tools(caller, [self._read_calls(request, dialogue) for dialogue in dialogues])
         for dialogue, own in zip(dialogues, results, strict=True):
             dialogue.calls += len(own)
@@ -170,7 +170,7 @@ class ToolSource(TurnSource):
             dialogue.end("response_length", is_interrupted=True)
         elif not (schemas and functions):
             dialogue.end("finished", is_interrupted=False)
-        elif dialogue.turns - 1 == request.settings.max_tool_calling_iterations:
+        elif dialogue.turns - 1 == request.args.max_tool_calling_iterations:
             dialogue.end("turn_limit", is_interrupted=True)
         if not dialogue.is_open:
             return []

@@ -15,6 +15,7 @@ from transformers import GenerationConfig, TrainerState
 from trl.trainer.utils import pad
 
 from ...algorithm.statistics import WHITENING_EPSILON
+from ...modeling.critics import apply_head
 from ...utils.text import for_console
 
 INVALID_LOGPROB = 1.0  # what TRL's loop writes at padding
@@ -81,7 +82,7 @@ def forward(model: nn.Module, query_responses: Tensor, pad_token_id: int) -> Any
 def get_reward(model: Any, query_responses: Tensor, pad_token_id: int, context_length: int) -> tuple[Tensor, ...]:
     """Return a model's `score` at every position, the score at each response's last token, and that token's place."""
     output = getattr(model, model.base_model_prefix)(**_inputs(query_responses, pad_token_id), use_cache=False)
-    scores = model.score(output.hidden_states[-1])
+    scores = apply_head(model, output.hidden_states[-1])
     ends = context_length - 1 + first_true_indices(query_responses[:, context_length:] == pad_token_id)
     return scores, scores[range(len(ends)), ends].squeeze(-1), ends
 

@@ -169,14 +169,14 @@ def test_the_final_fit_moves_the_critic_alone_and_is_what_gets_published(kind, t
         publishing = {}
     fitted = tiny.trained(tmp_path, final_value_episodes=48, **settings, **publishing, **KINDS[kind]())
     assert tiny.distance(plain.policy_model, fitted.policy_model) == 0
-    fit = fitted.parts.storage.facts.critic_fit
+    fit = fitted._storage.facts.critic_fit
     assert fit.target == "score" and fit.error < fit.errors[0][1]
     if publishing:
         files = hub.repos[f"{repo_id}-value-model"].files
         assert b"on 48 episodes" in files["README.md"] and "critic_calibration.svg" in files
         [value] = Critic.from_pretrained(f"{repo_id}-value-model").score("w7 w8", "w9")
         with ppo_mode(fitted.model):
-            live = fitted.model.forward_critic([TokenSequence.after([7, 8], [9])]).values.item()
+            live = fitted.model.critic.values([TokenSequence.after([7, 8], [9])]).item()
         assert value == pytest.approx(live, abs=1e-4) and value > 0.02
 
 
@@ -212,7 +212,7 @@ def test_a_rollout_func_is_measured_at_the_start_and_the_end(tmp_path):
 
 def test_a_stop_string_across_a_cut_ends_the_branch(tmp_path):
     trainer = tiny.trainer(tmp_path, stop_token="none", stop_strings="w7 w", rollout_func=tiny.replay([[7, 3, 3]]))
-    rollouts = trainer.parts.run.rollouts
+    rollouts = trainer._run.rollouts
     request = rollouts.training_request([(0, {"prompt": "w8"})])
     [parent] = rollouts.source.collect(request).episodes
     branches = tiny.sampler(trainer).branch(request, [parent] * 20, 1, [(seed,) for seed in range(20)])
@@ -231,8 +231,7 @@ def test_agreement_by_hand():
 
 
 def outcome_sampler(trainer):
-    run = trainer.parts.run
-    return CriticFitter(run.networks, run.rollouts, run.update, trainer.state).outcome_sampler("score", (4, 0))
+    return CriticFitter(trainer._run, trainer.state).outcome_sampler("score", (4, 0))
 
 
 def test_branches_find_more_of_a_rare_outcome_and_bias_no_value(tmp_path):
@@ -286,7 +285,7 @@ def test_the_exploration_temperature_reaches_the_fit(tmp_path):
 
 def test_an_exploring_start_goes_past_eos_where_nothing_stops(tmp_path):
     trainer = small_task(tmp_path, stop_token="none")
-    request = trainer.parts.run.rollouts.training_request([(0, {"input_ids": [2]})] * 40)
+    request = trainer._run.rollouts.training_request([(0, {"input_ids": [2]})] * 40)
     episodes = tiny.sampler(trainer).explore(request, 1, 20.0).episodes
     assert {len(each.response) for each in episodes} == {LENGTH} and tiny.EOS in [each.response[0] for each in episodes]
 
@@ -313,7 +312,9 @@ def test_layer_decay_slows_each_layer_by_those_above_it(tmp_path):
 def test_a_prompt_is_held_out_whole():
     examples = [Example(TokenSequence([n % 150, 7], (), [0], 1), [0.0], n) for n in range(3000)]
     training, held_out = split(examples, 0.1, np.random.default_rng(0))
-    assert len(held_out) == 300 and {each.prompt for each in training}.isdisjoint(each.prompt for each in held_out)
+    assert len(held_out) == 300 and {each.sequence.prompt_key for each in training}.isdisjoint(
+        each.sequence.prompt_key for each in held_out
+    )
 
 
 @pytest.mark.parametrize(

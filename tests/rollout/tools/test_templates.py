@@ -24,7 +24,7 @@ def recording(seen):
 
 def written(trainer, message):
     """The turn as the template writes it, up to its stop token."""
-    tokenizer, keywords = trainer.processing_class, trainer.parts.run.rollouts.encoder.chat_format.keywords
+    tokenizer, keywords = trainer.processing_class, trainer._run.rollouts.encoder.chat_format.keywords
     turn = {"role": "assistant", "content": "", **message}
     following = [{"role": "tool", "name": "note", "content": "?"}] if "tool_calls" in turn else []
     prompt = tokenizer.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True, **keywords)

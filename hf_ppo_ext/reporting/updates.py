@@ -1,0 +1,46 @@
+"""The last stage of an update: its metrics and its warnings. Nothing here changes how the run trains."""
+
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from ..algorithm.advantages import discounted_returns
+from ..algorithm.statistics import Moments
+from ..config import PPOConfig
+from ..distributed.ranks import Ranks
+from ..types import Experience, Scores
+from .health import HealthChecks
+from .metrics import OUTSIDE, SKILL, MetricWindow, PhaseTimer, critic_metrics, rollout_metrics
+
+
+class UpdateReporter:
+    """Describes each update, and warns if the run is going wrong.
+
+    Attributes:
+        window: The metrics of the updates since the last log line.
+    """
+
+    def __init__(self, args: PPOConfig, tokenizer: PreTrainedTokenizerBase, ranks: Ranks, timer: PhaseTimer) -> None:
+        self.args, self.tokenizer, self.ranks, self.timer = args, tokenizer, ranks, timer
+        self.window, self.health = MetricWindow(), HealthChecks()
+
+    def report(
+        self, experience: Experience, scores: Scores, rewards: Tensor, losses: dict[str, float]
+    ) -> dict[str, float]:
+        """Return all metrics of an update, and keep them for the next log line. Every process must call this."""
+        args, ranks, rollout = self.args, self.ranks, experience.rollout
+        real_returns = discounted_returns(rewards, rollout.value_mask, args.gamma)
+        has_signal = not Moments.of(scores.totals[scores.given], ranks.sum).is_constant
+        episodes, response_tokens = ranks.count(len(rollout)), ranks.count(int(rollout.lengths.sum()))
+        metrics = losses | rollout_metrics(experience, scores, self.tokenizer.eos_token_id, ranks)
+        metrics |= critic_metrics(experience, real_returns, has_signal, ranks)
+        metrics |= self.timer.drain(episodes, response_tokens)
+        self.window.add(metrics)
+
+        self.health.check_ratio(metrics.get(OUTSIDE, 0))
+        if args.stop_token != "none":
+            self.health.check_lengths(rollout, args.response_length, ranks)
+        self.health.check_tools(rollout, ranks)
+        if ranks.index == 0:
+            self.health.check_scores(None if has_signal or episodes == 1 else metrics.get("objective/scores"))
+            self.health.check_critic(metrics.get(SKILL))
+        return metrics

@@ -1,0 +1,119 @@
+"""Beginning a run, afresh or from a checkpoint, and saving the checkpoints of both networks."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerState
+from transformers.trainer_callback import ExportableState
+
+from ..saving.pending import read_pending, write_pending
+from ..saving.records import read_state, verified_state
+from ..saving.resuming import SettingChanges
+from ..types import PendingRollout
+from .optimizer import WithOptimizer
+from .schedules import UNKNOWN_LENGTH
+
+
+class WithCheckpoints(WithOptimizer):
+    """Replaces Trainer's saving and loading, which know of one model and no rollouts."""
+
+    _has_started = False  # a run has begun, through `train`, `step` or `resume`
+    _resumed_from: str | None = None  # the checkpoint that `resume` loaded, until the next update
+
+    def resume(self, checkpoint: str | os.PathLike | bool = True) -> None:
+        """Resume a loop of `generate` and `step` calls from a checkpoint.
+
+        Args:
+            checkpoint: Its folder, or True for the newest whole one in `output_dir`. `"auto"` is that too, but starts
+                afresh if there is none.
+        """
+        folder, self._resumed_from = self._storage.find_checkpoint(checkpoint), None
+        self._start_run(folder)
+        self._resumed_from = folder
+
+    def _prepare_models(self) -> None:
+        if self.args.resume_from_checkpoint and not (self.is_in_train or self._has_started):
+            self._follow_settings()
+            self.resume(self.args.resume_from_checkpoint)
+        super()._prepare_models()
+
+    def _start_run(self, checkpoint: str | None) -> None:
+        """Do what `train()` does before its first step."""
+        if checkpoint is not None and not self._run.backend.needs_wrapping:
+            self._load_from_checkpoint(checkpoint)
+        updates = self.args.num_total_batches or UNKNOWN_LENGTH
+        self._init_training_state(updates, updates, 1, checkpoint, None)
+        self._prepare_for_training(updates, None, checkpoint)
+        self._load_rng_state(checkpoint)
+        self._averaging.switch(training=True)
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> tuple:
+        run = self._run
+        self._trl.begin_run(self.state.global_step)
+        run.ahead.pending = None
+        self._prepare_optimizer(max_steps)
+        self._has_started, self._builds_on_read = True, False
+        self._storage.begin_run(resume_from_checkpoint)
+        saved = self._restore(Path(resume_from_checkpoint), max_steps) if resume_from_checkpoint else {}
+        self.state.episode = saved.get("episode", 0)
+        self._storage.facts.scores_before |= saved.get("scores_before", {})
+        run.load_state_dict(saved)
+        self.callback_handler.train_dataloader = train_dataloader
+        return self.model_wrapped, train_dataloader
+
+    def _restore(self, folder: Path, max_steps: int) -> dict[str, Any]:
+        """Load the optimizer and the schedule under this run's settings, and return the saved statistics."""
+        changes, run, averaging = SettingChanges(folder, self.args), self._run, self._averaging
+        with changes.keeping_settings(self.optimizer, self.lr_scheduler):
+            if run.backend.needs_wrapping:  # elsewhere the weights are loaded by now
+                self._load_from_checkpoint(str(folder))
+            run.backend.load_optimizer(folder, self.optimizer)
+            self.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
+        self._load_scaler(str(folder))
+        averaging.is_training = False  # the models now hold what was saved
+        if self._storage.facts.critic_fit is not None:
+            averaging.restart(self.model.value_model.parameters())
+        self.state.compute_steps(self.args, max_steps)  # Trainer would keep the saved logging, eval and save steps
+        run.rollouts.begin_update(self.state.global_step)
+        record = read_state(folder)
+        if self.args.max_staleness:
+            run.ahead.pending = read_pending(folder, record["files"], run.backend.ranks)
+        return changes.run_state(record["run"])
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        run, owners = self._run, (*self.callback_handler.callbacks, self.control)
+        stateful = [each for each in owners if isinstance(each, ExportableState)]
+        self.state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks
+        statistics = {"episode": self.state.episode, **run.state_dict(self.state.global_step, self.train_dataset)}
+        statistics["scores_before"] = self._storage.facts.scores_before
+        with self._storage.saving_checkpoint(self.state, statistics, self._announce_push) as folder:
+            if not self.args.save_only_model:
+                run.backend.save_optimizer(folder, self.model_wrapped, self.optimizer)
+                with run.backend.ranks.together():
+                    self._save_rng_state(str(folder))
+                    self._save_scaler(str(folder))
+                    if isinstance(run.ahead.pending, PendingRollout):
+                        write_pending(folder, run.ahead.pending, run.backend.ranks)
+                    if self.args.should_save:
+                        torch.save(self.lr_scheduler.state_dict(), folder / "scheduler.pt")
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None, resumes: bool = True) -> None:
+        if resumes and self._resumed_from and os.path.samefile(self._resumed_from, resume_from_checkpoint):
+            return  # `resume` has loaded these weights, and the critic may have been fitted since
+        self._storage.checkpoints.load_weights(Path(resume_from_checkpoint), with_reference=resumes)
+        self._storage.networks_changed()
+        self._run.rollouts.weights_changed()
+        self._run.backend.weights_loaded(self.model_wrapped, resume_from_checkpoint)
+
+    def _load_best_model(self) -> None:
+        with (ranks := self._run.backend.ranks).together():
+            if ranks.index == 0:
+                verified_state(Path(self.state.best_model_checkpoint))
+        self._load_from_checkpoint(self.state.best_model_checkpoint, resumes=False)
+        self._run.calibration.load_state_dict(
+            read_state(Path(self.state.best_model_checkpoint))["run"].get("calibration")
+        )
+        self._storage.best_model_loaded(self.state)
+        ranks.gather(None)  # a barrier, since the first process goes on to delete checkpoints
