@@ -13,7 +13,8 @@ from hf_ppo_ext.backends.replicated import Backend
 from tests.support import distributed_job as job
 from tests.support import extensions, gyms, processes, tiny, tools, uneven_shards_job
 
-pytestmark = pytest.mark.slow
+# The scenarios stop at another token than EOS.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Responses run on past an EOS token")]
 ACTIVE = {
     "ddp": ("replicated", "DistributedDataParallel", False, False),
     "fsdp2": ("fsdp2", "FSDPPolicyAndValueWrapper", True, False),
