@@ -4,6 +4,7 @@
     python examples/benchmark.py ragged lora
     python examples/benchmark.py --gpu              # bf16, a random model of Qwen2.5-0.5B's shape, no download
     python examples/benchmark.py --no_trl --baseline ../other-checkout
+    python examples/benchmark.py --critics          # the default critic against no critic, and against GRPO
     python examples/benchmark.py judge --slow_judge # max_staleness=1 against 0, with a reward function that waits
 
 Each trainer has a process of its own, on the CPU unless --gpu. They take turns update by update, so that a machine's
@@ -74,6 +75,7 @@ GPU_WORKLOADS = {
     "tiny": Workload(SMALL | {"vocab_size": 20_000}, RAGGED[:4], 2, 4, 1, gpu=True),  # only to try the script
 }
 ENGINES = {"builtin": {}, "batching": {"use_transformers_continuous_batching": True}, "vllm": {"use_vllm": True}}
+CRITICS = {"probe": {}, "no critic": {"vf_coef": 0.0}}
 
 
 def load(workload, auto_class, **settings):
@@ -115,7 +117,7 @@ def load_tokenizer(workload):
     return tokenizer
 
 
-def trainer_inputs(workload, config_class, folder, updates, **settings):
+def trainer_inputs(workload, config_class, folder, updates, with_models=True, **settings):
     episodes = len(workload.prompt_lengths)
     args = config_class(
         output_dir=folder,
@@ -132,13 +134,13 @@ def trainer_inputs(workload, config_class, folder, updates, **settings):
         stop_token="eos" if workload.gpu else None,
         **settings,
     )
+    roles = ("reward_model", "value_model") if with_models else ()
     return {
         "args": args,
         "processing_class": load_tokenizer(workload),
         "model": load_policy(workload),
         "ref_model": None,
-        "reward_model": load(workload, AutoModelForSequenceClassification, num_labels=1),
-        "value_model": load(workload, AutoModelForSequenceClassification, num_labels=1),
+        **{role: load(workload, AutoModelForSequenceClassification, num_labels=1) for role in roles},
         "train_dataset": random_prompts(
             changing_lengths(workload, updates) if workload.gpu else workload.prompt_lengths
         ),
@@ -178,6 +180,17 @@ class TakingTurns(TrainerCallback):
         self.start = now()
 
 
+def rule(completion_ids, **kwargs):
+    return [sum(ids) % 7 / 7 for ids in completion_ids]
+
+
+def rule_inputs(workload, config_class, folder, updates, **settings):
+    """The inputs of a run with a rule as its reward, and so with no reward model, value model or KL term."""
+    inputs = trainer_inputs(workload, config_class, folder, updates, with_models=False, kl_coef=0.0, **settings)
+    inputs["args"].stop_token = "none"
+    return inputs | {"reward_funcs": rule}
+
+
 def run_ours(workload, folder, updates, engine):
     from hf_ppo_ext import PPOConfig, PPOTrainer
 
@@ -189,7 +202,10 @@ def run_ours(workload, folder, updates, engine):
             phases = {"sample": logs["time/sample"], "score": logs["time/score"] + logs["time/appraise"]}
             self.report({"update": self.end - self.start, "peak": peak_gib()} | phases)
 
-    inputs = trainer_inputs(workload, PPOConfig, folder, updates, **ENGINES[engine])
+    if engine in CRITICS:
+        inputs = rule_inputs(workload, PPOConfig, folder, updates, **CRITICS[engine])
+    else:
+        inputs = trainer_inputs(workload, PPOConfig, folder, updates, **ENGINES[engine])
     PPOTrainer(**inputs, callbacks=[Turns(inputs)]).train()
 
 
@@ -206,12 +222,17 @@ def run_grpo(workload, folder, updates):
     sizes |= {"gradient_accumulation_steps": episodes // workload.micro_batch, "num_iterations": workload.epochs}
     sizes |= {"max_completion_length": workload.response, "max_steps": updates * workload.epochs}
     quiet = {"save_strategy": "no", "disable_tqdm": True, "gradient_checkpointing": False}
-    args = GRPOConfig(folder, temperature=0.7, bf16=True, **sizes, **quiet)
-    texts = tokenizer.batch_decode(list(random_prompts(changing_lengths(workload, updates))["input_ids"]))
-    policy, judge = load_policy(workload), load(workload, AutoModelForSequenceClassification, num_labels=1)
+    lengths = {} if workload.gpu else {"generation_kwargs": {"min_new_tokens": workload.response}}
+    args = GRPOConfig(folder, temperature=0.7, bf16=workload.gpu, use_cpu=not workload.gpu, **sizes, **quiet, **lengths)
+    prompts = random_prompts(changing_lengths(workload, updates) if workload.gpu else workload.prompt_lengths)
+    texts, policy = tokenizer.batch_decode(list(prompts["input_ids"])), load_policy(workload)
+    judge = load(workload, AutoModelForSequenceClassification, num_labels=1) if workload.gpu else rule
+    if not workload.gpu:
+        tokenizer.pad_token = tokenizer.eos_token  # the added one has no embedding
     parts = {
         "processing_class": tokenizer,
-        "reward_processing_classes": tokenizer,
+        "reward_processing_classes": tokenizer if workload.gpu else None,
+        "peft_config": LoraConfig(r=16, task_type="CAUSAL_LM") if workload.lora else None,
         "callbacks": [Turns({"model": policy})],
     }
     GRPOTrainer(policy, judge, args, Dataset.from_dict({"prompt": texts}), **parts).train()
@@ -339,10 +360,11 @@ def main():
     parser.add_argument("--updates", type=int, default=4)
     parser.add_argument("--trl_path", help="a folder made by: pip install --no-deps --target FOLDER trl==1.12.0")
     parser.add_argument("--no_trl", action="store_true", help="leave TRL 1.12 out")
+    parser.add_argument("--critics", action="store_true", help="time the default critic, no critic and GRPO")
     parser.add_argument("--slow_judge", action="store_true", help="time max_staleness, and no other trainer")
     parser.add_argument("--baseline", help="another checkout of this package to compare with")
     parser.add_argument("--preload", help="a module for each process to import first, such as a device's plug-in")
-    parser.add_argument("--worker", choices=[*ENGINES, "trl", "grpo"], help=argparse.SUPPRESS)
+    parser.add_argument("--worker", choices=[*ENGINES, *CRITICS, "trl", "grpo"], help=argparse.SUPPRESS)
     options = parser.parse_args()
     allowed = known if options.worker else GPU_WORKLOADS if options.gpu else WORKLOADS
     if set(options.workloads) - set(allowed) or options.updates < 2:
@@ -365,8 +387,11 @@ def main():
             )
             return
         rivals = {"baseline": ("builtin", options.baseline)} if options.baseline else {}
-        rivals |= {"GRPO": ("grpo", None)} if options.gpu else {}
-        if not options.no_trl:
+        rivals |= {"GRPO": ("grpo", None)} if options.gpu or options.critics else {}
+        if options.critics:
+            rivals["no critic"], options.engines = ("no critic", None), ["probe"]
+            options.workloads = options.workloads or (["chat"] if options.gpu else ["short", "lora"])
+        elif not options.no_trl:
             rivals["TRL 1.12"] = "trl", options.trl_path or folder
             if options.trl_path is None:
                 install = ["install", "-q", "--no-deps", "--target", folder, "trl==1.12.0"]

@@ -1,19 +1,17 @@
-"""PPO against trl's GRPOTrainer, on four small games and on a chat model that learns sums.
+"""PPO's default critic against no critic and against trl's GRPOTrainer, on small games and on a chat model's sums.
 
-    python examples/compare_grpo.py                  # everything, in about two hours on one core
+    python examples/compare_grpo.py                  # everything
     python examples/compare_grpo.py --tasks guess    # one task. Several such commands can run side by side.
 
-All sides get the same model, episodes and temperature, a constant learning rate, gradients clipped at 1, and no KL
-or entropy term. In the games they also share the loop that plays. A GRPO group shares its game's seed.
+All sides get the same model, number of episodes and temperature, a constant learning rate, gradients clipped at 1, and
+no KL or entropy term. In the games they also share the loop that plays, and take four passes over each rollout. GRPO
+samples groups of eight that share their game's seed, and the other sides one episode for each seed.
 
-Each side is tuned for its mean reward, on seeds that are not reported. First comes the learning rate, on a grid that
-extends until the best is not at an edge. Then the games try four passes over a rollout in place of one, at that rate,
-the first, and the next lower of each. Last, GRPO tries other group sizes, and the recipe's side the other
-recipes. Finished runs are kept in `output_dir`, and are not run again.
+Each side's learning rate is tuned for its mean reward, on seeds that are not reported. The grid of rates extends until
+the best rate is not at an edge. Finished runs are kept in `output_dir`, and are not run again.
 """
 
 import argparse
-import itertools
 import json
 import os
 import tempfile
@@ -32,16 +30,11 @@ from trl import GRPOConfig, GRPOTrainer
 
 from hf_ppo_ext import PPOConfig, PPOTrainer
 
-GAMES = {
-    "walk": word_games.Walk,
-    "lake": word_games.Lake,
-    "slippery": word_games.SlipperyLake,
-    "guess": word_games.Guess,
-}
-GRPO, DEFAULTS, RECIPE, CONTEXT = "GRPO", "PPO, defaults", "PPO, best recipe", "PPO, with context"
-VARIANTS = {GRPO: (8, 4, 16), DEFAULTS: (None,), RECIPE: ("verifiable", "sao", "bpco"), CONTEXT: (None,)}
+GRPO, NO_CRITIC, DEFAULTS, LOW_LAMBDA = "GRPO", "no critic", "default critic", "default critic, λ = 0.8"
+# With vf_coef=0 all values stay 0, so whitening makes the rollout's mean return the baseline.
+SETTINGS = {NO_CRITIC: {"vf_coef": 0.0}, DEFAULTS: {}, LOW_LAMBDA: {"lam": 0.8}}
+GROUP_SIZE = 8
 RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
-CRITIC_FACTOR = 2  # a recipe's critic gets this times the policy's rate, since its own rates are for large models
 END = 0.2  # the share of a run that counts as its end
 
 
@@ -60,78 +53,91 @@ class Curve(TrainerCallback):
 
 
 class Game:
-    episodes, passes, first_rate, tuning_seeds, seeds = 64, (1, 4), 3e-3, (100, 101), range(10)
+    """A game of word_games.py. With `bias`, each prompt adds a constant of that spread, as a reward model might."""
 
-    def __init__(self, game):
-        self.game, self.length, self.updates = game, 2 * game.turns, 50 if game.turns > 4 else 80
-        self.sides = [GRPO, DEFAULTS, RECIPE, *([CONTEXT] if game.hides else [])]
+    passes, first_rate, tuning_seeds, seeds = 4, 3e-3, (100, 101), range(5)
 
-    def parts(self, side, group_size, seed):
+    def __init__(self, game, episodes=64, updates=50, bias=0.0, more_sides=()):
+        self.game, self.length, self.episodes, self.updates, self.bias = game, 2 * game.turns, episodes, updates, bias
+        self.sides = (GRPO, NO_CRITIC, DEFAULTS, *more_sides)
+
+    def parts(self, group_size, seed):
         model, tokenizer = word_games.player(self.game, seed)
         games, draws = [self.game() for _ in range(self.episodes)], np.random.default_rng(seed)
 
         def rollout(prompts, trainer):
             seeds = draws.integers(2**31, size=self.episodes // group_size).repeat(group_size).tolist()
-            played = word_games.play(model, tokenizer, games, seeds)
-            return played | ({"critic_context": played["hidden"]} if side == CONTEXT else {})
+            return word_games.play(model, tokenizer, games, seeds)
 
         prompts = Dataset.from_dict({"prompt": ["start"] * self.episodes * self.updates})
         return {"model": model, "processing_class": tokenizer, "train_dataset": prompts, "rollout_func": rollout}
 
-    def reward(self, outcome, **kwargs):
-        return outcome
+    def scores(self, token_rewards, **kwargs):
+        """What the curve shows, which leaves out the bias."""
+        return [sum(each) for each in token_rewards]
+
+    def rewards(self, token_rewards, start, **kwargs):
+        biases = (self.bias * np.random.default_rng(prompt).normal() for prompt in start)
+        return [[*each[:-1], each[-1] + bias] for each, bias in zip(token_rewards, biases, strict=True)]
 
 
 class Sums:
     """The task of verifiable_reward.py."""
 
-    updates, episodes, passes, first_rate, tuning_seeds, seeds = 10, 16, (1,), 3e-4, (100,), range(3)
-    length, sides, reward = 12, (GRPO, DEFAULTS), staticmethod(verifiable_reward.right_answer)
+    updates, episodes, passes, first_rate, tuning_seeds, seeds = 10, 16, 1, 1e-3, (100,), range(5)
+    length, sides = 12, (GRPO, NO_CRITIC, DEFAULTS)
+    scores = rewards = staticmethod(verifiable_reward.right_answer)
 
-    def parts(self, side, group_size, seed):
+    def parts(self, group_size, seed):
         set_seed(seed)
-        policy, critic = verifiable_reward.adapters()
-        parts = {"model": verifiable_reward.MODEL, "train_dataset": verifiable_reward.sums()[0], "peft_config": policy}
-        return parts | ({} if side == GRPO else {"value_peft_config": critic})
+        prompts, adapter = verifiable_reward.sums()[0], verifiable_reward.adapter()
+        return {"model": verifiable_reward.MODEL, "train_dataset": prompts, "peft_config": adapter}
 
 
-TASKS = {name: Game(game) for name, game in GAMES.items()} | {"sums": Sums()}
+TASKS = {
+    "walk": Game(word_games.Walk),
+    "lake": Game(word_games.Lake),
+    "slippery": Game(word_games.SlipperyLake),
+    "guess": Game(word_games.Guess, updates=80),
+    "biased": Game(word_games.Walk, bias=1.0),
+    "long": Game(word_games.FirstWord, episodes=32, updates=20),
+    "quiz": Game(word_games.Quiz, episodes=32, updates=12, more_sides=[LOW_LAMBDA]),
+    "sums": Sums(),
+}
 
 
-def train(task, side, rate, passes, variant, seed, folder, **changes):
-    curve = Curve(passes if side == GRPO else 1)
+def train(task, side, rate, seed, folder, **changes):
+    is_grpo = side == GRPO
+    curve = Curve(task.passes if is_grpo else 1)
 
     def reward(**kwargs):
-        curve.rewards.append(float(np.mean(rewards := task.reward(**kwargs))))
-        return rewards
+        curve.rewards.append(float(np.mean(task.scores(**kwargs))))
+        rewards = task.rewards(**kwargs)
+        return [float(np.sum(each)) for each in rewards] if is_grpo else rewards  # GRPO takes one number for each
 
-    parts = task.parts(side, variant if side == GRPO else 1, seed) | {"reward_funcs": reward, "callbacks": [curve]}
+    parts = task.parts(GROUP_SIZE if is_grpo else 1, seed) | {"reward_funcs": reward, "callbacks": [curve]}
     shared = {"output_dir": folder, "seed": seed, "learning_rate": rate, "lr_scheduler_type": "constant"}
     shared |= {"per_device_train_batch_size": task.episodes, "gradient_accumulation_steps": 1, "temperature": 1.0}
     shared |= {"max_steps": task.updates * curve.steps_per_rollout, "max_grad_norm": 1.0, "logging_strategy": "no"}
-    shared |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True} | changes
-    if side == GRPO:
-        own = {"max_completion_length": task.length, "num_iterations": passes, "num_generations": variant}
+    shared |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True}
+    if is_grpo:
+        own = {"max_completion_length": task.length, "num_iterations": task.passes, "num_generations": GROUP_SIZE}
         trainer = GRPOTrainer(args=GRPOConfig(**shared, **own, gradient_checkpointing=False), **parts)
     else:
-        own = {"response_length": task.length, "num_ppo_epochs": passes, "kl_coef": 0.0, "num_sample_generations": 0}
-        if variant is not None:
-            own |= {"value_learning_rate": CRITIC_FACTOR * rate}
-            own |= {"num_value_epochs": 2 * passes} if variant == "sao" else {}
-        args = PPOConfig(**shared, **own) if variant is None else PPOConfig.from_recipe(variant, **shared, **own)
-        trainer = PPOTrainer(args, **parts)
+        own = {"response_length": task.length, "num_ppo_epochs": task.passes, "kl_coef": 0.0}
+        trainer = PPOTrainer(PPOConfig(**shared | own | SETTINGS[side] | changes, num_sample_generations=0), **parts)
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     return {"rewards": curve.rewards, "seconds": curve.seconds}
 
 
-def runs(name, side, choice, seeds, folder):
-    """The curves of one side with `choice`: its rate, passes and variant. Each is trained unless it is on disk."""
-    paths = [folder / name / f"{side} {' '.join(map(str, choice))} {seed}.json" for seed in seeds]
+def runs(name, side, rate, seeds, folder):
+    """The curves of one side at one learning rate. Each is trained unless it is on disk."""
+    paths = [folder / name / f"{side} {rate} {seed}.json" for seed in seeds]
     for seed, path in zip(seeds, paths, strict=True):
         if not path.exists():
             with tempfile.TemporaryDirectory() as scratch:
-                curve = train(TASKS[name], side, *choice, seed, scratch)
+                curve = train(TASKS[name], side, rate, seed, scratch)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(curve))
             print(f"{name}: {path.stem}: {np.mean(curve['rewards']):.3f} in {curve['seconds'][-1]:.0f} s", flush=True)
@@ -139,23 +145,15 @@ def runs(name, side, choice, seeds, folder):
 
 
 def tune(name, side, folder):
-    """The rate, passes and variant with the highest mean reward on the tuning seeds."""
+    """The learning rate with the highest mean reward on the tuning seeds."""
     task, tried = TASKS[name], {}
-
-    def best_after(choices):
-        for choice in choices:
-            tried[choice] = np.mean([run["rewards"] for run in runs(name, side, choice, task.tuning_seeds, folder)])
-        return max(tried, key=tried.get)
-
-    best, previous, first = (task.first_rate,), None, VARIANTS[side][:1]
+    best, previous = task.first_rate, None
     while best != previous:
-        place, previous = RATES.index(best[0]), best
-        best = best_after(itertools.product(RATES[max(0, place - 1) : place + 2], task.passes[:1], first))
-    # Also at the first rate, since the best says nothing where one pass learns nothing.
-    places = [RATES.index(rate) for rate in (best[0], task.first_rate)]
-    rates = sorted({RATES[max(0, place - lower)] for place in places for lower in (0, 1)})
-    best = best_after(itertools.product(rates, task.passes[1:], first))
-    return best_after((*best[:2], variant) for variant in VARIANTS[side] if variant != task.episodes)
+        place, previous = RATES.index(best), best
+        for rate in RATES[max(0, place - 1) : place + 2]:
+            tried[rate] = np.mean([run["rewards"] for run in runs(name, side, rate, task.tuning_seeds, folder)])
+        best = max(tried, key=tried.get)
+    return best
 
 
 def interval(values):
@@ -179,13 +177,12 @@ def report(name, results, panel):
     seconds = {side: np.mean([run["seconds"] for run in own], axis=0) for side, (_, own) in results.items()}
     budget, episodes = min(each[-1] for each in seconds.values()), task.episodes * np.arange(1, task.updates + 1)
     bar = np.mean([run["rewards"][-round(END * task.updates) :] for run in results[GRPO][1]])
-    for side, (choice, own) in results.items():
+    for side, (rate, own) in results.items():
         curves = [run["rewards"] for run in own]
         timed = [curve[: max(1, (seconds[side] <= budget).sum())] for curve in curves]
         mean, margin = interval([smooth(curve, max(3, task.updates // 10)) for curve in curves])
         reached = next((f"{count / episodes[-1]:.0%}" for count in episodes[mean >= bar]), "never")
-        setting = ", ".join(str(each) for each in choice if each is not None)
-        cells = name, side, setting, mean_and_end(curves), reached, f"{seconds[side][-1]:.0f}", mean_and_end(timed)
+        cells = name, side, f"{rate:g}", mean_and_end(curves), reached, f"{seconds[side][-1]:.0f}", mean_and_end(timed)
         print("|", " | ".join(cells), "|")
         panel.plot(episodes, mean, label=side)
         panel.fill_between(episodes, mean - margin, mean + margin, alpha=0.15)
@@ -203,15 +200,16 @@ def main():
     results = {name: {} for name in options.tasks}
     for name, own in results.items():
         for side in TASKS[name].sides:
-            choice = tune(name, side, options.output_dir)
-            own[side] = choice, runs(name, side, choice, TASKS[name].seeds, options.output_dir)
+            rate = tune(name, side, options.output_dir)
+            own[side] = rate, runs(name, side, rate, TASKS[name].seeds, options.output_dir)
 
-    print("| task | side | rate, passes, variant | mean | end | to GRPO's end | seconds | timed mean | timed end |")
-    figure, panels = plt.subplots(1, len(results), figsize=(3 * len(results), 3.4), layout="constrained", squeeze=False)
-    for (name, own), panel in zip(results.items(), panels[0], strict=True):
+    print("| task | side | rate | mean | end | to GRPO's end | seconds | timed mean | timed end |")
+    columns, rows = min(4, len(results)), -(-len(results) // 4)
+    figure, panels = plt.subplots(rows, columns, figsize=(3 * columns, 3 * rows), layout="constrained", squeeze=False)
+    for (name, own), panel in zip(results.items(), panels.flat, strict=False):
         report(name, own, panel)
     panels[0, 0].set(ylabel="reward, with its 95% interval")
-    lines = max((panel.get_legend_handles_labels() for panel in panels[0]), key=lambda each: len(each[0]))
+    lines = max((panel.get_legend_handles_labels() for panel in panels.flat), key=lambda each: len(each[0]))
     figure.legend(*lines, loc="outside lower center", ncols=len(lines[0]))
     figure.savefig(options.output_dir / "compare_grpo.png", dpi=80)
 

@@ -26,17 +26,16 @@ def sums():
 
 
 def right_answer(completions, answer, **kwargs):
-    """1 for a reply that ends on the right number, less a little for each character beyond it."""
+    """0 for a wrong answer, 1 for the bare right number, and at least 0.5 for a longer reply that ends on it."""
     rewards = []
     for [message], expected in zip(completions, answer, strict=True):
-        correct = re.findall(r"\d+", message["content"])[-1:] == [expected]
-        rewards.append(1 - 0.03 * (len(message["content"]) - len(expected)) if correct else 0.0)
+        is_right = re.findall(r"\d+", message["content"])[-1:] == [expected]
+        rewards.append(0.5 + 0.5 * len(expected) / len(message["content"]) if is_right else 0.0)
     return rewards
 
 
-def adapters():
-    """The policy's and the critic's."""
-    return LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"), LoraConfig(r=8)
+def adapter():
+    return LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
 
 
 def main():
@@ -58,15 +57,13 @@ def main():
         num_sample_generations=0,
         save_strategy="no",
     )
-    peft_config, value_peft_config = adapters()
     trainer = PPOTrainer(
         args,
         model=MODEL,
         reward_funcs=right_answer,
         train_dataset=train_prompts,
         eval_dataset=held_out,
-        peft_config=peft_config,
-        value_peft_config=value_peft_config,
+        peft_config=adapter(),
     )
     before = trainer.evaluate()["eval_score"]
     trainer.train()

@@ -1,10 +1,8 @@
-"""Four games in which each observation and each action is one word, and a loop that plays them with any trainer.
+"""Games in which each observation and each action is one word, and a loop that plays them with any trainer.
 
-A game's `reset(seed)` returns its first observation and what it hides from the player. Its `step(word)` returns the
-next observation, the reward, and whether it is over. A word that is no action wastes the turn.
+A game's `reset(seed)` returns its first observation. Its `step(word)` returns the next observation, the reward, and
+whether the game is over. A word that is no action wastes the turn.
 """
-
-import copy
 
 import gymnasium
 import numpy as np
@@ -16,11 +14,11 @@ class Walk:
     """End at a named place on a line. The reward is 1 there, falling to 0 four places away. Nothing else is shown."""
 
     turns, actions, goals = 16, ("left", "right", "wait"), range(-9, 10, 3)
-    observations, hides = [f"goal{goal}" for goal in goals], False
+    observations = tuple(f"goal{goal}" for goal in goals)
 
     def reset(self, seed):
         self.goal, self.place, self.turn = np.random.default_rng(seed).choice(self.goals), 0, 0
-        return f"goal{self.goal}", None
+        return f"goal{self.goal}"
 
     def step(self, word):
         self.place, self.turn = self.place + (word == "right") - (word == "left"), self.turn + 1
@@ -31,7 +29,7 @@ class Lake:
     """Gymnasium's FrozenLake 8×8, not slippery, from a random square. The reward is 1 at the goal."""
 
     turns, firm, actions = 20, 1.0, ("left", "down", "right", "up")
-    observations, hides = [*map(str, range(64))], False
+    observations = tuple(map(str, range(64)))
 
     def __init__(self):
         self.env = gymnasium.make("FrozenLake8x8-v1", is_slippery=self.firm < 1, success_rate=self.firm).unwrapped
@@ -39,7 +37,7 @@ class Lake:
         self.env.initial_state_distrib = is_ice / is_ice.sum()
 
     def reset(self, seed):
-        return str(self.env.reset(seed=seed)[0]), None
+        return str(self.env.reset(seed=seed)[0])
 
     def step(self, word):
         if word not in self.actions:
@@ -49,22 +47,16 @@ class Lake:
 
 
 class SlipperyLake(Lake):
-    """The lake with fewer turns, where one move in five slips. It hides which moves will."""
+    """The lake with fewer turns, where one move in five slips."""
 
     turns, firm = 12, 0.8
-    observations, hides = [*Lake.observations, "firm", "slip_right", "slip_left"], True
-
-    def reset(self, seed):
-        square, _ = super().reset(seed)
-        draws, side = copy.deepcopy(self.env.np_random).random(self.turns), (1 - self.firm) / 2  # one for each move
-        return square, " ".join("slip_right" if x < side else "slip_left" if x > 1 - side else "firm" for x in draws)
 
 
 class Guess:
-    """GEM's GuessTheNumber from 1 to 10, which it hides. It hints higher or lower, and a hit earns 1."""
+    """GEM's GuessTheNumber from 1 to 10. It hints higher or lower, and a hit earns 1."""
 
     turns, actions = 4, tuple(map(str, range(1, 11)))
-    observations, hides = ["guess", "higher", "lower", "again"], True
+    observations = ("guess", "higher", "lower", "again")
 
     def __init__(self):
         import gem
@@ -73,7 +65,7 @@ class Guess:
 
     def reset(self, seed):
         self.env.reset(seed)
-        return "guess", str(self.env.game_number)
+        return "guess"
 
     def step(self, word):
         if word not in self.actions:
@@ -81,6 +73,36 @@ class Guess:
         text, _, is_over, *_ = self.env.step(f"\\boxed{{{word}}}")
         hint = next((hint for hint in ("higher", "lower") if hint in text), "again")
         return hint, float(text.startswith("Congratulations")), is_over
+
+
+class FirstWord:
+    """Say 128 words, of which only the first counts. It earns 1, at the end, if it is the answer to the question."""
+
+    turns, actions = 128, tuple(f"answer{number}" for number in range(8))
+    observations = tuple(f"question{number}" for number in range(8))
+
+    def reset(self, seed):
+        self.question, self.said = np.random.default_rng(seed).integers(8), []
+        return self.observations[self.question]
+
+    def step(self, word):
+        self.said.append(word)
+        return "", float(len(self.said) == self.turns and self.said[0] == self.actions[self.question]), False
+
+
+class Quiz(FirstWord):
+    """Answer 50 questions in a row. Each right answer earns 1/50 at once."""
+
+    turns = 50
+
+    def reset(self, seed):
+        self.draws = np.random.default_rng(seed)
+        self.question = self.draws.integers(8)
+        return self.observations[self.question]
+
+    def step(self, word):
+        reward, self.question = (word == self.actions[self.question]) / self.turns, self.draws.integers(8)
+        return self.observations[self.question], reward, False
 
 
 def player(game, seed):
@@ -96,9 +118,8 @@ def play(model, tokenizer, games, seeds):
     """Play one episode of each game at temperature 1, and return them as a `rollout_func` does."""
     vocabulary = tokenizer.get_vocab()
     words = sorted(vocabulary, key=vocabulary.get)
-    starts, hidden = zip(*(game.reset(seed) for game, seed in zip(games, seeds, strict=True)), strict=True)
-    prompts = [[vocabulary[start]] for start in starts]
-    responses, masks, rewards = [[] for _ in games], [[] for _ in games], [0.0 for _ in games]
+    prompts = [[vocabulary[game.reset(seed)]] for game, seed in zip(games, seeds, strict=True)]
+    responses, masks, rewards = [[] for _ in games], [[] for _ in games], [[] for _ in games]
     playing, inputs, cache, last = list(range(len(games))), prompts, None, games[0].turns - 1
     for turn in range(last + 1):
         output = model(input_ids=torch.tensor(inputs), past_key_values=cache, use_cache=True)
@@ -109,7 +130,7 @@ def play(model, tokenizer, games, seeds):
             seen = [] if is_over or turn == last else [vocabulary[word] for word in observation.split()]
             responses[row] += [action, *seen]
             masks[row] += [1] + [0] * len(seen)
-            rewards[row] += reward
+            rewards[row] += [float(reward)] + [0.0] * len(seen)
             if not is_over:
                 inputs.append([action, *seen])
                 kept.append(place)
@@ -118,4 +139,4 @@ def play(model, tokenizer, games, seeds):
         playing = [playing[place] for place in kept]
         cache.batch_select_indices(torch.tensor(kept))
     episodes = {"prompt_ids": prompts, "completion_ids": responses, "logprobs": None, "env_mask": masks}
-    return episodes | {"outcome": rewards, "hidden": list(hidden)}
+    return episodes | {"token_rewards": rewards, "start": [prompt[0] for prompt in prompts]}

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 Row = tuple[int, Any]  # a row's index in its dataset, and the row
+STATE_WIDTH = 1024  # a solved head reads at most this many features of a hidden state, which bounds a rollout's memory
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,7 @@ class Episode:
         is_trained: False if `mask_truncated_completions` leaves it out of the policy's loss.
         transcript: Its turns, in a run with tools or a gym.
         is_scored: False if every reward source returned None. It is then left out of both losses.
+        states: The policy's hidden state before each token that it chose and after the last, if sampling kept them.
     """
 
     prompt: Prompt
@@ -112,6 +114,7 @@ class Episode:
     is_trained: bool = True
     transcript: Transcript | None = None
     is_scored: bool = True
+    states: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -198,6 +201,7 @@ class TokenOutputs(NamedTuple):
     entropy: Tensor | None = None
     values: Tensor | None = None
     router_logits: Tensor | None = None  # `[layers × tokens, experts]`, at every token
+    states: Tensor | None = None  # the hidden states at the positions of the values
 
 
 @dataclass(frozen=True)
@@ -306,6 +310,7 @@ class RolloutEvaluation:
         kl_coef: The weight of the KL penalty in this update.
         last_values: `[episodes]`, the critic's value after a transcript's `last_reply`, and 0 without a last reply.
         kl_is_rounding: Whether the policy differs from the reference only by rounding, so that `kl` was set to 0.
+        states: For a head that is solved for, each episode's features at the positions of its values.
     """
 
     logprobs: Tensor
@@ -316,16 +321,23 @@ class RolloutEvaluation:
     kl_coef: float
     last_values: Tensor
     kl_is_rounding: bool = False
+    states: Sequence[Tensor] = ()
 
 
 @dataclass(frozen=True)
 class Experience:
-    """What the optimizer loop trains on: a rollout, its evaluation, and the targets of policy and critic."""
+    """What the optimizer trains on.
+
+    Attributes:
+        old: The outputs from which `advantages` and `returns` were estimated.
+        start_values: The critic's values before the optimizer's first step. The value loss is clipped around them.
+    """
 
     rollout: Rollout
     old: RolloutEvaluation
     advantages: Tensor
     returns: Tensor
+    start_values: Tensor
 
 
 @dataclass(frozen=True)
@@ -360,7 +372,7 @@ class ValueBatch:
     Attributes:
         mask: True at the positions that have a value. Values are 0 elsewhere.
         values: The critic's values now, with gradient.
-        old_values: Its values when the rollout was sampled.
+        old_values: Its values before the update's first optimizer step.
         returns: What `compute_advantages` returned.
         episodes: The episode of each row.
         scale: The unit of `cliprange_value`: the returns' standard deviation for a new head, and otherwise 1.

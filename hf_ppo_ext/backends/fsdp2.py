@@ -83,7 +83,8 @@ class FSDP2(Backend):
             _reshard(self.roots[policy])
 
     def average_gradients(self, weights: Sequence[Tensor]) -> None:
-        """Do nothing, since FSDP averages the gradients in the backward pass."""
+        """Average the gradients of unsharded weights. FSDP averages the others in the backward pass."""
+        super().average_gradients([weight for weight in weights if not isinstance(weight, DTensor)])
 
     def save_optimizer(self, folder: Path, model: Model, optimizer: Any) -> None:
         """Write each process's shard of the optimizer state.

@@ -56,6 +56,10 @@ INHERITED = {
 }
 
 
+class Unset(float):
+    """A default that the trainer may replace. The same number counts as a choice if the user passes it."""
+
+
 class Fixed(Enum):
     """The point after which a setting can no longer change. Each value completes "cannot change ..."."""
 

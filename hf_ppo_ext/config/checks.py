@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from .bounds import check_bounds
+from .bounds import Unset, check_bounds
 
 MIN_FIT_EPISODES = 8
 MAX_VLLM_TEMPERATURE = 2
@@ -118,7 +118,7 @@ def check_ppo_settings(config: Any) -> None:
             raise ValueError("hub_value_model_id and hub_model_id must differ: each repo holds one model.")
     if config.policy_loss == "sao" and config.dual_clip is not None:
         raise ValueError("policy_loss='sao' drops the tokens that dual_clip would act on. Remove dual_clip.")
-    if config.lam != type(config).lam and None not in (config.lam_length_alpha, config.lam_value):
+    if not isinstance(config.lam, Unset) and None not in (config.lam_length_alpha, config.lam_value):
         raise ValueError("lam_length_alpha and lam_value, as some recipes set them, replace lam. Change those instead.")
     if config.extra_value_epochs < 0:
         raise ValueError(f"num_value_epochs must be at least num_ppo_epochs, which is {config.num_ppo_epochs}.")

@@ -33,6 +33,7 @@ from .bounds import (
     WHOLE,
     Bounds,
     Fixed,
+    Unset,
     one_of,
     setting,
 )
@@ -43,6 +44,9 @@ if TYPE_CHECKING:
     TokenIds = int | list[int]
 else:
     TokenIds = list[int]  # HfArgumentParser takes no such union
+
+
+TRL_LAMBDA = 0.95
 
 
 def _has_native_bf16() -> bool:
@@ -377,9 +381,11 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
 
     # Advantages
     gamma: float = setting(1.0, "The discount factor.", UNIT)
-    lam: float = setting(0.95, "GAE's λ.", UNIT)
+    lam: float = setting(
+        Unset(TRL_LAMBDA), "GAE's λ. If it is not set, it is 1 for the default critic and any new head.", UNIT
+    )
     lam_value: float | None = setting(
-        None, "A separate λ for the critic's targets. Default: 1 for a new head, else `lam`.", UNIT
+        None, "A separate λ for a trained critic's targets. Default: 1 for a new head, else `lam`.", UNIT
     )
     lam_length_alpha: float | None = setting(
         None, "Give the policy λ = max(0, 1 − 1 / (α × length)), with this α.", LIMIT
@@ -395,7 +401,7 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
     cliprange_value: float = setting(
         0.2, "How far a value may move in an update. For a new head, in standard deviations of the returns.", CLIP
     )
-    vf_coef: float = setting(0.1, "The weight of the value loss.", NOT_NEGATIVE)
+    vf_coef: float = setting(0.1, "The weight of the value loss. At 0 the critic learns nothing.", NOT_NEGATIVE)
     entropy_coef: float = setting(0.0, "The weight of the entropy bonus.", NOT_NEGATIVE)
     router_aux_loss_coef: float | None = setting(
         None,
@@ -485,6 +491,18 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
         if isinstance(self.reward_label, str):
             self.reward_label = [self.reward_label]
         checks.check_ppo_settings(self)
+
+    def choose_lambda(self, has_new_head: bool) -> None:
+        """Give `lam` the default of the run's critic, unless the user has set it.
+
+        A new head knows nothing at first, and with a λ below 1 an early token would then get no credit at all.
+        """
+        if isinstance(self.lam, Unset):
+            self.lam = Unset(1.0 if has_new_head else TRL_LAMBDA)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the settings as JSON values, with tokens and passwords masked."""
+        return super().to_dict() | {"lam": float(self.lam)}
 
     @property
     def extra_value_epochs(self) -> int:

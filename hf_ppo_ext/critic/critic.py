@@ -194,12 +194,11 @@ class Critic:
     def rank(
         self, prompt: Text, responses: Sequence[str | Sequence[int]], *, context: str | None = None
     ) -> list[Ranked]:
-        """Order finished responses to one prompt, the best first, by the value after the last token.
+        """Order finished responses to one prompt, the best first, by the last value that training gave a target.
 
         Args:
             prompt: A text or a chat.
-            responses: Token ids, which are read as they are, or texts. A text gets back the stop token that the
-                policy ends with, unless it has the full `response_length` of training.
+            responses: Token ids, or texts. The stop token is added to each text that was not cut off.
             context: As for `score`.
 
         Returns:
@@ -216,7 +215,7 @@ class Critic:
             ends.append(token_ids(ids, size, f"Response {position}") if len(ids) else [])
             given.append(response if isinstance(response, str) else ends[-1])
         [start] = self._encode(self._with_context([prompt], context), [max(map(len, ends), default=0)])
-        values = self._last_values([start.critic_input(ids) for ids in ends])
+        values = self._last_values([start.critic_input(self._trained_part(ids)) for ids in ends])
         return sorted(map(Ranked, given, values, range(len(ends))), key=lambda ranked: -ranked.value)
 
     def generate(
@@ -236,7 +235,7 @@ class Critic:
         Args:
             policy: The language model that the critic belongs to.
             prompts: One text or chat, or several.
-            max_new_tokens: The most tokens in a response.
+            max_new_tokens: The most tokens in a response. A gym's critic also keeps to its `max_turn_length`.
             num_candidates: Chunks to choose among. With 1, this is ordinary sampling.
             chunk_tokens: Tokens in a chunk.
             temperature: The temperature of sampling.
@@ -253,13 +252,16 @@ class Critic:
         policy = getattr(policy, "pretrained_model", policy)
         if evidence := vocabulary_mismatch(self.model, None, policy, self.tokenizer):
             raise ValueError(f"The critic belongs to another policy: {evidence}.")
-        prompts = self._with_context(prompts, context)
+        prompts, end = self._with_context(prompts, context), self._response_end(policy)
+        if end.is_turn and end.max_tokens:
+            max_new_tokens = min(max_new_tokens, end.max_tokens)
         starts = self._encode(prompts, [max_new_tokens] * len(prompts))
         seed = int(torch.randint(2**31, ())) if seed is None else seed
-        end = self._response_end(policy)
         strings = StopStrings(tuple(end.strings), self.tokenizer) if end.strings else None
         stop_ids = [frozenset(end.chat_ids if _is_chat(prompt) else end.text_ids) for prompt in prompts]
-        guidance = Guidance(max_new_tokens, num_candidates, chunk_tokens, temperature, seed, stop_ids, strings)
+        guidance = Guidance(
+            max_new_tokens, num_candidates, chunk_tokens, temperature, seed, stop_ids, strings, self._has_value_after
+        )
         responses = guidance.generate(policy, self.model, starts, self._runner.limits.sequences)
         return [self.tokenizer.decode(response, skip_special_tokens=True) for response in responses]
 
@@ -322,7 +324,24 @@ class Critic:
                 for ids, text, prompt in zip(ends, responses, texts, strict=True)
             ]
         starts = self._encode(texts, [len(ids) for ids in ends], responses is not None)
+        ends = [self._trained_part(ids) for ids in ends] if finished else ends
         return [start.critic_input(ids) for start, ids in zip(starts, ends, strict=True)]
+
+    def _has_value_after(self, length: int) -> bool:
+        """Tell whether the critic was trained after the last token of a whole response of `length` tokens."""
+        has_ppos_targets = critic_metadata(self.model).value_meaning in ("returns", "returns_with_kl")
+        if not has_ppos_targets or self._response_end().ppo_has_value_after(length):
+            return True
+        if self._response_end().max_tokens == 1:
+            raise ValueError(
+                "PPO trained this critic only before responses of one token, so it cannot tell them apart. "
+                "Fit it with fit_critic() or final_value_episodes, which also train it after a response."
+            )
+        return False
+
+    def _trained_part(self, response: list[int]) -> list[int]:
+        """Cut a whole response to the last position at which the critic was trained."""
+        return response if self._has_value_after(len(response)) else response[:-1]
 
     def _values(self, sequences: list[TokenSequence]) -> list[Tensor]:
         return self._runner.values(self.model, lambda batch: forward_scores(self.model, batch)[:, 0], sequences)

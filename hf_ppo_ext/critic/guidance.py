@@ -32,6 +32,7 @@ class Guidance:
     seed: int
     stop_ids: Sequence[frozenset[int]]  # of each prompt
     stop_strings: StopStrings | None
+    has_value_after: Callable[[int], bool]  # whether the critic was trained after a whole response of this length
 
     def generate(self, policy: Model, critic: Model, prompts: Sequence[Prompt], batch_size: int) -> list[list[int]]:
         """Return a response to each prompt. A batch has up to `batch_size` candidates, but at least one prompt's."""
@@ -62,7 +63,7 @@ class Guidance:
             seeds = [(self.seed, number, (first + prompt) * count + each) for prompt in rows for each in range(count)]
             stops = [partial(self._stops, first + prompt, responses[prompt]) for prompt in rows for _ in range(count)]
             noise = torch.stack([uniform_noise(seed, length) for seed in seeds])
-            chunks, values = self._sample(policy, critic, noise, stops)
+            chunks, values = self._sample(policy, critic, noise, stops, written)
             for place, prompt in enumerate(list(rows)):
                 rows[prompt] = best = max(range(place * count, (place + 1) * count), key=values.__getitem__)
                 if stops[best](chunks[best]):
@@ -81,8 +82,9 @@ class Guidance:
         critic: DecodingState,
         noise: torch.Tensor,
         stops: Sequence[Callable[[list[int]], bool]],
+        written: int,
     ) -> tuple[list[list[int]], list[float]]:
-        """Add a chunk to each row. Returns the chunks up to any stop token, and the value at the end of each."""
+        """Add a chunk to each row of `written` tokens. Returns the chunks up to any stop, and the value of each."""
         chunks: list[list[int]] = [[] for _ in noise]
         values, running = [0.0] * len(noise), set(range(len(noise)))
         for step, token_noise in enumerate(noise.unbind(dim=1), start=1):
@@ -91,6 +93,7 @@ class Guidance:
             if not logprobs.isfinite().all():
                 raise FloatingPointError("The policy's logits are not finite. Load it in bf16 or fp32.")
             tokens = drawn.tolist()
+            before = None if self.has_value_after(written + step) else critic.output()[:, 0].tolist()
             policy.append(drawn)
             critic.append(drawn)
             for row in running:
@@ -98,5 +101,6 @@ class Guidance:
             if ending := {row for row in running if stops[row](chunks[row]) or step == noise.shape[1]}:
                 latest, running = critic.output()[:, 0].tolist(), running - ending
                 for row in ending:
-                    values[row] = latest[row]
+                    is_whole = stops[row](chunks[row]) or written + step == self.max_new_tokens
+                    values[row] = before[row] if before and is_whole else latest[row]
         return chunks, values

@@ -36,6 +36,13 @@ def starts_with_chat(dataset: Any) -> bool:
     return isinstance(row, Mapping) and "input_ids" not in row and isinstance(row.get("prompt"), list)
 
 
+def column_names(dataset: Any) -> list[str]:
+    """Return the names of the first row's columns. A stream is not read, but may know its columns."""
+    if dataset is None or is_stream(dataset):
+        return list(getattr(dataset, "column_names", None) or ())
+    return list(row) if isinstance(row := dataset[0], Mapping) else []
+
+
 def each_row(dataset: Any) -> Iterator[Row]:
     return enumerate(dataset) if is_stream(dataset) else ((index, dataset[index]) for index in range(len(dataset)))
 

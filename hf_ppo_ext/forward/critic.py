@@ -1,4 +1,4 @@
-"""One interface for a run's critic, which is a network of its own or a head on the policy.
+"""One interface for a run's critic, which is a network of its own, a head on the policy, or a probe.
 
 Other code calls `critic_network`, and never asks which kind it got.
 """
@@ -18,6 +18,7 @@ from ..modeling.adapter import adapter_for
 from ..modeling.copies import merged_copy, whole_copy
 from ..modeling.critics import (
     BackboneCritic,
+    Probe,
     ValueHead,
     apply_head,
     critic_from,
@@ -42,8 +43,10 @@ class CriticNetwork(ABC):
         metadata: What the critic needs beside those weights.
         backbone_owner: The model whose hidden states are the critic's features.
         own_networks: The transformers that the critic adds to the policy's.
+        is_trained: Whether the critic has a value loss. Otherwise it learns only when its head is solved for.
     """
 
+    is_trained = True
     backbone_owner: Model
     own_networks: list[Model]
 
@@ -63,7 +66,7 @@ class CriticNetwork(ABC):
     @property
     @abstractmethod
     def head(self) -> nn.Linear | None:
-        """The layer that turns features into values, or None unless that is one linear layer which trains."""
+        """The layer that turns features into values, or None unless that is one linear layer which can learn."""
 
     @abstractmethod
     def features(self, sequences: Sequence[TokenSequence]) -> Tensor:
@@ -237,6 +240,27 @@ class HeadOnPolicy(CriticNetwork):
         return copy
 
 
+class ProbeOnPolicy(HeadOnPolicy):
+    """A head on the policy that has no value loss. It adds no pass to an update, and no gradient to the policy."""
+
+    is_trained = False
+
+    @property
+    def head(self) -> nn.Linear:
+        return self.model.summary
+
+    def forward_with_policy(
+        self,
+        inputs: Sequence[TokenSequence],
+        critic_inputs: Sequence[TokenSequence],
+        temperature: float,
+        with_router: bool,
+    ) -> TokenOutputs:
+        return forward_policy(self.policy, inputs, temperature, with_router=with_router)
+
+
 def critic_network(policy: Model, value_model: Model) -> CriticNetwork:
     """Return the interface for `value_model` as the critic of `policy`."""
+    if isinstance(value_model, Probe):
+        return ProbeOnPolicy(policy, value_model)
     return (HeadOnPolicy if isinstance(value_model, ValueHead) else SeparateCritic)(policy, value_model)

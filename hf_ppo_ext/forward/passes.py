@@ -23,6 +23,7 @@ def forward_policy(
     temperature: float,
     value_head: Callable[[Tensor], Tensor] | None = None,
     with_router: bool = False,
+    with_states: bool = False,
 ) -> TokenOutputs:
     """Compute the policy's log-probabilities and entropy at `temperature`.
 
@@ -32,8 +33,10 @@ def forward_policy(
         temperature: Logits are divided by this.
         value_head: A head on the policy's backbone. If given, its values are returned too.
         with_router: Whether to return the router logits of a mixture of experts too.
+        with_states: Whether to return the hidden states at each `values_at` too.
     """
     packed, adapter = PackedBatch(policy, sequences), adapter_for(policy)
+    needs_hidden = with_states or value_head is not None
     inputs = packed.inputs | ({"output_router_logits": True} if with_router else {})
     if adapter.is_fast and _is_bare_linear(head := adapter.lm_head):
         (hidden, output), (scale, cap) = adapter.run_backbone(inputs), adapter.logit_transform
@@ -42,13 +45,15 @@ def forward_policy(
         )
     else:
         with fp32_logits(policy), _recording_router_logits(adapter.backbone, with_router) as recorded:
-            inputs = {**packed.inputs, "use_cache": False, "output_hidden_states": value_head is not None}
+            inputs = {**packed.inputs, "use_cache": False, "output_hidden_states": needs_hidden}
             logits, output = logits_at(policy, packed.logprob_index, inputs)
         logprobs, entropy = vocabulary_head.from_logits(logits, packed.targets, 1 / temperature)
-        hidden = logits if value_head is None else adapter.last_hidden_states(output)
+        hidden = adapter.last_hidden_states(output) if needs_hidden else logits
         output = recorded[0] if with_router else output
-    values = None if value_head is None else value_head(pick(hidden, packed.value_index))[:, 0].float()
-    return TokenOutputs(logprobs, entropy, values, _router_logits(output, packed) if with_router else None)
+    states = pick(hidden, packed.value_index) if needs_hidden else None
+    values = None if value_head is None or states is None else value_head(states)[:, 0].float()
+    router_logits = _router_logits(output, packed) if with_router else None
+    return TokenOutputs(logprobs, entropy, values, router_logits, states if with_states else None)
 
 
 def forward_router(policy: Model, sequences: Sequence[TokenSequence]) -> Tensor:

@@ -46,7 +46,7 @@ def _redeclared(source: Any, default: Any, **options: Any) -> tuple:
 
 
 # The fields that both configs have keep our help texts. Their defaults are GRPO's, and else the recipe's.
-_DEFAULTS = load_recipe("verifiable") | {"stop_token": "eos", "value_learning_rate": None}
+_DEFAULTS = load_recipe("verifiable") | {"stop_token": "eos"}
 _DEFAULTS |= {
     name: _THEIRS[name].default
     for name, ours in _OURS.items()

@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from peft import LoraConfig, PeftConfig, PeftModel
+from peft import PeftConfig
 from transformers import TrainerCallback
 
-from ..config.recipes import load_recipe
 from ..modeling.loading import source_name
 from ..modeling.parts import Model, Name
 from ..trainer import ppo
@@ -20,7 +19,6 @@ class PPOTrainer(ppo.PPOTrainer):
 
     Args:
         quantization_config: For a `model` that is given by id.
-        value_peft_config: Default: LoRA like the policy's, if that has it.
     """
 
     def __init__(
@@ -54,12 +52,6 @@ class PPOTrainer(ppo.PPOTrainer):
             if not isinstance(model, Name) or "quantization_config" in (args.model_init_kwargs or {}):
                 raise ValueError("quantization_config is for a `model` given by id, and only once. Remove it.")
             args.model_init_kwargs = {**(args.model_init_kwargs or {}), "quantization_config": quantization_config}
-        if optimizers[0] is None and args.value_learning_rate is None:
-            args.value_learning_rate = max(args.learning_rate, load_recipe("verifiable")["value_learning_rate"])
-        adapter = model.active_peft_config if isinstance(model, PeftModel) else peft_config
-        if value_model is None and value_peft_config is None and isinstance(adapter, LoraConfig):
-            sizes = {name: getattr(adapter, name) for name in ("r", "lora_alpha", "use_rslora")}
-            value_peft_config = LoraConfig(**sizes, target_modules="all-linear")
         super().__init__(
             args,
             getattr(processing_class, "tokenizer", processing_class),  # a processor holds one

@@ -25,6 +25,7 @@ CRITIC_FOLDER = "_value_model"  # inside its policy's folder
 PAIR_FILE = "value_model.json"  # in the policy's repo: the repo and commit of the critic that was pushed with it
 CRITIC_LABELS = {"value": 0}  # the `label2id` that identifies an exported critic
 
+BACKBONE_IN_PARENT = "backbone_in_parent"  # in a checkpoint's config: the critic is its head on the policy beside it
 Meaning = Literal["score", "returns", "returns_with_kl"]
 
 
@@ -39,6 +40,16 @@ class ValueHead(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         return self.summary(self.dropout(hidden_states))
+
+
+class Probe(ValueHead):
+    """The default critic: a head on the policy's hidden states that is solved for, and that no gradient trains."""
+
+    def __init__(self, hidden_size: int) -> None:
+        with without_zero3(), torch.random.fork_rng([]):
+            super().__init__(hidden_size, 0.0)
+        for weight in self.parameters():
+            weight.requires_grad_(False).zero_()
 
 
 class BackboneCritic(nn.Module):
@@ -170,6 +181,16 @@ class CriticMetadata:
 
     def write_to(self, config: Any) -> None:
         vars(config).update({name: value for name, value in asdict(self).items() if value is not None})
+
+
+# What an export adds to the config of the critic's backbone
+EXPORTED_KEYS = {
+    "id2label",
+    "label2id",
+    "problem_type",
+    "pad_token_id",
+    *(each.name for each in fields(CriticMetadata)),
+}
 
 
 def critic_metadata(critic: Model) -> CriticMetadata:

@@ -18,7 +18,17 @@ from transformers.utils import cached_file, find_adapter_config_file
 
 from ..distributed.tensors import full_shape
 from .adapter import ModelAdapter, MultimodalAdapter, adapter_class
-from .critics import CRITIC_FOLDER, CRITIC_LABELS, HEAD_FILE, PAIR_FILE, BackboneCritic, critic_on, without_pooler
+from .critics import (
+    BACKBONE_IN_PARENT,
+    CRITIC_FOLDER,
+    CRITIC_LABELS,
+    EXPORTED_KEYS,
+    HEAD_FILE,
+    PAIR_FILE,
+    BackboneCritic,
+    critic_on,
+    without_pooler,
+)
 from .keywords import HUB_KEYWORDS, current_keywords
 from .parts import Model, Name, base_of
 
@@ -64,7 +74,9 @@ def as_critic(model: Any, *, new_head: bool = False, **keywords: Any) -> Any:
     if not isinstance(model, Name):
         return model
     name, revision = paired_critic(os.fspath(model), hub_keywords(keywords)) or (model, keywords.get("revision"))
-    return load_classifier(os.fspath(name), "critic", new_head=new_head, **keywords | {"revision": revision})
+    critic = load_classifier(os.fspath(name), "critic", new_head=new_head, **keywords | {"revision": revision})
+    base_of(critic).may_have_new_head = new_head
+    return critic
 
 
 def load_policy(
@@ -115,6 +127,11 @@ def load_classifier(name: str, role: str, *, new_head: bool = False, **keywords:
         return _with_adapter(base, name, shapes, keywords, is_trainable=new_head)
     config = _config(name, keywords)
     head_file = find_file(name, HEAD_FILE, source)
+    if head_file and vars(config).pop(BACKBONE_IN_PARENT, False):
+        policy = load_policy(os.path.dirname(os.path.abspath(name)), **keywords).merge_and_unload()
+        critic = critic_on(policy.requires_grad_(True), load_file(head_file)["score.weight"].to(policy.device))
+        vars(critic.config).update({key: vars(config)[key] for key in EXPORTED_KEYS & vars(config).keys()})
+        return critic
     if head_file and "score.weight" in (head := load_file(head_file)):
         kind = _stock_class(config, config.architectures[0])
         backbone = _if_complete(name, *_load(kind, name, keywords | without_pooler(kind) | {"config": config}), role)

@@ -15,6 +15,7 @@ MAX_SHARE_OUTSIDE = 0.01
 MAX_SHARE_CUT_OFF = 0.9
 MAX_SHARE_FAILED, MIN_CALLS = 0.9, 4
 CONSTANT_UPDATES = 5
+BOUNDS_SLACK = 1e-4  # for rounding, as a share of the range
 CRITIC_UPDATES = 20  # the critic is judged on the later half of this many updates
 
 
@@ -69,6 +70,20 @@ class HealthChecks:
                 "tools",
                 f"{errors.total()} of {calls} tool calls failed, {count} of them with {quote(redact(commonest))}. "
                 "Check the tools, and that the model can write their calls.",
+            )
+
+    def check_bounds(self, returns: torch.Tensor, bounds: list[float], ranks: Ranks) -> None:
+        """Warn if returns lie outside `value_bounds`, where the clipped values cannot follow them."""
+        lowest, highest = (
+            -ranks.max(max([-bounds[0], *(-returns).tolist()])),
+            ranks.max(max([bounds[1], *returns.tolist()])),
+        )
+        slack = BOUNDS_SLACK * (bounds[1] - bounds[0])
+        if (lowest < bounds[0] - slack or highest > bounds[1] + slack) and ranks.index == 0:
+            self._warn(
+                "bounds",
+                f"Returns reach from {lowest:.4g} to {highest:.4g}, which is outside value_bounds={bounds}. Values are "
+                "clipped to those bounds, so the advantages are distorted. Widen value_bounds, or remove it.",
             )
 
     def check_scores(self, common_score: float | None) -> None:

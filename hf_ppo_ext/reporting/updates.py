@@ -24,7 +24,7 @@ class UpdateReporter:
         self.window, self.health = MetricWindow(), HealthChecks()
 
     def report(
-        self, experience: Experience, scores: Scores, rewards: Tensor, losses: dict[str, float]
+        self, experience: Experience, scores: Scores, rewards: Tensor, losses: dict[str, float], is_solved: bool
     ) -> dict[str, float]:
         """Return all metrics of an update, and keep them for the next log line. Every process must call this."""
         args, ranks, rollout = self.args, self.ranks, experience.rollout
@@ -33,6 +33,8 @@ class UpdateReporter:
         episodes, response_tokens = ranks.count(len(rollout)), ranks.count(int(rollout.lengths.sum()))
         metrics = losses | rollout_metrics(experience, scores, self.tokenizer.eos_token_id, ranks)
         metrics |= critic_metrics(experience, real_returns, has_signal, ranks)
+        if "loss/value_avg" not in metrics and "val/error" in metrics:  # a probe's loss is its held-out error
+            metrics |= {"loss/value_avg": metrics["val/error"] / 2, "val/clipfrac_avg": 0.0}
         metrics |= self.timer.drain(episodes, response_tokens)
         self.window.add(metrics)
 
@@ -40,7 +42,10 @@ class UpdateReporter:
         if args.stop_token != "none":
             self.health.check_lengths(rollout, args.response_length, ranks)
         self.health.check_tools(rollout, ranks)
+        if args.value_bounds is not None:
+            self.health.check_bounds(real_returns[rollout.value_mask & rollout.scored], args.value_bounds, ranks)
         if ranks.index == 0:
             self.health.check_scores(None if has_signal or episodes == 1 else metrics.get("objective/scores"))
-            self.health.check_critic(metrics.get(SKILL))
+            # Where nothing can be foreseen, a solved head falls back to the mean, and that is no fault.
+            self.health.check_critic(None if is_solved else metrics.get(SKILL))
         return metrics

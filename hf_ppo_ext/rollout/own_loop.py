@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..data.prompts import one_mask_each, read_mask, token_ids
+from ..sampling.engine import Completion
 from ..types import Episode, Prompt, Rollout
 from ..utils.deadlines import watched
 from ..utils.overrides import overriding
@@ -27,14 +27,14 @@ class UserSampling:
 
     Attributes:
         serves_chats: Whether queries are the ids of chats, so that their responses stop at the end of the turn.
-        logprobs: The log-probabilities of each sampled (query, response), so that the update need not recompute them.
+        samples: What the engine gave for each query and response, so that the update need not compute that again.
     """
 
     sampler: Sampler
     request: RolloutRequest
     serves_chats: bool = False
     calls: int = 0
-    logprobs: dict[Hashable, Tensor] = field(default_factory=dict)
+    samples: dict[Hashable, Completion] = field(default_factory=dict)
 
     def generate(self, queries: Sequence[Any], max_tokens: int, filters: Mapping[str, Any]) -> list[list[int]]:
         """Sample up to `max_tokens` after each query. `filters` replace the config's."""
@@ -45,14 +45,17 @@ class UserSampling:
         if self.serves_chats:  # a prompt whose content is a list counts as a chat
             prompts = [replace(prompt, content=[]) for prompt in prompts]
         samples = self.sampler.sample(request, prompts, request.seeds.take(len(prompts), self.calls), max_tokens)
-        for prompt, (tokens, logprobs, _) in zip(prompts, samples, strict=True):
-            self.logprobs[prompt.model_input(tokens).key] = logprobs
+        for prompt, sample in zip(prompts, samples, strict=True):
+            self.samples[prompt.model_input(sample.tokens).key] = sample
         return [sample.tokens for sample in samples]
 
     def episode(self, prompt: Prompt, response: list[int], mask: Any, what: str) -> Episode:
         """Make an episode of a response that the user hands in. Errors call its mask `what`."""
-        logprobs = self.logprobs.get(prompt.model_input(response).key)
-        return self.sampler.episode(self.request, prompt, response, logprobs, mask=read_mask(mask, len(response), what))
+        sample, mask = self.samples.get(prompt.model_input(response).key), read_mask(mask, len(response), what)
+        logprobs, states = (sample.logprobs, sample.states) if sample else (None, None)
+        if states is not None and mask is not None:
+            states = states[torch.tensor([*mask, True])]
+        return self.sampler.episode(self.request, prompt, response, logprobs, mask=mask, states=states)
 
     def rollout(self, queries: Sequence[Any], responses: Sequence[Any], masks: Sequence[Any] | None) -> Rollout:
         """Check the arguments of `step`, and make them a rollout."""

@@ -46,6 +46,7 @@ class RolloutRequest:
         dataset: The dataset's name, for error messages.
         temperature: The temperature to sample at, if not the policy's. 0 is greedy.
         filters: Values of `top_k`, `top_p` and `min_p` that replace those of `args`.
+        keeps_states: Whether the episodes should keep the policy's hidden states, for a probe.
     """
 
     rows: Sequence[Row]
@@ -56,6 +57,7 @@ class RolloutRequest:
     stops: StopRules
     group_size: int = 1
     temperature: float | None = None
+    keeps_states: bool = False
     filters: Mapping[str, Any] = field(default_factory=dict)
 
     @property

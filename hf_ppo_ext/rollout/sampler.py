@@ -53,7 +53,14 @@ class Sampler:
         for ids in sorted(set().union(*self.ranks.gather({*stop_ids})), key=sorted):  # one call per set of stop ids
             rows = [row for row, own in enumerate(stop_ids) if own == ids]
             params = SamplingParams(
-                max_tokens, temperature, ids, stops.strings, filters, request.group_size > 1, keeps_cache
+                max_tokens,
+                temperature,
+                ids,
+                stops.strings,
+                filters,
+                request.group_size > 1,
+                keeps_cache,
+                request.keeps_states,
             )
             completions = self.engine.generate([inputs[row] for row in rows], params, [seeds[row] for row in rows])
             samples.update(zip(rows, completions, strict=True))

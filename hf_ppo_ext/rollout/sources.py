@@ -35,6 +35,6 @@ class EpisodeSource:
         sampler, seeds = self.sampler, request.seeds.take(len(prompts))
         samples = sampler.sample(request, prompts, seeds, request.args.response_length)
         return [
-            sampler.episode(request, prompt, each.tokens, each.logprobs)
+            sampler.episode(request, prompt, each.tokens, each.logprobs, states=each.states)
             for prompt, each in zip(prompts, samples, strict=True)
         ]

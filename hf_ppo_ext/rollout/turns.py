@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..data.messages import Chat
 from ..data.tokenization import MAX_CHARACTERS
@@ -30,6 +32,7 @@ class Dialogue:
         has_stopped: Whether the latest turn ended by itself, and not at a limit.
         ending: Why the episode ended, or None while it goes on. `Transcript` explains this field and the next two.
         cached: The engine's key-value cache of the tokens so far.
+        states: For each turn, the policy's hidden state before each token and after the last, if the engine kept them.
     """
 
     prompt: Prompt
@@ -48,6 +51,7 @@ class Dialogue:
     is_interrupted: bool = False
     last_reply: list[int] | None = None
     cached: CachedPrefix | None = None
+    states: list[Tensor] = field(default_factory=list)
     _lead: list[int] | None = None
 
     @property
@@ -78,6 +82,7 @@ class Dialogue:
         self.tokens += tokens
         self.logprobs += turn.logprobs[:limit].tolist()
         self.mask += [True] * len(tokens)
+        self.states += [] if turn.states is None else [turn.states[: len(tokens) + 1]]
         known = len(self.prompt.ids) + len(self.tokens)  # the cache may run past this row's stop, if other rows went on
         self.cached = turn.cached and replace(turn.cached, length=min(turn.cached.length, known))
 
@@ -90,6 +95,10 @@ class Dialogue:
 
     def end(self, ending: Ending, *, is_interrupted: bool) -> None:
         self.ending, self.is_interrupted, self.cached = ending, is_interrupted, None
+
+    def episode_states(self) -> Tensor | None:
+        """Return the states as `Episode.states` has them. Of the states after a turn, only the last is kept."""
+        return torch.cat([*(turn[:-1] for turn in self.states[:-1]), self.states[-1]]) if self.states else None
 
     def transcript(self) -> Transcript:
         assert self.ending is not None
@@ -125,12 +134,15 @@ class TurnSource(EpisodeSource, ABC):
         size = sampler.engine.cached_rows or most or 1  # limits memory: each open episode holds a cache
         for first in range(0, most, size):
             self._play(request, dialogues[first : first + size])
-        return [
-            sampler.episode(
-                request, d.prompt, d.tokens, torch.tensor(d.logprobs), mask=d.mask, transcript=d.transcript()
-            )
-            for d in dialogues
-        ]
+        episodes = []
+        for each in dialogues:
+            parts: dict[str, Any] = {
+                "mask": each.mask,
+                "transcript": each.transcript(),
+                "states": each.episode_states(),
+            }
+            episodes.append(sampler.episode(request, each.prompt, each.tokens, torch.tensor(each.logprobs), **parts))
+        return episodes
 
     def _play(self, request: RolloutRequest, dialogues: Sequence[Dialogue]) -> None:
         ranks, window = self.sampler.ranks, request.encoder.context_window

@@ -1,7 +1,7 @@
 """The second half of building a run: put the loaded parts on a back end, and connect them. This needs no Trainer."""
 
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,10 +19,11 @@ from ..modeling.loading import hub_keywords, shared_keywords
 from ..modeling.parts import Model
 from ..reporting.metrics import PhaseTimer
 from ..reporting.updates import UpdateReporter
+from ..rollout.gym import Gym
 from ..rollout.own_loop import FunctionSource
 from ..rollout.sampler import Sampler
 from ..saving.exports import Exporter
-from ..update.calibration import Calibration
+from ..update.head_solver import HeadSolver
 from ..update.old_outputs import RolloutEvaluator
 from ..update.statistics import RunStatistics
 from ..wrappers.wrapper import PolicyAndValueWrapper
@@ -56,7 +57,7 @@ class Run:
     rollouts: Rollouts
     ahead: RolloutsAhead
     evaluator: RolloutEvaluator
-    calibration: Calibration
+    solver: HeadSolver
     statistics: RunStatistics
     timer: PhaseTimer
     reporter: UpdateReporter
@@ -81,6 +82,8 @@ class Run:
             args.derive_sizes(None if train_dataset is None else count_rows(train_dataset))
         if "kl_coef" in changed or args.kl_target is None:
             self.statistics.kl_coef = args.kl_coef
+        args.choose_lambda(self.solver.is_new)
+        rollouts.keeps_states = self.solves_head and not self.networks.critic.is_trained
         self.describe_for_exports()
         self.watcher.accept(args)
         return changed
@@ -89,7 +92,10 @@ class Run:
         """Tell the exporter what to write, and record with the critic how its prompts and responses are shaped."""
         rollouts, metadata = self.rollouts, self.networks.critic.metadata
         self.exporter.with_critic, self.exporter.max_shard_size = self.args.save_value_model, self.args.max_shard_size
-        metadata.response_end = asdict(rollouts.stops.response_end(self.networks.processing_class))
+        end = rollouts.stops.response_end(self.networks.processing_class)
+        if isinstance(rollouts.world, Gym):
+            end = replace(end, is_turn=True, max_tokens=self.args.max_turn_length or end.max_tokens)
+        metadata.response_end = asdict(end)
         metadata.prompt_format, metadata.trained_on_chats = rollouts.prompt_format(), rollouts.has_chats
         metadata.reward_weights = rollouts.scorer.weight_by_name()
 
@@ -102,15 +108,30 @@ class Run:
     def state_dict(self, step: int, train_dataset: Any) -> dict[str, Any]:
         """Return, as JSON values, what carries over from the update `step` to the next, apart from weights."""
         state = self.statistics.state_dict() | {"dataset_start": self.feed.start_of(train_dataset, step)}
-        return state | {"calibration": self.calibration.state_dict(), "unlogged_metrics": self.reporter.window.history}
+        return state | {"has_new_head": self.solver.is_new, "unlogged_metrics": self.reporter.window.history}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what `state_dict` returned. An empty `state` starts a run afresh."""
         self.statistics.load_state_dict(state)
         self.feed.reset(state.get("dataset_start", 0))
         self.reporter.window.history = state.get("unlogged_metrics", {})
-        if state:
-            self.calibration.load_state_dict(state.get("calibration"))
+        if state:  # a run goes on as it began. Format 3 has a `calibration` for a new head, and older formats nothing.
+            was_new = state.get("has_new_head", state.get("calibration") is not None)
+            self.solver.is_new = was_new and self.networks.critic.head is not None
+
+    @property
+    def solves_head(self) -> bool:
+        """Whether the critic's head is new, and the settings let it be solved for."""
+        args, critic = self.args, self.networks.critic
+        # These settings can act on a shared backbone's head only through the optimizer.
+        needs_optimizer = not critic.own_networks and (args.extra_value_epochs or args.value_learning_rate is not None)
+        return self.solver.is_new and bool(args.applied_value_rate and args.vf_coef) and not needs_optimizer
+
+    def use_critic(self, value_model: Model) -> None:
+        """Make `value_model` the critic that is run and exported."""
+        self.networks.value_model = value_model
+        self.exporter.use_critic(value_model)
+        self.describe_for_exports()
 
 
 def assemble_run(loaded: LoadedParts, trainers_accelerator: Accelerator | None = None) -> Run:
@@ -123,7 +144,7 @@ def assemble_run(loaded: LoadedParts, trainers_accelerator: Accelerator | None =
     exporter = Exporter(policy, critic, tokenizer, backend.ranks, args.save_value_model, args.max_shard_size)
     exporter.hub_access = hub_keywords(shared_keywords(args.model_init_kwargs))
     exporter.critic_origin = loaded.critic_origin
-    calibration = Calibration(networks, backend, loaded.head_may_be_new)
+    solver = HeadSolver(networks, backend, loaded.head_may_be_new)
     reference = choose_reference(loaded.ref_model, policy, args, sharded=backend.sharded)
 
     apply_liger(args, [*networks.networks, reference])
@@ -150,15 +171,15 @@ def assemble_run(loaded: LoadedParts, trainers_accelerator: Accelerator | None =
         feed=RowFeed(args),
         rollouts=rollouts,
         ahead=RolloutsAhead(rollouts, timer),
-        evaluator=RolloutEvaluator(networks, reference, backend),
-        calibration=calibration,
+        evaluator=RolloutEvaluator(networks, reference, solver),
+        solver=solver,
         statistics=RunStatistics(args, backend.ranks, args.kl_coef),
         timer=timer,
         reporter=UpdateReporter(args, tokenizer, backend.ranks, timer),
         exporter=exporter,
         watcher=SettingWatcher(args),
     )
-    run.describe_for_exports()
+    run.follow_settings((), loaded.train_dataset)
     return run
 
 

@@ -14,7 +14,7 @@ from ..backends import will_shard_weights
 from ..config import PPOConfig
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import critic_beside, duplicate, keeps_base, merged_copy, shares_weights
-from ..modeling.critics import BackboneCritic, ValueHead, critic_on
+from ..modeling.critics import BackboneCritic, Probe, ValueHead, critic_on
 from ..modeling.loading import as_critic, shared_keywords
 from ..modeling.parts import Model, base_of, has_score_head, has_trainable_weights, is_quantized
 from ..rewards.models import RewardModel
@@ -31,6 +31,35 @@ def load_critic(value_model: Any, args: PPOConfig, *, adapted: bool) -> Any:
     return as_critic(value_model, new_head=True, dtype=dtype, **shared_keywords(args.model_init_kwargs))
 
 
+def why_second_network(args: PPOConfig) -> str | None:
+    """Name a setting that only a critic with a value loss can honour. Returns None if the probe will do."""
+    is_set = {
+        "value_learning_rate": args.value_learning_rate is not None,
+        "value_warmup_steps": args.value_warmup_steps,
+        "num_value_epochs": args.extra_value_epochs,
+        "freeze_value_attention": args.freeze_value_attention,
+        "lam_value": args.lam_value not in (None, 1),
+        "vf_coef": args.vf_coef not in (0, PPOConfig.vf_coef),
+        "cliprange_value": args.cliprange_value != PPOConfig.cliprange_value,
+    }
+    return next((f"{name} is set" for name, value in is_set.items() if value), None)
+
+
+def describe_critic(value_model: Any, shared_head: Any, rewards: Sequence[RewardModel], need: str | None) -> str:
+    """Say which critic `choose_critic` gives for these arguments, and why."""
+    if shared_head is not None:
+        return "the model's own value head"
+    if value_model is not None:
+        return "the given value_model"
+    if any(reward.can_start_critic for reward in rewards):
+        return "a copy of the reward model, as in TRL, since that model shares the policy's tokenizer"
+    return describe_second_network(need) if need else "a probe on the policy's hidden states, which is the default"
+
+
+def describe_second_network(need: str) -> str:
+    return f"a second network, copied from the policy, since {need}"
+
+
 def choose_critic(
     value_model: Model,
     shared_head: ValueHead | None,
@@ -39,10 +68,12 @@ def choose_critic(
     tokenizer: PreTrainedTokenizerBase,
     rewards: Sequence[RewardModel],
     args: PPOConfig,
+    needs_network: bool,
 ) -> Model:
-    """Return the shared head, the user's critic, or a copy of a reward model or else of the policy's backbone.
+    """Return the shared head, the user's critic, a copy of a reward model, or else a probe.
 
-    `adapters` holds the PEFT configs of the policy and of the critic.
+    `adapters` holds the PEFT configs of the policy and of the critic. With `needs_network`, a copy of the policy's
+    backbone under a new head takes the place of the probe.
     """
     peft_config, value_peft_config = adapters
     if shared_head is not None:
@@ -54,6 +85,8 @@ def choose_critic(
         _accept_if_frozen(shared_head, args)
         return shared_head
     starts = [reward.model for reward in rewards if reward.can_start_critic]
+    if value_model is None and not starts and not needs_network:
+        return Probe(adapter_for(policy).lm_head.in_features)
     if value_model is None and not starts:
         critic = critic_beside(policy) if _can_share_base(policy, adapters, args) else critic_on(merged_copy(policy))
     elif value_model is None and not isinstance(base_of(starts[0]), PreTrainedModel | BackboneCritic):

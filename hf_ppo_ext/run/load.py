@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from torch import nn
 from transformers import set_seed
 
 from ..config import PPOConfig
 from ..data.chats import ChatFormat
-from ..data.datasets import count_rows
+from ..data.context import CONTEXT
+from ..data.datasets import column_names, count_rows
 from ..data.prompts import PromptEncoder
 from ..modeling.adapter import adapter_for
-from ..modeling.parts import Model
+from ..modeling.parts import Model, base_of
 from ..rewards.scorer import Scorer
 from ..rollout.gym import Gym
 from ..rollout.tools.toolbox import Toolbox
@@ -24,7 +24,7 @@ from ..update.terms import balancing_coef
 from ..utils.user_code import as_list
 from ..wrappers.wrapper import PolicyAndValueWrapper
 from .checks import check_datasets, check_rows, check_settings_have_parts, check_wiring, check_world, training_rows
-from .critic import choose_critic, critic_origin, load_critic
+from .critic import choose_critic, critic_origin, describe_critic, load_critic, why_second_network
 from .devices import use_one_device
 from .policy import adapt_policy, check_adapters, check_reference, open_policy
 from .precision import settle_precision
@@ -40,6 +40,7 @@ class LoadedParts:
         train_dataset: The user's dataset, or empty prompts for an environment to fill.
         router_coef: The weight of a mixture of experts' balancing loss.
         head_may_be_new: False for a critic that a script passed as an object, which trains as it did under TRL.
+        critic_description: Which critic the run has and why, for the log.
     """
 
     args: PPOConfig
@@ -53,6 +54,7 @@ class LoadedParts:
     router_coef: float
     critic_origin: WeightOrigin
     head_may_be_new: bool
+    critic_description: str
 
 
 def load_parts(
@@ -83,8 +85,8 @@ def load_parts(
     policy, head, tokenizer = open_policy(
         model, processing_class, args, is_frozen=peft_config is not None or not trains_policy
     )
-    may_be_new = not isinstance(value_model, nn.Module)  # a script's own critic trains as it did under TRL
     value_model = load_critic(value_model, args, adapted=value_peft_config is not None)
+    may_be_new = value_model is None or getattr(base_of(value_model), "may_have_new_head", False)
     use_one_device(args, [policy, value_model])
     check_adapters(policy, peft_config, value_peft_config, args, trains_policy)
     ref_model = check_reference(ref_model, policy, tokenizer, args)
@@ -104,12 +106,25 @@ def load_parts(
     args.derive_sizes(None if train_dataset is None else count_rows(train_dataset))
 
     origin = critic_origin(value_model, head, peft_config, policy, scorer.models, args, publishes_policy=trains_policy)
-    critic = choose_critic(value_model, head, (peft_config, value_peft_config), policy, tokenizer, scorer.models, args)
+    need = _need_for_network(args, trains_policy, value_peft_config, train_dataset)
+    adapters, description = (peft_config, value_peft_config), describe_critic(value_model, head, scorer.models, need)
+    critic = choose_critic(value_model, head, adapters, policy, tokenizer, scorer.models, args, need is not None)
     policy = adapt_policy(policy, peft_config, args) if trains_policy else policy.requires_grad_(False)
     settle_precision(policy, critic, args)
     networks = PolicyAndValueWrapper(policy, critic, tokenizer)
     parts = ref_model, world, scorer, encoder, rollout_func, train_dataset, router_coef
-    return LoadedParts(args, networks, *parts, origin, may_be_new)
+    return LoadedParts(args, networks, *parts, origin, may_be_new, description)
+
+
+def _need_for_network(args: PPOConfig, trains_policy: bool, value_peft_config: Any, train_dataset: Any) -> str | None:
+    """Say why a probe cannot be this run's critic, or return None."""
+    if not trains_policy:
+        return "it is fitted for publishing"
+    if value_peft_config is not None:
+        return "value_peft_config is given"
+    if CONTEXT in column_names(train_dataset):
+        return f"the rows have a {CONTEXT}"
+    return why_second_network(args)
 
 
 def _choose_world(tools: Any, environment_factory: Any, gym_factory: Any, tokenizer: Any) -> World:

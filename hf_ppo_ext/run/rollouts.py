@@ -43,6 +43,7 @@ class Rollouts:
         self.args, self.world, self.source, self.scorer, self.backend = args, world, source, scorer, backend
         self._encoder, self.policy = encoder, policy
         self.has_chats = False  # whether any prompt so far was a chat
+        self.keeps_states = False  # whether the critic reads the hidden states of sampling
         self.begin_update(0)
 
     @property
@@ -76,7 +77,10 @@ class Rollouts:
         """Make a request whose episodes are numbered from `first` on. `key` gives it random numbers of its own."""
         per_deal = self.args.episodes_per_deal if key[0] == Purpose.ROLLOUT else group_size
         seeds = EpisodeSeeds((self.args.seed, *key), self.backend.ranks, first, per_deal)
-        return RolloutRequest(rows, dataset, seeds, self.args, self.encoder, self.stops, group_size, temperature)
+        # A rollout that waits for the next update would have the states of an older policy.
+        is_fresh = key[0] == Purpose.EVALUATION or (key[0] == Purpose.ROLLOUT and not self.args.max_staleness)
+        sampling = group_size, temperature, self.keeps_states and is_fresh
+        return RolloutRequest(rows, dataset, seeds, self.args, self.encoder, self.stops, *sampling)
 
     def check(self, rows: Sequence[Row], dataset: str) -> None:
         """Raise if a row cannot be a prompt."""
@@ -106,7 +110,7 @@ class Rollouts:
 
     def weights_changed(self) -> None:
         self.source.sampler.engine.weights_changed()
-        self._own_loop.logprobs.clear()
+        self._own_loop.samples.clear()
 
     def training_request(self, rows: Sequence[Row]) -> RolloutRequest:
         return self.request(rows, "train_dataset", (Purpose.ROLLOUT, self._step), 0, self.args.num_generations)

@@ -83,7 +83,9 @@ def decode_stepwise(
             return PackedCacheState(policy, sequences, reserve, params.grouped)
         return DecodingState(policy, sequences)
 
-    state, switch = start(inputs, length - 1), adapter.rope_switch
+    # The state after a response's last token needs one more pass, so with states a row ends one step later.
+    lag = int(params.keeps_states and adapter.is_fast)
+    state, switch = start(inputs, length - 1 + lag), adapter.rope_switch
     device = (logits := state.output()).device
     # `rows` lists the inputs that are still being decoded, and `index` holds the same numbers on the device.
     rows, index, noise = list(range(len(inputs))), torch.arange(len(inputs), device=device), noise.to(device)
@@ -93,13 +95,18 @@ def decode_stepwise(
     cached: dict[int, CachedPrefix] = {}
     keeps_cache = params.keeps_cache and not switch
     reach = params.stop_strings.reach if params.stop_strings else 0
-    for step in range(1, length + 1):
+    states = state.hidden.new_empty(len(inputs), length + 1, state.hidden.shape[1]) if lag else None
+    for step in range(1, length + 1 + lag):
+        if states is not None:
+            states[index, step - 1] = state.hidden
+        if step > length:
+            break
         drawn, drawn_logprobs = draw(logits, params.temperature, noise[index, step - 1], params.filters)
         tokens[index, step - 1], logprobs[index, step - 1] = drawn, drawn_logprobs
-        if step == length:
+        if step == length + lag:
             break
-        if (params.stop_ids or params.stop_strings) and step % interval == 0:
-            latest = tokens[index, max(0, step - interval - reach) : step].tolist()
+        if (params.stop_ids or params.stop_strings) and (seen := step - lag) and seen % interval == 0:
+            latest = tokens[index, max(0, seen - interval - reach) : seen].tolist()
             for row, ids in zip(rows, latest, strict=True):
                 if any(params.stops(ids, len(ids) - back) for back in range(interval)):
                     finished.add(row)
@@ -116,12 +123,15 @@ def decode_stepwise(
         if switch and any(inputs[row].length + step - 1 == switch for row in rows):
             # LongRoPE changes its frequencies at this length, so the cached keys must be computed again.
             written = zip(rows, tokens[index, :step].tolist(), strict=True)
-            state = start([inputs[row].extended(ids) for row, ids in written], length - step - 1)
+            state = start([inputs[row].extended(ids) for row, ids in written], length - step - 1 + lag)
         else:
             state.append(drawn)
         logits = state.output()
     cached |= state.prefixes(dict(enumerate(rows))) if keeps_cache else {}
     completions = cut_at_stops(zip(tokens.tolist(), logprobs.tolist(), strict=True), params)
+    if states is not None:
+        kept_states = (states[row, : len(each.tokens) + 1].to("cpu", copy=True) for row, each in enumerate(completions))
+        completions = [each._replace(states=own) for each, own in zip(completions, kept_states, strict=True)]
     return [completion._replace(cached=cached.get(row)) for row, completion in enumerate(completions)]
 
 

@@ -35,6 +35,7 @@ class SamplingParams:
         filters: Applied after the temperature. An exact engine returns the unfiltered log-probabilities.
         grouped: Whether prompts repeat, so that it saves time to prefill each distinct prompt only once.
         keeps_cache: Whether to return each response's key-value cache, because another turn will follow.
+        keeps_states: Whether to return the policy's hidden states, if the engine has them.
     """
 
     max_tokens: int
@@ -44,6 +45,7 @@ class SamplingParams:
     filters: Filters = NO_FILTERS
     grouped: bool = False
     keeps_cache: bool = False
+    keeps_states: bool = False
 
     def stops(self, tokens: list[int], length: int) -> bool:
         """Tell whether a response ends after the first `length` of `tokens`."""
@@ -63,6 +65,7 @@ class Completion(NamedTuple):
     tokens: list[int]
     logprobs: Tensor
     cached: CachedPrefix | None = None
+    states: Tensor | None = None  # `[tokens + 1, width]`: the hidden state before each token, and after the last
 
 
 def cut_at_stops(rows: Iterable[tuple[Sequence[int], Sequence[float]]], params: SamplingParams) -> list[Completion]:

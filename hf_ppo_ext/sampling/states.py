@@ -16,7 +16,7 @@ from ..forward.passes import forward_scores, logits_at
 from ..modeling.adapter import adapter_for
 from ..modeling.critics import apply_head
 from ..modeling.parts import Model, base_of, compute_dtype, has_score_head
-from ..types import CachedPrefix, TokenSequence
+from ..types import STATE_WIDTH, CachedPrefix, TokenSequence
 
 
 class DecodingState:
@@ -24,6 +24,8 @@ class DecodingState:
 
     The subclasses keep a cache instead.
     """
+
+    hidden: Tensor  # `[rows, width]`, the hidden states behind `output`. Only `PackedCacheState` keeps them.
 
     def __init__(self, model: Model, sequences: Sequence[TokenSequence]) -> None:
         self.model, self.sequences = model, list(sequences)
@@ -88,10 +90,15 @@ class PackedCacheState(DecodingState):
         self.cache_keyword = "cache" if "cache" in keywords else "past_key_values"  # transformers renamed it
         self.positions = torch.tensor(self.lengths, device=next(model.parameters()).device)
         unread = max(max(1, each.length - (each.cached.length if each.cached else 0)) for each in sequences)
-        if all(each.cached for each in sequences):
-            self._resume(sequences, unread, reserve)
-        else:
-            self._prefill(sequences, reserve, grouped)
+        self._lm_head = adapter_for(model).lm_head
+        with self._lm_head.register_forward_hook(self._keep_hidden):
+            if all(each.cached for each in sequences):
+                self._resume(sequences, unread, reserve)
+            else:
+                self._prefill(sequences, reserve, grouped)
+
+    def _keep_hidden(self, _head: Any, inputs: tuple[Tensor, ...], _logits: Tensor) -> None:
+        self.hidden = inputs[0].flatten(0, -2)[:, :STATE_WIDTH]
 
     def _resume(self, sequences: Sequence[TokenSequence], unread: int, reserve: int) -> None:
         """Build the cache from the rows' cached prefixes, and run the model on the last `unread` tokens of every row.
@@ -121,7 +128,7 @@ class PackedCacheState(DecodingState):
         distinct, places = _distinct(sequences) if grouped else (sequences, list(range(len(sequences))))
         packed, prefilled = PackedBatch(model, distinct), DynamicCache()
         logits, _ = logits_at(model, packed.value_index, self._with_cache(packed.inputs, prefilled))
-        self.logits = logits[places] if grouped else logits
+        self.logits, self.hidden = (logits[places], self.hidden[places]) if grouped else (logits, self.hidden)
 
         width = max(self.lengths)
         offsets = (torch.arange(width, device=packed.device) - (width - self.positions[:, None])).clamp(min=0)
@@ -151,7 +158,8 @@ class PackedCacheState(DecodingState):
             "position_ids": self.positions[:, None],
             "attention_mask": visible[:, None, None],  # 4D, since transformers syncs the device to inspect a 2D mask
         }
-        self.logits = self.model(**self._with_cache(inputs, self.cache), return_dict=True).logits[:, -1]
+        with self._lm_head.register_forward_hook(self._keep_hidden):
+            self.logits = self.model(**self._with_cache(inputs, self.cache), return_dict=True).logits[:, -1]
         self.positions, self.lengths = self.positions + 1, [length + 1 for length in self.lengths]
 
     def select(self, rows: list[int], index: Tensor) -> None:

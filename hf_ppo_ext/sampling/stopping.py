@@ -50,13 +50,15 @@ class ResponseEnd:
         text_ids: The stop tokens after a plain prompt, with the usual one first.
         chat_ids: The stop tokens after a chat, with the usual one first.
         strings: The stop strings.
-        max_tokens: The length at which a response was cut off.
+        max_tokens: The length at which a response, or a gym's turn, was cut off.
+        is_turn: Whether a response is one turn in a gym.
     """
 
     text_ids: Sequence[int]
     chat_ids: Sequence[int]
     strings: Sequence[str] = ()
     max_tokens: int | None = None
+    is_turn: bool = False
 
     @classmethod
     def usual(cls, tokenizer: PreTrainedTokenizerBase) -> "ResponseEnd":
@@ -69,6 +71,14 @@ class ResponseEnd:
         stops = self.chat_ids if is_chat else self.text_ids
         has_ended = (ids and ids[-1] in stops) or any(string in text for string in self.strings)
         return ids if has_ended or len(ids) == self.max_tokens else [*ids, *stops[:1]]
+
+    def ppo_has_value_after(self, length: int) -> bool:
+        """Tell whether PPO trains the critic after the last token of a whole response of `length` tokens.
+
+        It does not after a response that was cut off. After a gym's turn it does not either: the turn's reward is
+        earned with its last token, and an observation follows.
+        """
+        return not self.is_turn and length != self.max_tokens
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from peft import LoraConfig
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from ..distributed.ranks import Ranks
 from ..modeling.critics import CRITIC_FOLDER, is_stock_classifier, round_trips
@@ -21,10 +24,11 @@ from .exports import Exporter, write_policy
 from .folders import SETTINGS_FILE, list_files, move_aside, staged, write_errors_explained
 from .origins import UNRECORDED, WeightOrigin
 from .records import NEW_RUN_ADVICE, belongs_to_run, checkpoint_folders, read_state, write_record
-from .weights import SavedWeights, write_tensors
+from .weights import TENSORS_FILE, SavedWeights, write_tensors
 
 REFERENCE_FOLDER = "_reference"
 SAMPLES_FILE = "base_samples.safetensors"
+MEMORY_FILE = "critic_memory.safetensors"  # the states and returns of earlier rollouts, from which a head is solved
 
 
 def check_resumable(folder: Path, state: dict[str, Any], geometry: dict[str, Any]) -> None:
@@ -57,6 +61,43 @@ def _with_critic_metadata(folder: Path, state: dict[str, Any]) -> dict[str, Any]
     return state | {"critic_metadata": metadata}
 
 
+def write_memory(folder: Path, tensors: dict[str, Tensor], ranks: Ranks) -> None:
+    with ranks.together():
+        if ranks.writes and tensors:
+            save_file(tensors, folder / MEMORY_FILE)
+
+
+def read_memory(folder: Path, ranks: Ranks) -> dict[str, Tensor]:
+    with ranks.together():
+        tensors = load_file(folder / MEMORY_FILE) if ranks.index == 0 and (folder / MEMORY_FILE).exists() else {}
+    return ranks.gather(tensors)[0]
+
+
+class SavedNetwork(NamedTuple):
+    """How to build the second network in a checkpoint, for a script that would by default get a probe.
+
+    Attributes:
+        adapter: The network's LoRA, or None if all of its weights were trained.
+        learning_rate: The run's `value_learning_rate`.
+    """
+
+    adapter: LoraConfig | None
+    learning_rate: float | None
+
+    @classmethod
+    def read(cls, folder: Path) -> "SavedNetwork | None":
+        """Describe the critic of the checkpoint in `folder`. Returns None if that is a head on the policy."""
+        tensors = folder / CRITIC_FOLDER / TENSORS_FILE
+        names = list(safe_open(tensors, "pt").keys()) if tensors.exists() else []
+        if "summary.weight" in names:
+            return None
+        layers = sorted({name.partition(".lora_A.")[0].rpartition(".")[2] for name in names if ".lora_A." in name})
+        settings = read_state(folder).get("adapters", {}).get("critic", {})
+        sizes = {name: settings[name] for name in ("r", "lora_alpha", "use_rslora") if name in settings}
+        rate = json.loads((folder / SETTINGS_FILE).read_bytes())["value_learning_rate"]
+        return cls(LoraConfig(**sizes, target_modules=layers) if layers else None, rate)
+
+
 class Checkpoints:
     """Writes, loads and deletes checkpoints. Every process must call these methods, unless noted."""
 
@@ -68,10 +109,12 @@ class Checkpoints:
         self.base_samples = {f"{part}.{name}": x for part, values in samples.items() for name, x in values.items()}
 
     @contextmanager
-    def writing(self, folder: Path, facts: CardFacts, settings: str, state: dict[str, Any]) -> Iterator[Path]:
+    def writing(
+        self, folder: Path, facts: CardFacts, settings: str, state: dict[str, Any], is_pushed: bool
+    ) -> Iterator[Path]:
         """Write the models to a staging folder, yield it for Trainer's files, and then rename it to `folder`."""
         with write_errors_explained(folder), staged(folder.with_name("_unfinished-checkpoint"), self.ranks) as staging:
-            self.exporter.write(staging, facts, {SETTINGS_FILE: settings})
+            self.exporter.write(staging, facts, {SETTINGS_FILE: settings}, may_omit_backbone=not is_pushed)
             exported = sorted(list_files(staging)) if self.ranks.writes else []
             self._write_training_weights(staging, with_reference=state["has_optimizer"])
             yield staging

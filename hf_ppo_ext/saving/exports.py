@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import split_torch_state_dict_into_shards
 from peft import PeftModel
@@ -17,11 +17,12 @@ from torch import Tensor
 from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..distributed.ranks import Ranks
-from ..distributed.tensors import whole_state
+from ..distributed.tensors import whole, whole_state
 from ..forward.critic import critic_network
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import changing_tensors, merged_copy
 from ..modeling.critics import (
+    BACKBONE_IN_PARENT,
     CRITIC_FOLDER,
     CRITIC_LABELS,
     HEAD_FILE,
@@ -131,6 +132,17 @@ def _why_not_exportable(backbone: Model, critic: Model) -> str | None:
     return None
 
 
+class _HeadAlone(NamedTuple):
+    """A critic's config and head, which `load_classifier` puts on the policy in the parent folder."""
+
+    config: Any
+    weight: Tensor
+
+    def save_pretrained(self, folder: Path, **_: Any) -> None:
+        self.config.save_pretrained(folder)
+        save_file({"score.weight": self.weight.float().contiguous()}, folder / HEAD_FILE)
+
+
 @dataclass
 class Exporter:
     """Writes the policy and the critic. Every process must call these methods, since weights may be sharded.
@@ -152,8 +164,7 @@ class Exporter:
     critic_origin: WeightOrigin = UNRECORDED
 
     def __post_init__(self) -> None:
-        self.critic = critic_network(self.policy, self.value_model)
-        owner, self._licences = self.critic.backbone_owner, dict[str, dict[str, str]]()
+        self._licences: dict[str, dict[str, str]] = {}
         _check_shard_size(self.max_shard_size)
         self.base_samples = sample_base(self.policy)
         if needs_merging(self.policy):
@@ -166,6 +177,12 @@ class Exporter:
             with self.ranks.together():
                 if self.ranks.writes:
                     base_of(self.policy).source_revision = find_revision(self.policy, self.base_samples)
+        self.use_critic(self.value_model)
+
+    def use_critic(self, value_model: Model) -> None:
+        """Make `value_model` the critic that is exported. Raises if it has to be exported, and cannot be."""
+        self.value_model, self.critic = value_model, critic_network(self.policy, value_model)
+        owner = self.critic.backbone_owner
         self._export_obstacle = _why_not_exportable(adapter_for(owner).backbone, self.value_model)
         if self.with_critic and self._export_obstacle:
             raise ValueError(
@@ -200,8 +217,13 @@ class Exporter:
 
         return replace_model(folder, write, self.ranks)
 
-    def write(self, folder: Path, facts: CardFacts, texts: Mapping[str, str] | None = None) -> None:
-        """Write the policy, the critic, their cards and `texts` straight into `folder`, which should be empty."""
+    def write(
+        self, folder: Path, facts: CardFacts, texts: Mapping[str, str] | None = None, may_omit_backbone: bool = False
+    ) -> None:
+        """Write the policy, the critic, their cards and `texts` straight into `folder`, which should be empty.
+
+        With `may_omit_backbone`, a head on a policy with an adapter is written without a copy of the merged policy.
+        """
         for role, model in (("policy", self.policy), ("critic", self.value_model)):
             if self.ranks.max(not is_finite(model)):
                 raise FloatingPointError(
@@ -211,7 +233,8 @@ class Exporter:
         write_policy(self.policy, folder, self.max_shard_size, self.ranks)
         head = whole_state(self.value_model.state_dict(prefix="v_head.", keep_vars=True)) if self.with_head else {}
         if self._exports_critic(facts):
-            self.write_critic(folder / CRITIC_FOLDER)
+            is_adapter = _adapter_base(self.policy) is not None
+            self.write_critic(folder / CRITIC_FOLDER, may_omit_backbone and is_adapter and not self.critic.own_networks)
         elif facts.critic_fit is not None:
             write_tensors(self.value_model, folder / CRITIC_FOLDER, self.ranks)
         with self.ranks.together():
@@ -229,11 +252,11 @@ class Exporter:
     def _exports_critic(self, facts: CardFacts) -> bool:
         return self.with_critic or (facts.critic_fit is not None and self._export_obstacle is None)
 
-    def write_critic(self, folder: Path) -> None:
+    def write_critic(self, folder: Path, omits_backbone: bool = False) -> None:
         """Write the critic as a standalone model with its tokenizer, and without a card."""
         if not self.critic.own_networks:  # the value head alone, which AutoModelForCausalLMWithValueHead loads
             write_tensors(self.value_model, folder, self.ranks)
-        critic = self.critic.export(keep=self.ranks.writes)
+        critic = self._head_alone() if omits_backbone else self.critic.export(keep=self.ranks.writes)
         with self.ranks.together():
             if not self.ranks.writes:
                 return
@@ -246,6 +269,12 @@ class Exporter:
                 config.pad_token_id = tokenizer.pad_token_id
                 tokenizer.save_pretrained(folder)
             critic.save_pretrained(folder, max_shard_size=self.max_shard_size)
+
+    def _head_alone(self) -> "_HeadAlone":
+        head: Any = self.value_model.summary
+        self.critic.metadata.value_offset, config = self.critic.offset(), copy.deepcopy(self.critic.backbone.config)
+        vars(config)[BACKBONE_IN_PARENT] = True
+        return _HeadAlone(config, whole(head.weight))
 
     def write_cards(self, folder: Path, facts: CardFacts) -> None:
         """Write the policy's card, and the critic's if that was exported to `folder`. Only one process calls this."""

@@ -16,7 +16,7 @@ from ..modeling.critics import CRITIC_FOLDER
 from .folders import CARD, list_files
 from .pending import PENDING_PREFIX
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 STATE_FILE = "ppo_state.json"
 NEW_RUN_ADVICE = "To start a new run from its weights, pass the folder as `model`."
 

@@ -16,7 +16,7 @@ from ..modeling.critics import returns_meaning
 from ..modeling.loading import source_name
 from ..modeling.parts import Model
 from .card_facts import CardFacts
-from .checkpoints import Checkpoints, check_resumable, saved_origin
+from .checkpoints import Checkpoints, SavedNetwork, check_resumable, saved_origin
 from .exports import Exporter
 from .folders import SETTINGS_FILE, weights_stamp, write_errors_explained
 from .git import git_state
@@ -168,7 +168,10 @@ class Storage:
             state.best_model_checkpoint = str(best)
         record = {"geometry": self._geometry(), "has_optimizer": not args.save_only_model, "run": run}
         record |= {"run_id": self.run_id, "optimizer_class": self.optimizer_class, "job": self._job()._asdict()}
-        with self.checkpoints.writing(folder, self.card_facts(state), settings_text(args), record) as staging:
+        is_pushed = args.push_to_hub and args.hub_strategy != "end"
+        with self.checkpoints.writing(
+            folder, self.card_facts(state), settings_text(args), record, is_pushed
+        ) as staging:
             yield staging
             with self.ranks.together():
                 if args.should_save:
@@ -176,30 +179,44 @@ class Storage:
         self.publisher.push_checkpoint(folder, f"Training in progress, step {state.global_step}", on_push)
         self.checkpoints.rotate(folder, state.best_model_checkpoint, args.save_total_limit, self.run_id)
 
-    def find_checkpoint(self, checkpoint: str | os.PathLike | bool) -> str | None:
-        """Return the checkpoint folder to resume from, after checking that this run can resume from it.
+    def critic_replaced(self) -> None:
+        """Take note that the run has another critic from now on."""
+        self.checkpoints = Checkpoints(self.exporter, self.checkpoints.own_reference, self.ranks)
 
-        True picks the newest undamaged checkpoint. So does `"auto"`, which returns None if nothing was saved yet.
+    def locate_checkpoint(self, checkpoint: str | os.PathLike | bool) -> str | None:
+        """Return the folder of an undamaged checkpoint.
+
+        True picks the newest. So does `"auto"`, which returns None if nothing was saved yet.
         """
-        folder = None
+        folder, output_dir = None, Path(self.args.output_dir)
         with self.ranks.together():
-            if self.ranks.index == 0 and (checkpoint != "auto" or has_checkpoint(Path(self.args.output_dir))):
-                if checkpoint in (True, "auto"):
-                    folder, state = newest_complete_checkpoint(Path(self.args.output_dir))
-                else:
-                    folder, state = Path(str(checkpoint)), verified_state(Path(str(checkpoint)))
+            if self.ranks.index == 0 and checkpoint not in (True, "auto"):
+                verified_state(folder := Path(str(checkpoint)))
+            elif self.ranks.index == 0 and (checkpoint != "auto" or has_checkpoint(output_dir)):
+                folder, _ = newest_complete_checkpoint(output_dir)
+        return self.ranks.gather(folder and str(folder))[0]
+
+    def saved_network(self, folder: str) -> SavedNetwork | None:
+        """Describe the second network in a checkpoint. Returns None if its critic is only a head."""
+        with self.ranks.together():
+            network = SavedNetwork.read(Path(folder)) if self.ranks.index == 0 else None
+        return self.ranks.gather(network)[0]
+
+    def check_checkpoint(self, name: str, *, is_automatic: bool) -> None:
+        """Raise unless this run can resume from the folder `name`. An automatic resume must also be of the same job."""
+        folder, origin = Path(name), None
+        with self.ranks.together():
+            if self.ranks.index == 0:
+                state, saved = read_state(folder), SavedJob.read(folder)
                 check_resumable(folder, state, self._geometry())
                 old_class = state.get("optimizer_class", self.optimizer_class)  # format 1 does not record it
                 SettingChanges(folder, self.args).refuse_incompatible(old_class, self.optimizer_class)
                 self.checkpoints.check_adapters(folder, state)
-                saved = SavedJob.read(folder)
-                if checkpoint == "auto":
+                if is_automatic:
                     saved.refuse_other_job(self._job(), self.args)
                 if saved.is_finished(self.args):
                     logger.warning("%s has made all %d updates, so nothing is left to train.", folder, saved.step)
                 logger.warning("Resuming from %s, after %d episodes.", folder, state["run"]["episode"])
-        name, origin = self.ranks.gather((str(folder), saved_origin(state)) if folder else (None, None))[0]
-        if origin is not None:  # so that a public repo is refused now, and not at the first push
-            self.exporter.critic_origin |= origin
-            self.publisher.check_repos_again()
-        return name
+                origin = saved_origin(state)
+        self.exporter.critic_origin |= self.ranks.gather(origin)[0]
+        self.publisher.check_repos_again()  # so that a public repo is refused now, and not at the first push

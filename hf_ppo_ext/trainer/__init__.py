@@ -1,7 +1,7 @@
 """The trainer. Only this folder touches private members of `transformers.Trainer`.
 
-Each file adds one job to the class of the file before it: `base`, `optimizer`, `checkpoints`, `update`, `evaluation`,
-`train_loop`, `step_loop` and `ppo`.
+Each file adds one job to the class of the file before it: `base`, `critics`, `optimizer`, `checkpoints`, `update`,
+`evaluation`, `train_loop`, `step_loop` and `ppo`.
 """
 
 from .ppo import PPOTrainer

@@ -9,7 +9,7 @@ import torch
 from ..distributed.accelerators import accumulate_over
 from ..run.load import LoadedParts
 from ..utils.overrides import overriding
-from .base import TrainerBase
+from .critics import WithCritics
 from .schedules import UNKNOWN_LENGTH, give_critic_its_rate, needs_length, schedule_without_length
 from .trl.own_train import patch_for_trls_train
 
@@ -33,14 +33,13 @@ class _BuiltOnFirstRead:
         trainer.__dict__[self.name] = value
 
 
-class WithOptimizer(TrainerBase):
+class WithOptimizer(WithCritics):
     """Wraps the model for the back end, builds the optimizer and the scheduler, and takes optimizer steps."""
 
     optimizer: Any = _BuiltOnFirstRead()
     lr_scheduler: Any = _BuiltOnFirstRead()
     _is_building = True  # the trainer, its optimizer or its scheduler is being made
     _builds_on_read = True  # no script has read the optimizer yet, and no run has begun
-    _is_prepared = False  # the model is wrapped, and there is an optimizer
     _read_schedule: tuple[Any, int] | None = None  # the optimizer and run length of the scheduler that a script read
 
     def __init__(self, loaded: LoadedParts, **stock: Any) -> None:
@@ -78,12 +77,15 @@ class WithOptimizer(TrainerBase):
     def _build_for_script(self) -> None:
         """Build the optimizer and the scheduler. If `train()` is overridden, also make the models behave as in TRL."""
         updates, self._builds_on_read = self.args.num_total_batches or UNKNOWN_LENGTH, False
+        has_own_loop = not getattr(self.train, "__module__", "").startswith("hf_ppo_ext.")
+        if has_own_loop:
+            self._use_second_network("the trainer has a train() of its own")
         self._prepare_models()
         if not self._is_prepared:
             self._read_schedule = self.optimizer, updates  # keeps a scheduler that the script has already created
             self._prepare_optimizer(updates)
         self._read_schedule = None if self.state.global_step else (self.optimizer, updates)
-        if not getattr(self.train, "__module__", "").startswith("hf_ppo_ext."):
+        if has_own_loop:
             undo, frozen = self._trl.patches, [self.ref_model, self.reward_model]
             accumulate_over(undo, self.accelerator, self.args.gradient_accumulation_steps)
             patch_for_trls_train(undo, self.model_wrapped, self.model, frozen, self.stop_token_id)
@@ -95,6 +97,9 @@ class WithOptimizer(TrainerBase):
             super(WithOptimizer, self)._prepare_for_training(max_steps, None, None)
             return self.model_wrapped, self.optimizer, self.lr_scheduler
 
+        if not self._is_prepared:
+            self._log_critic()
+        self._drop_fitted_critic()
         with self._building():
             # The script may hold the scheduler, or have loaded a state into it.
             keeps = self._created_lr_scheduler and self._read_schedule == (self.optimizer, max_steps)

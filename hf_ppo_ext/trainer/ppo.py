@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,8 +50,8 @@ class PPOTrainer(WithStepLoop):
         ref_model: The reference of the KL penalty. Default: the policy as it is now.
         reward_model: A sequence classifier, or a module with `base_model_prefix` and `score`.
         train_dataset: Rows with `input_ids`, or with a `prompt` of text or chat messages.
-        value_model: The critic. Default: a copy of the reward model if that shares the tokenizer, else of the
-            policy's backbone with a new head, which is calibrated on every rollout.
+        value_model: The critic. Default: a copy of the reward model if that shares the tokenizer, else a probe
+            on the policy's hidden states.
         data_collator: Makes `input_ids`, and optionally `attention_mask`, from a list of rows.
         eval_dataset: Held-out rows, or a dict of such sets.
         optimizers: An optimizer over the policy and the critic, and a scheduler.
@@ -149,12 +150,13 @@ class PPOTrainer(WithStepLoop):
     def compute_advantages(self, rollout: Rollout, rewards: Tensor, old: RolloutEvaluation) -> tuple[Tensor, Tensor]:
         """Estimate advantages and returns with GAE(γ, λ), and whiten the advantages.
 
-        If all episodes have the same return, there is no learning signal, and the whitened advantages are 0.
+        Under a head that is solved for, they are put on a scale that runs over the whole training instead. If all
+        episodes have the same return, there is no learning signal, and the whitened advantages are 0.
 
         Args:
             rollout: This process's episodes.
             rewards: `[episodes, tokens]`, with the KL penalty already subtracted.
-            old: Their log-probabilities, KL and values.
+            old: Their log-probabilities, KL and values. A solved head's values come from the other episodes.
 
         Returns:
             The policy's advantages and the critic's targets, `[episodes, tokens]` each.
@@ -163,12 +165,14 @@ class PPOTrainer(WithStepLoop):
         values = old.values if args.value_bounds is None else old.values.clamp(*args.value_bounds) * rollout.value_mask
         gae = partial(generalized_advantages, rewards, values, rollout.value_mask, args.gamma)
         advantages = gae(args.lam if alpha is None else length_adaptive_lambda(rollout.policy_mask.sum(dim=1), alpha))
-        default_lam = 1.0 if self._head_rule is self._run.calibration else args.lam
+        default_lam = 1.0 if self._run.solver.is_new else args.lam
         returns = gae(default_lam if args.lam_value is None else args.lam_value) + values
         if not args.whiten_advantages:
             return advantages * mask, returns
-        if all_alike(rollout, rewards, args.gamma, self._run.backend.ranks):  # whitening would blow up noise
-            return rollout.zeros(), returns
+        if all_alike(rollout, rewards, args.gamma, self._run.backend.ranks, self._has_solved_head):
+            return rollout.zeros(), returns  # whitening would blow up noise
+        if self._has_solved_head:
+            return self._run.statistics.on_running_scale(advantages, returns, mask), returns
         return self.whiten(advantages, mask), returns
 
     def compute_policy_loss(self, batch: PolicyBatch) -> TokenLoss | Tensor:
@@ -324,6 +328,9 @@ class PPOTrainer(WithStepLoop):
     ) -> CriticFit:
         """Sample from the policy as it is, score, and fit the critic. The policy and the run's state stay as they are.
 
+        In place of a probe, a whole copy of the policy's backbone is fitted. Before the first update, that network
+        becomes the run's critic. Later it is the critic that is saved and measured, until the next update.
+
         Args:
             episodes: How many to sample. Default: 4,096.
             dataset: The prompts. Default: `train_dataset`. For a trainer with no reward source, rows that also have a
@@ -351,10 +358,21 @@ class PPOTrainer(WithStepLoop):
             dataset = self._trl.pooled_training_rows(self.train_dataset, episodes or DEFAULT_EPISODES)
         if dataset is None:
             raise ValueError("fit_critic needs prompts. Pass a dataset, or give the trainer a train_dataset.")
-        with self._critic_fitter() as fitter:
+        self._prepare_for_fit(target)
+        if (earlier := self._resumed_pretraining(target)) is not None:
+            return earlier
+        if target is None and self._resumed_from and self.args.resume_from_checkpoint == "auto":
+            settings = replace(
+                settings, target="returns"
+            )  # the script runs from its start, so this comes before train()
+        with self._critic_fitter() as fitter, self._network_to_fit():
             result = fitter.fit(dataset, settings)
             self._averaging.restart(self.model.value_model.parameters())
+        if not self._has_probe:
+            self._run.solver.forget()  # it remembers states of the critic from before the fit
         self._storage.facts.critic_fit, self._storage.facts.critic_report = result, None
+        if not self.state.global_step:
+            self._pretraining = result
         return result
 
     def evaluate_critic(

@@ -50,7 +50,7 @@ class WithTrainLoop(WithEvaluation):
         checkpoint = resume_from_checkpoint
         if checkpoint is None:
             checkpoint = self._resumed_from or (None if self._has_started else self.args.resume_from_checkpoint)
-        checkpoint = self._storage.find_checkpoint(checkpoint) if checkpoint else None
+        checkpoint = self._find_checkpoint(checkpoint) if checkpoint else None
         choose_best_metric(self.args, self.callback_handler.callbacks, self.eval_dataset)
         self._averaging.switch(training=False)  # checkpoints hold the weights in this mode
         self._run.backend.before_training()

@@ -1,8 +1,9 @@
 """One PPO update, from sampling to the log. Start reading at `_ppo_update`."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor
@@ -11,9 +12,8 @@ from ..algorithm.advantages import discounted_returns
 from ..distributed.accelerators import accumulate_over
 from ..rewards.scores import refuse_huge_scores
 from ..types import Experience, Rollout, RolloutEvaluation, Row, Scores
-from ..update.calibration import ValueHeadRule
 from ..update.minibatches import MinibatchGradients, mean_over_steps
-from ..update.objective import Objective
+from ..update.objective import Objective, is_default_value_loss
 from ..update.old_outputs import check_per_token
 from ..update.rewards import token_rewards
 from ..update.signal import without_rounding_kl
@@ -28,6 +28,9 @@ Metrics = dict[str, float]
 class WithUpdate(WithCheckpoints):
     """Runs the update that both loops call. `PPOTrainer` has the four `compute_*` hooks that the stages call."""
 
+    _has_solved_head = False  # whether this update has solved for the critic's head
+    _checked_value_loss: tuple[Any, bool] = (None, True)  # an overridden hook, and whether it gives the default loss
+
     def _ppo_update(self, given: tuple[Rollout, Scores] | None) -> Metrics:
         """Run one update, and leave the gradient of its last optimizer step in place for the loop to apply.
 
@@ -39,14 +42,16 @@ class WithUpdate(WithCheckpoints):
         with self._run.timer("appraise"):
             old = self._compute_old_outputs(rollout, scores)
             rewards = self._compute_token_rewards(rollout, scores, old)
-            experience = self._estimate_advantages(rollout, scores, rewards, old)
+            old, start_values = self._solve_critic_head(rollout, rewards, old)
+            experience = self._estimate_advantages(rollout, scores, rewards, old, start_values)
         losses = self._optimise(experience)
         self._advance_run(experience)
-        return self._run.reporter.report(replace(experience, old=old), scores, rewards, losses)
+        return self._run.reporter.report(experience, scores, rewards, losses, self._has_solved_head)
 
     def _guarded_update(self, given: tuple[Rollout, Scores] | None = None) -> Metrics:
         """Get ready for an update, run it, and leave no gradient behind if it fails."""
         refuse_spent_schedule(self.lr_scheduler)
+        self._drop_fitted_critic()
         self._follow_settings()
         self._trl.patches.close()
         self._averaging.switch(training=True)
@@ -90,7 +95,7 @@ class WithUpdate(WithCheckpoints):
     def _compute_old_outputs(self, rollout: Rollout, scores: Scores) -> RolloutEvaluation:
         """Return the log-probabilities, the KL and the values from before this update."""
         run = self._run
-        old = run.evaluator.evaluate(rollout, run.statistics.kl_coef, self._head_rule)
+        old = run.evaluator.evaluate(rollout, run.statistics.kl_coef, for_solver=run.solves_head)
         if run.statistics.has_moved_policy:
             return old
         return without_rounding_kl(
@@ -100,15 +105,38 @@ class WithUpdate(WithCheckpoints):
     def _compute_token_rewards(self, rollout: Rollout, scores: Scores, old: RolloutEvaluation) -> Tensor:
         return token_rewards(rollout, scores, old, self._run.statistics, hooks=self)
 
+    def _solve_critic_head(
+        self, rollout: Rollout, rewards: Tensor, old: RolloutEvaluation
+    ) -> tuple[RolloutEvaluation, Tensor]:
+        """Solve for a new head. Returns `old` with values that no episode's own return has shaped, and the head's."""
+        run, returns = self._run, discounted_returns(rewards, rollout.value_mask, self.args.gamma)
+        self._has_solved_head = run.solves_head and self._keeps_default_value_loss(rollout, returns)
+        if not self._has_solved_head:
+            return replace(old, states=()), old.values
+        rows = zip(rollout.episodes, returns, rollout.value_mask, strict=True)
+        targets = [own[mask] if episode.is_scored else None for episode, own, mask in rows]
+        held_out, from_head = run.solver.fit(rollout.critic_sequences, old.states, targets)
+        self._averaging.restart([self.model.critic.head.weight])
+        values, start_values = (rollout.scatter(each, rollout.value_mask) for each in (held_out, from_head))
+        return replace(old, values=values, states=()), start_values
+
+    def _keeps_default_value_loss(self, rollout: Rollout, returns: Tensor) -> bool:
+        """Tell whether `compute_value_loss` is ours, or an override that gives the same loss. That is tried once."""
+        if not self._overrides_value_loss:
+            return True
+        if self._checked_value_loss[0] != self.compute_value_loss:
+            is_default = is_default_value_loss(self, rollout, returns, self.args)
+            self._checked_value_loss = self.compute_value_loss, all(self._run.backend.ranks.gather(is_default))
+        return self._checked_value_loss[1]
+
     def _estimate_advantages(
-        self, rollout: Rollout, scores: Scores, rewards: Tensor, old: RolloutEvaluation
+        self, rollout: Rollout, scores: Scores, rewards: Tensor, old: RolloutEvaluation, start_values: Tensor
     ) -> Experience:
-        ranks, real_returns = self._run.backend.ranks, discounted_returns(rewards, rollout.value_mask, self.args.gamma)
-        old = replace(old, values=self._head_rule.baseline(rollout, old.values, real_returns))
+        ranks = self._run.backend.ranks
         advantages, returns = self.compute_advantages(rollout, rewards, old)
         check_per_token({"compute_advantages": advantages, "compute_advantages (returns)": returns}, rollout, ranks)
         refuse_huge_scores(scores, returns, rollout, ranks)
-        return Experience(rollout, old, advantages, returns)
+        return Experience(rollout, old, advantages, returns, start_values)
 
     def _optimise(self, experience: Experience) -> Metrics:
         """Run the epochs. With `max_staleness=1`, collect the next rollout meanwhile."""
@@ -120,12 +148,12 @@ class WithUpdate(WithCheckpoints):
 
     def _run_epochs(self, experience: Experience) -> Metrics:
         """Take one optimizer step for each minibatch of each epoch, except the last. Returns the mean losses."""
-        run, args, step, head = self._run, self.args, self.state.global_step, self._head_rule
+        run, args, step, critic = self._run, self.args, self.state.global_step, self.model.critic
         steps: list[Metrics] = []
-        with run.timer("optimise"), head.training(experience):
-            self._averaging.restart(head.solved_weights)
+        holds_head = self._has_solved_head and critic.is_trained
+        with run.timer("optimise"), critic.head_held() if holds_head else nullcontext():
             terms = loss_terms(args, experience.old, run.router_coef, self.model.policy, run.backend)
-            objective = Objective(experience, args, self, terms, head.scale)
+            objective = Objective(experience, args, self, terms, run.solver.spread if holds_head else 1.0)
             with MinibatchGradients(self.model, self.model_wrapped, run.backend, objective) as gradients:
                 # The critic's extra epochs come first, so that the last step, which the loop takes, trains both.
                 for minibatch in gradients.minibatches(args.extra_value_epochs, (Purpose.VALUE_MINIBATCHES, step)):
@@ -149,12 +177,3 @@ class WithUpdate(WithCheckpoints):
         run.statistics.add_update(experience)
         self.model.critic.metadata.needs_context = run.statistics.has_seen_context
         run.rollouts.begin_update(self.state.global_step + 1)
-
-    @property
-    def _head_rule(self) -> ValueHeadRule:
-        """The calibration if the head is new and trainable and uses the default loss, and else the optimizer's rule."""
-        args, run = self.args, self._run
-        has_own_loss = not getattr(self.compute_value_loss, "__module__", "").startswith("hf_ppo_ext.")
-        trains_only_head = args.extra_value_epochs and not self.model.critic.own_networks
-        solves = run.calibration.is_on and args.applied_value_rate and args.vf_coef
-        return run.calibration if solves and not (has_own_loss or trains_only_head) else ValueHeadRule(run.backend)

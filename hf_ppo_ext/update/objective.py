@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..algorithm.losses import importance_weights, loss_weights, probability_ratio
+from ..algorithm.losses import importance_weights, loss_weights, probability_ratio, value_loss
 from ..algorithm.statistics import Total
 from ..config import PPOConfig
 from ..reporting.metrics import DEVIATION, OUTSIDE
@@ -17,6 +17,7 @@ from ..types import (
     Experience,
     Hooks,
     PolicyBatch,
+    Rollout,
     TokenLoss,
     TokenOutputs,
     ValueBatch,
@@ -65,7 +66,7 @@ class Objective:
 
     def _value_terms(self, values: Tensor, rows: Tensor, episodes: tuple[Episode, ...], weights: Tensor) -> Terms:
         experience, mask, device = self.experience, self.experience.rollout.value_mask[rows], values.device
-        old_values, returns = (tensor[rows].to(device) for tensor in (experience.old.values, experience.returns))
+        old_values, returns = (tensor[rows].to(device) for tensor in (experience.start_values, experience.returns))
         batch = ValueBatch(mask.to(device), _unflatten(values, mask), old_values, returns, episodes, self.value_scale)
         loss, metrics = _checked(self.hooks.compute_value_loss(batch), mask, "compute_value_loss")
         mean = partial(_weighted_sum, weights.to(device))
@@ -97,6 +98,17 @@ class Objective:
         terms = {name: mean(tensor) for name, tensor in per_token.items()}
         terms |= {"loss": terms["loss/policy_avg"], DEVIATION: (ratio - 1).abs().max()}
         return [terms, *(term(batch, new, mean) for term in self.further_terms)]
+
+
+def is_default_value_loss(hooks: Hooks, rollout: Rollout, returns: Tensor, args: PPOConfig) -> bool:
+    """Call `compute_value_loss` on made-up values, and tell whether it gives the clipped squared error."""
+    errors = 2 * torch.randn(2, *returns.shape, generator=torch.Generator().manual_seed(0))
+    mask, returns = rollout.value_mask.to(args.device), returns.to(args.device)
+    values, old_values = (returns + errors.to(args.device)) * mask
+    with torch.enable_grad():
+        batch = ValueBatch(mask, values.requires_grad_(), old_values, returns, rollout.episodes)
+        loss, _ = _checked(hooks.compute_value_loss(batch), mask, "compute_value_loss")
+    return torch.allclose(loss[mask].float(), value_loss(values, old_values, returns, args.cliprange_value)[0][mask])
 
 
 def _unflatten(flat: Tensor, mask: Tensor) -> Tensor:

@@ -14,12 +14,12 @@ from ..types import Rollout, RolloutEvaluation, Scores
 ROUNDING_STEPS, MIN_ROUNDING = 4, 1e-4
 
 
-def all_alike(rollout: Rollout, rewards: Tensor, gamma: float, ranks: Ranks) -> bool:
-    """Tell whether all trained episodes have the same return. A single episode counts only if its return is 0."""
+def all_alike(rollout: Rollout, rewards: Tensor, gamma: float, ranks: Ranks, has_baseline: bool) -> bool:
+    """Tell whether all trained episodes have the same return. Without `has_baseline`, so does a single return of 0."""
     first = rollout.value_mask.int().argmax(dim=1, keepdim=True)
     returns = discounted_returns(rewards, rollout.value_mask, gamma).gather(1, first)
     moments = Moments.of(returns[rollout.trained], ranks.sum)
-    return moments.is_constant and (moments.size > 1 or moments.mean == 0)
+    return moments.is_constant and (moments.size > 1 or (moments.mean == 0 and not has_baseline))
 
 
 def without_rounding_kl(

@@ -38,9 +38,14 @@ class Example(NamedTuple):
 
     @classmethod
     def of(cls, episode: Episode, targets: Tensor, origin: Hashable, skipped: int = 0) -> "Example":
-        """Take the target before each token that the policy chose, from `skipped` on, and after the last token."""
+        """Take the target before each token that the policy chose, from `skipped` on, and after the last token.
+
+        A target that is the same at every position, as a score is, is also taken after the last token of each turn.
+        """
         mask = episode.mask or [True] * len(episode.response)
         columns = [*(column for column, is_state in enumerate(mask) if is_state and column >= skipped), len(mask)]
+        if (targets == targets[0]).all():
+            columns = sorted({*columns, *(column + 1 for column in columns[:-1])})
         sequence = episode.prompt.critic_input(episode.response).at_columns(values=columns)
         return cls(sequence, targets[columns].tolist(), origin, episode.prompt.critic_ids is not None)
 

@@ -83,7 +83,7 @@ class CriticFitter:
             raise ValueError(
                 f"A fit needs at least {MIN_FIT_EPISODES} episodes, and the dataset gave {len(examples)} with a score."
             )
-        result = fit(self.networks, self.run.calibration, examples, target, settings, rng)
+        result = fit(self.networks, self.run.solver, examples, target, settings, rng)
         metadata = self.networks.critic.metadata
         metadata.value_meaning = "score" if target == "score" else returns_meaning(backend.args.kl_coef)
         metadata.needs_context = any(each.has_context for each in examples)
