@@ -55,7 +55,7 @@ class Curve(TrainerCallback):
 class Game:
     """A game of word_games.py. With `bias`, each prompt adds a constant of that spread, as a reward model might."""
 
-    passes, first_rate, tuning_seeds, seeds = 4, 3e-3, (100, 101), range(5)
+    passes, first_rate, tuning_seeds, seeds = 4, 3e-3, (100,), range(5)
 
     def __init__(self, game, episodes=64, updates=50, bias=0.0, more_sides=()):
         self.game, self.length, self.episodes, self.updates, self.bias = game, 2 * game.turns, episodes, updates, bias

@@ -70,7 +70,8 @@ def write_memory(folder: Path, tensors: dict[str, Tensor], ranks: Ranks) -> None
 def read_memory(folder: Path, ranks: Ranks) -> dict[str, Tensor]:
     with ranks.together():
         tensors = load_file(folder / MEMORY_FILE) if ranks.index == 0 and (folder / MEMORY_FILE).exists() else {}
-    return ranks.gather(tensors)[0]
+    # Copies, since a product with a tensor that is mapped from a file may round differently
+    return {name: tensor.clone() for name, tensor in ranks.gather(tensors)[0].items()}
 
 
 class SavedNetwork(NamedTuple):

@@ -73,7 +73,7 @@ def test_what_is_undefined_is_absent(tmp_path):
     ("settings", "counts"),
     [
         ({"reward_funcs": constant(0.0), "max_steps": 7}, [1, 0]),
-        ({"value_learning_rate": 0.0, "max_steps": 22}, [0, 1]),
+        ({"value_learning_rate": 0.0, "learning_rate": 1e-6, "max_steps": 22}, [0, 1]),
         ({"reward_funcs": lambda prompts: [len(each) / 20 for each in prompts], "max_steps": 22}, [0, 0]),
     ],
 )

@@ -1,4 +1,4 @@
-"""A new head is calibrated by default."""
+"""A new head is solved for, whether it is the probe's, a second network's or a shared backbone's."""
 
 import random
 from statistics import median
@@ -8,11 +8,14 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from hf_ppo_ext import AutoModelForCausalLMWithValueHead, Critic, PolicyAndValueWrapper, PPOTrainer
-from hf_ppo_ext.algorithm.ridge import PENALTIES, cross_validated_ridge
+from hf_ppo_ext.cli.main import main
+from hf_ppo_ext.types import TokenLoss
 from tests.support import tiny
 
 KINDS = {
-    "full": dict,
+    "probe": dict,
+    "probe-lora": lambda: {"peft_config": tiny.lora()},
+    "full": lambda: tiny.NETWORK,
     "lora": lambda: {"peft_config": tiny.lora(), "value_peft_config": tiny.lora()},
     "shared": lambda: {"model": AutoModelForCausalLMWithValueHead(tiny.policy())},
 }
@@ -38,17 +41,16 @@ def trained(*args, **kwargs):
 
 @pytest.mark.parametrize(
     ("kind", "scale", "shift"),
-    [("full", 0.01, 0), ("full", 100, 0), ("full", 1, -50), ("lora", 100, 0), ("shared", 0.01, 0), ("shared", 1, 50)],
+    [("probe", 0.01, 0), ("probe-lora", 1, -50), ("full", 100, 0), ("lora", 1, -50), ("shared", 1, 50)],
 )
 def test_it_beats_the_best_constant_and_its_export_gives_its_values(tmp_path, kind, scale, shift):
     parts = {"model": tiny.store(tiny.policy(), tmp_path / "base"), **KINDS[kind]()}
-    run = trained(tmp_path, scale, shift, max_steps=20, save_value_model=True, **parts)
-    assert median(tiny.column(run, "val/skill")[10:]) > 0.1
+    run = trained(tmp_path, scale, shift, max_steps=8, save_value_model=True, **parts)
+    assert median(tiny.column(run, "val/skill")[3:]) > 0.6
     run.save_model()
     ids = torch.tensor([[7, 20, 9]])
     value = run.model(input_ids=ids)[1][0, -1, 0].item()
     export = AutoModelForSequenceClassification.from_pretrained(tmp_path / "_value_model")
-    assert bool(export.config.value_offset) == bool(shift)
     assert export(ids).logits.item() + export.config.value_offset == pytest.approx(value, rel=1e-4, abs=1e-4 * scale)
     assert Critic.from_pretrained(tmp_path).score("w7 w20 w9")[0] == pytest.approx(value, rel=1e-4, abs=1e-4 * scale)
     assert PolicyAndValueWrapper.from_pretrained(tmp_path)(input_ids=ids)[1][0, -1, 0].item() == pytest.approx(
@@ -56,26 +58,37 @@ def test_it_beats_the_best_constant_and_its_export_gives_its_values(tmp_path, ki
     )
 
 
-@pytest.mark.parametrize("kind", ["full", "shared"])
+@pytest.mark.parametrize("kind", ["probe", "full", "shared"])
 def test_the_unit_of_the_reward_changes_only_the_head(tmp_path, kind):
     small, large = (
         tiny.weights(trained(tmp_path, scale, kl_coef=0.0, max_steps=3, num_ppo_epochs=2, **KINDS[kind](), **tiny.SGD))
         for scale in (1.0, 128.0)
     )
-    [head] = [name for name in small if name.endswith(("score.weight", "summary.weight"))]
-    assert small[head].any()
-    assert tiny.distance(small, large | {head: large[head] / 128}) < 1e-4
+    head = [name for name in small if name.endswith(("score.weight", "summary.weight", "summary.bias"))]
+    assert all(small[name].any() for name in head)
+    assert tiny.distance(small, large | {name: large[name] / 128 for name in head}) < 1e-4
 
 
-def test_a_language_model_given_by_id_gets_such_a_head(tmp_path):
-    run = trained(tmp_path, 100, value_model=tiny.store(tiny.policy(seed=3), tmp_path / "lm"), max_steps=3)
-    assert tiny.column(run, "val/mean_value")[0] == 0
-    assert tiny.column(run, "val/mean_value")[-1] == pytest.approx(50, abs=20)
+def test_a_language_model_gets_such_a_head_by_id_and_from_the_command(tmp_path):
+    model = tiny.store(tiny.policy(seed=3), tmp_path / "lm")
+    run = trained(tmp_path, 100, value_model=model, max_steps=2)
+    assert tiny.column(run, "val/mean_value") == pytest.approx([50, 50], abs=10)
+    tiny.prompts().to_json(tmp_path / "prompts.jsonl")
+    flags = f"--model_name_or_path {model} --value_model_path {model} --dataset_name {tmp_path}/prompts.jsonl"
+    flags += f" --output_dir {tmp_path}/out --reward_funcs tests.support.tiny.high_tokens --response_length 3"
+    main(["train", "--use_cpu", "--max_steps", "1", "--save_value_model", *flags.split()])
+    assert Critic.from_pretrained(tmp_path / "out").score("w7")[0] > 0.1  # Adam's steps of 3e-6 would leave it near 0
 
 
 class OwnLoss(PPOTrainer):
     def compute_value_loss(self, batch):
         return (batch.values - batch.returns).abs()
+
+
+class LoggedLoss(PPOTrainer):
+    def compute_value_loss(self, batch):
+        loss, metrics = super().compute_value_loss(batch)
+        return TokenLoss(loss, {**metrics, "value": batch.values})
 
 
 def test_the_optimizer_trains_a_scripts_own_critic_or_loss(tmp_path):
@@ -86,12 +99,19 @@ def test_the_optimizer_trains_a_scripts_own_critic_or_loss(tmp_path):
         assert 0 < run.value_model.score.weight.abs().max() < 1e-5
 
 
+def test_an_override_that_gives_the_default_loss_changes_nothing(tmp_path):
+    logged = trainer(tmp_path)
+    logged.__class__ = LoggedLoss
+    logged.train()
+    assert tiny.distance(logged, trained(tmp_path, **tiny.NETWORK)) == 0 and tiny.column(logged, "value")
+
+
 @pytest.mark.parametrize("setting", ["learning_rate", "value_learning_rate", "vf_coef"])
 def test_a_critic_that_should_not_learn_does_not(tmp_path, setting):
-    assert not trained(tmp_path, **{setting: 0.0}).value_model.score.weight.any()
+    assert tiny.column(trained(tmp_path, **{setting: 0.0}), "val/mean_value") == [0, 0]
 
 
-@pytest.mark.parametrize("kind", ["full", "shared"])
+@pytest.mark.parametrize("kind", ["probe", "full", "shared"])
 def test_resuming_keeps_the_offset_and_the_scale(tmp_path, kind):
     settings = {"shift": 50, "max_steps": 4, "save_steps": 2, "learning_rate": 1e-2}
     whole = trained(tmp_path, **settings, **KINDS[kind]())
@@ -101,29 +121,10 @@ def test_resuming_keeps_the_offset_and_the_scale(tmp_path, kind):
     assert tiny.column(whole, "val/mean_value") == tiny.column(resumed, "val/mean_value")
 
 
-def test_rollouts_of_one_episode_calibrate_too(tmp_path):
-    run = trained(tmp_path, 100, per_device_train_batch_size=1, max_steps=12, kl_coef=0.0)
-    assert run.value_model.score.weight.any()
-    assert median(tiny.column(run, "val/mean_value")[6:]) > 10
-
-
-@pytest.mark.parametrize(("samples", "width"), [(24, 5), (12, 30)])
-def test_ridge_agrees_with_refitting_without_each_group(samples, width):
-    torch.manual_seed(samples)
-    x, groups = torch.randn(samples, width).double(), torch.arange(samples) % 4
-    y = x[:, 0] + 0.5 * torch.randn(samples)
-
-    def solve(rows, penalty):
-        return torch.linalg.solve(x[rows].T @ x[rows] + penalty * torch.eye(width), x[rows].T @ y[rows])
-
-    candidates = []
-    for penalty in PENALTIES * torch.linalg.matrix_norm(x, 2) ** 2:
-        held_out = torch.stack([x[row] @ solve(groups != groups[row], penalty) for row in range(samples)])
-        factor = (held_out @ y / (held_out @ held_out)).clamp(0, 1)
-        candidates.append(((factor * held_out - y).norm().item(), factor * solve(groups >= 0, penalty)))
-    best = min(candidates, key=lambda each: each[0])[1]
-    assert best.any()
-    torch.testing.assert_close(cross_validated_ridge(x, y, groups), best, rtol=1e-4, atol=1e-6)
+def test_a_fit_after_normalize_scores_starts_on_the_scale_of_the_scores(tmp_path):
+    run = trained(tmp_path, 100, 500, normalize_scores=True, **tiny.NETWORK)
+    fit = run.fit_critic(64, max_epochs=1, held_out_share=0.25)
+    assert fit.error < fit.constant_error
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(100, 0), (1, 100)])
