@@ -47,6 +47,8 @@ class RidgeFit(NamedTuple):
         intercepts: `[folds]`, the constant of each of those fits.
         head: `[width]`, the weights of a linear head that reads only the state, fitted to all folds.
         offset: The constant of that head.
+        unit: `[width]`, weights whose product with the states is 1 on average, and varies as little as possible.
+        mean: The mean target of the newest block.
         errors: For each penalty, its relative held-out error, with the earlier errors added.
         spread: The standard deviation of the targets around their blocks' means.
     """
@@ -55,8 +57,14 @@ class RidgeFit(NamedTuple):
     intercepts: Tensor
     head: Tensor
     offset: float
+    unit: Tensor
+    mean: float
     errors: Tensor
     spread: float
+
+    def without_offset(self) -> "RidgeFit":
+        """Move the head's constant into its weights. Hidden states have a nearly constant part, which can carry it."""
+        return self._replace(head=self.head + self.offset * self.unit, offset=0.0) if self.unit.any() else self
 
     def held_out_values(self, states: Tensor, fold: int) -> Tensor:
         """Return the values of an episode of `fold`. The first of its `[positions, width]` states is the prompt's."""
@@ -110,8 +118,16 @@ def fit_held_out(samples: Samples, folds: Tensor, count: int, earlier_errors: Te
     slopes = (targets - (inverses[best] * (targets @ components)) @ components.T) @ x / PENALTIES[best] / scale
     intercepts = means[-1, -1] - held_out_errors[:, best] @ level / totals[-1].sqrt() - slopes @ means[-1, :-1]
     head = _ridge(x[:, :width], y - residuals[best], min(float(PENALTIES[best]), MAX_HEAD_PENALTY)) / scale[:width]
-    offset, spread = means[-1, -1] - head @ means[-1, :width], variances[-1].sqrt()
-    return RidgeFit(slopes * has_mean[:, None], intercepts * has_mean, head, float(offset), errors, float(spread))
+    mean, offset = float(means[-1, -1]), float(means[-1, -1] - head @ means[-1, :width])
+    unit = _unit(x[:, :width], means[-1, :width] / scale[:width], float(weights.sum()) / width) / scale[:width]
+    held_out = slopes * has_mean[:, None], intercepts * has_mean
+    return RidgeFit(*held_out, head, offset, unit, mean, errors, float(variances[-1].sqrt()))
+
+
+def _unit(x: Tensor, mean: Tensor, penalty: float) -> Tensor:
+    """Return the `w` with `mean · w = 1` that minimises `‖Xw‖² + penalty × ‖w‖²`, or zeros if `mean` is 0."""
+    direction = mean - _ridge(x, x @ mean, penalty)  # a multiple of (XᵀX + λI)⁻¹ mean
+    return (direction / (direction @ mean)).nan_to_num()
 
 
 def _principal_components(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -22,6 +22,8 @@ FOLDS = 8
 # These bound the solver's time and memory, whatever the size of a rollout.
 MAX_ROWS, MAX_NEW_ROWS, MAX_ROWS_PER_EPISODE = 1024, 512, 16
 HALF_LIFE = 64  # in episodes, but at least one rollout. After so many, a remembered row counts half.
+# A stock classifier has no bias. So a head gets an offset only if the returns are this many deviations away from 0.
+OFFSET_DEVIATIONS = 4
 
 
 class HeadSolver:
@@ -47,7 +49,7 @@ class HeadSolver:
         """Drop the remembered rows. The next fit then corrects the head as it is, which keeps any pre-training."""
         self._memory: Samples | None = None
         self._base: Tensor | None = None  # the weights that each solution is added to, unless they are 0
-        self._errors, self._fits, self.spread = torch.zeros_like(PENALTIES), 0, 1.0
+        self._errors, self._fits, self.spread, self._widest_spread = torch.zeros_like(PENALTIES), 0, 1.0, 0.0
 
     def begin_rollout(self) -> None:
         """Get ready for `states_of`."""
@@ -90,6 +92,9 @@ class HeadSolver:
         result = fit_held_out(samples, folds, FOLDS, self._errors * decay)
         self._memory, self._errors, self._fits = samples, result.errors, self._fits + 1
         self.spread = result.spread if result.spread > 1e-6 * abs(result.offset) else 1.0
+        self._widest_spread = max(self._widest_spread, result.spread)
+        if abs(result.mean) <= OFFSET_DEVIATIONS * self._widest_spread:
+            result = result.without_offset()
         self._set_head(result)
         episodes = list(zip(states, from_base, places, strict=True))
         held_out = [base + result.held_out_values(own, place % FOLDS) for own, base, place in episodes]
@@ -152,6 +157,7 @@ class HeadSolver:
         if self._memory is None:
             return {}
         numbers = {"errors": self._errors, "fits": torch.tensor(self._fits)}
+        numbers["widest_spread"] = torch.tensor(self._widest_spread, dtype=torch.float64)
         return self._memory._asdict() | numbers | ({} if self._base is None else {"base": self._base})
 
     def load_tensors(self, stored: dict[str, Tensor]) -> None:
@@ -160,6 +166,7 @@ class HeadSolver:
         if stored:
             self._memory = Samples(*(stored[name] for name in Samples._fields))
             self._errors, self._fits, self._base = stored["errors"], int(stored["fits"]), stored.get("base")
+            self._widest_spread = float(stored["widest_spread"])
 
 
 def _digest(key: Any) -> int:

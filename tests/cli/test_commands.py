@@ -44,7 +44,7 @@ def test_the_command_equals_the_script(project):
     script = tiny.trained(
         project / "script", train_dataset=dataset, reward_funcs=rewards["holds_answer"], num_ppo_epochs=4
     )
-    assert tiny.distance(script, PolicyAndValueWrapper.from_pretrained("out")) == 0
+    assert tiny.distance_to_saved(script, PolicyAndValueWrapper.from_pretrained("out")) == 0
 
 
 def test_an_explicit_dtype_is_what_trains(project):
@@ -116,7 +116,7 @@ def test_a_recipe_by_name_yields_to_the_config_file_and_to_flags(name, project):
     wanted = recipe.to_dict()
     own = {key for key, value in PPOConfig(use_cpu=True).to_dict().items() if value != wanted[key]}
     changed = {key: saved[key] for key in own if saved[key] != getattr(recipe, key)}
-    assert len(own) >= 8 and changed.items() <= {
+    assert len(own) >= 7 and changed.items() <= {
         ("response_length", 4),
         ("gradient_accumulation_steps", 2),
         ("value_warmup_steps", 1),

@@ -78,6 +78,6 @@ def test_a_rule_without_weights_gets_the_default_critic(tmp_path):
     rule = PlainModule()
     rule.body.embed, rule.score = nn.Unflatten(1, (-1, 1)), nn.Identity()  # the sum of the ids
     trainer = replaying(tmp_path, reward_model=rule)
-    assert tiny.distance(trainer.value_model.model, tiny.policy().model) == 0
+    assert tiny.distance(tiny.exported_critic(trainer).model, tiny.policy().model) == 0
     trainer.train()
     assert tiny.column(trainer, "objective/scores") == [(24 + 56 + 19 + 127) / 4]

@@ -159,7 +159,7 @@ def test_a_permuted_vocabulary_scores_the_decoded_text(way, tmp_path):
     }[way]
     expected = [model(**tokenizer(text, return_tensors="pt")).logits.item() for text in TEXTS]
     assert scores_of(tmp_path, **parts) == pytest.approx(expected, abs=1e-5)
-    assert type(replaying(tmp_path, **parts).value_model).__name__.startswith("Llama")  # no copy of that reward model
+    assert type(replaying(tmp_path, **parts).value_model).__name__ == "Probe"  # no copy of that reward model
 
 
 def test_a_reward_model_uses_its_own_chat_template(tmp_path):

@@ -63,9 +63,9 @@ def test_a_model_id_brings_its_tokenizer_and_loads_in_fp32(tmp_path):
     assert tiny.trainer(tmp_path, model=name, model_init_kwargs={"dtype": "auto"}).policy_model.dtype == torch.bfloat16
 
 
-def test_the_default_critic(tmp_path):
+def test_a_second_network_is_a_copy(tmp_path):
     reward = tiny.classifier()
-    from_reward, from_policy = tiny.trainer(tmp_path, reward_model=reward), tiny.trainer(tmp_path)
+    from_reward, from_policy = tiny.trainer(tmp_path, reward_model=reward), tiny.trainer(tmp_path, **tiny.NETWORK)
     assert from_reward.value_model is not reward and tiny.distance(from_reward.value_model, reward) == 0
     assert tiny.distance(from_policy.value_model.model, tiny.policy().model) == 0
     assert not from_policy.value_model.score.weight.any()
@@ -125,7 +125,7 @@ def test_mixed_precision_learns(family, setting, dtype, use_cpu, tmp_path):
 
 def test_activation_checkpointing_recomputes_both_networks(tmp_path):
     def training_passes(**settings):
-        trainer, passes = tiny.trainer(tmp_path, max_steps=1, num_ppo_epochs=1, **settings), []
+        trainer, passes = tiny.trainer(tmp_path, max_steps=1, num_ppo_epochs=1, **tiny.NETWORK, **settings), []
         for model in (trainer.policy_model, trainer.value_model):
             model.model.layers[0].input_layernorm.register_forward_hook(
                 lambda *_: passes.append(torch.is_grad_enabled())
@@ -152,7 +152,7 @@ def test_a_users_optimizer_is_the_one_that_steps(tmp_path):
     )
     assert tiny.distance(theirs, tiny.trained(tmp_path, value_model=tiny.classifier(), **tiny.SGD)) == 0
     with pytest.warns(UserWarning, match="no weight of the critic"):
-        tiny.trainer(tmp_path, model=policy, optimizers=(optimizer, None))
+        tiny.trainer(tmp_path, model=policy, optimizers=(optimizer, None), **tiny.NETWORK)
 
 
 @pytest.mark.parametrize(
@@ -181,5 +181,5 @@ def test_liger_is_given_text_backbones(model_type, monkeypatch, tmp_path):
     monkeypatch.setattr(
         "hf_ppo_ext.run.devices.apply_liger_kernel", lambda model, _: given.append(type(model).__name__)
     )
-    tiny.trainer(tmp_path, model=architectures.build(model_type), use_liger_kernel=True)
+    tiny.trainer(tmp_path, model=architectures.build(model_type), use_liger_kernel=True, **tiny.NETWORK)
     assert given == ["Gemma3TextModel"] * 3

@@ -47,7 +47,8 @@ def test_adapters_on_a_half_precision_base_train_and_resume(dtype, parts, tmp_pa
     trainer = build()
     before = [tiny.weights(model) for model in (trainer.policy_model, trainer.value_model)]
     trainer.train()
-    assert dtypes(trainer.model, True) == {torch.float32} and dtypes(trainer.model, False) == {dtype}
+    assert dtypes(trainer.model, True) == {torch.float32} and dtypes(trainer.policy_model, False) == {dtype}
+    assert dtypes(trainer.value_model, False) == {dtype if trainer.model.critic.is_trained else torch.float32}
     assert tiny.distance(before[0], trainer.policy_model) > 0 < tiny.distance(before[1], trainer.value_model)
     resumed = build(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     resumed.train()

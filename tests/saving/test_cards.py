@@ -69,6 +69,8 @@ def test_a_model_of_chats_gets_snippets_for_chats_that_agree_with_score_and_rank
     template = "{% if polite %}w9 {% endif %}" + tiny.CHAT_TEMPLATE.replace("<eos> ", "<eos> w8 ")
     parts = {"processing_class": tiny.tokenizer(WORDS, chat_template=template), "train_dataset": [{"prompt": CHAT}]}
     parts["reward_funcs"] = lambda completion_ids: [shift + each for each in tiny.high_tokens(completion_ids)]
+    parts |= {"value_model": tiny.classifier(vocab_size=len(WORDS))}  # its values differ from token to token
+    parts["value_model"].config.value_offset = shift
     tiny.trained(tmp_path, save_value_model=True, chat_template_kwargs={"polite": True}, **parts).save_model()
     texts = []
     for card, folder in zip(cards(tmp_path), (tmp_path, tmp_path / "_value_model"), strict=True):

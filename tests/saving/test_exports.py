@@ -42,7 +42,7 @@ def test_the_critics_pipeline_gives_raw_values_in_batches(family, tokenizer, tmp
     trainer.save_model()
     texts = [[7], [8, 9, 10, 11], [12, tiny.EOS]]
     results = pipeline("text-classification", str(tmp_path / "_value_model"))(list(map(tiny.text, texts)), batch_size=3)
-    expected = [tiny.plain_values(trainer.value_model, ids)[-1].item() for ids in texts]
+    expected = [trainer.model(input_ids=torch.tensor([ids]))[1][0, -1].item() for ids in texts]
     assert [result["score"] for result in results] == pytest.approx(expected, abs=1e-5)
 
 

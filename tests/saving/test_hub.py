@@ -205,7 +205,7 @@ def test_a_card_edited_on_the_hub_is_kept(tmp_path, hub, repo_id):
     trainer.push_to_hub(tags="again")
     assert hub.repos[repo_id].files["README.md"] == b"# Mine"
     assert "again" in ModelCard.load(f"{repo_id}-judge").data.tags
-    assert tiny.distance(PolicyAndValueWrapper.from_pretrained(repo_id), trainer) == 0
+    assert tiny.distance_to_saved(trainer, PolicyAndValueWrapper.from_pretrained(repo_id)) == 0
     AutoModelForCausalLMWithValueHead.from_pretrained(tiny.policy(), tiny.lora()).push_to_hub(repo_id)  # PEFT's card
     assert hub.repos[repo_id].files["README.md"] == b"# Mine"
     (tmp_path / "README.md").write_text("# Mine, from here")
@@ -245,8 +245,12 @@ def test_a_rejected_card_gives_its_cause_and_no_hope(tmp_path, repo_id):
 
 def test_a_pushs_commit_loads_the_pair_of_that_push(tmp_path, repo_id):
     trainer = pushing(tmp_path, repo_id, max_steps=1)
-    commit, first = trainer.push_to_hub(), tiny.weights(trainer)
+    commit, first = trainer.push_to_hub(), pushing(tmp_path / "untrained", repo_id)
     trainer.train()
     trainer.push_to_hub()
-    assert tiny.distance(PolicyAndValueWrapper.from_pretrained(repo_id, revision=commit.oid), first) == 0
-    assert tiny.distance(PolicyAndValueWrapper.from_pretrained(repo_id), trainer) == 0 < tiny.distance(trainer, first)
+    assert tiny.distance_to_saved(first, PolicyAndValueWrapper.from_pretrained(repo_id, revision=commit.oid)) == 0
+    assert (
+        tiny.distance_to_saved(trainer, PolicyAndValueWrapper.from_pretrained(repo_id))
+        == 0
+        < tiny.distance(trainer, first)
+    )

@@ -127,7 +127,7 @@ def test_a_transient_error_is_retried_and_a_lasting_one_raises_at_the_end(tmp_pa
     settings = {"push_to_hub": True, "hub_model_id": repo_id, "save_value_model": True}
     hub.faults[f"{repo_id}/commit"] = [503]
     first = tiny.trained(tmp_path, **settings)
-    assert tiny.distance(PolicyAndValueWrapper.from_pretrained(repo_id), first) == 0
+    assert tiny.distance_to_saved(first, PolicyAndValueWrapper.from_pretrained(repo_id)) == 0
     hub.faults[f"{repo_id}/commit"] = 503
     with pytest.raises(OSError, match=f"Could not push to the Hub repo {repo_id}"):
         tiny.trained(tmp_path, seed=1, **settings)
@@ -247,7 +247,7 @@ def test_a_second_trainer_spares_an_upload_under_way_and_clears_an_abandoned_one
     tiny.trainer(tmp_path, model=tiny.policy(seed=3), save_value_model=True).save_model()
     gate.set()
     upload.result()
-    assert tiny.distance(PolicyAndValueWrapper.from_pretrained(repo_id), first) == 0
+    assert tiny.distance_to_saved(first, PolicyAndValueWrapper.from_pretrained(repo_id)) == 0
     assert not list(tmp_path.glob("_uploading*"))
 
 

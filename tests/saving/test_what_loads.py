@@ -21,7 +21,8 @@ def test_an_earlier_critic_is_not_the_new_policys(tmp_path, hub, repo_id):
     for place in (tmp_path, repo_id):
         with pytest.raises(FileNotFoundError, match="holds no exported critic"):
             PolicyAndValueWrapper.from_pretrained(place)
-    assert tiny.distance(Critic.from_pretrained(tmp_path / "_earlier/1/_value_model").model, first.value_model) == 0
+    earlier = Critic.from_pretrained(tmp_path / "_earlier/1/_value_model")
+    assert tiny.distance(earlier.model, tiny.exported_critic(first)) == 0
 
 
 def test_a_pushed_value_head_comes_back_from_the_policys_repo(tmp_path, hub, repo_id):
@@ -88,8 +89,8 @@ def test_every_model_argument_takes_a_folder_or_an_id(tmp_path, repo_id):
     for name in (out, repo_id):
         trainer = tiny.trainer(tmp_path, ref_model=name, value_model=name)
         assert tiny.distance(trainer.ref_model, first.policy_model) == 0
-        assert tiny.distance(trainer.value_model, first.value_model) == 0
-    assert tiny.distance(PolicyAndValueWrapper(out, out), first) == 0
+        assert tiny.distance(trainer.value_model, tiny.exported_critic(first)) == 0
+    assert tiny.distance_to_saved(first, PolicyAndValueWrapper(out, out)) == 0
     assert tiny.distance(KLRewardTransform(repo_id, ref_model=out).reference, first.policy_model) == 0
     critic = Critic(out, tiny.tokenizer())
     assert critic.generate(out, "w7", seed=0) == critic.generate(first.policy_model, "w7", seed=0)

@@ -171,6 +171,16 @@ def distance(first, second):
     return max((first[name].float() - second[name].float()).abs().max().item() for name in first)
 
 
+def exported_critic(trainer):
+    """The trainer's critic as a whole classifier."""
+    return trainer.model.critic.export(keep=True)
+
+
+def distance_to_saved(trainer, saved):
+    """The largest difference between a trainer's networks and those of a loaded `PolicyAndValueWrapper`."""
+    return max(distance(trainer.policy_model, saved.policy), distance(exported_critic(trainer), saved.value_model))
+
+
 def logs(trainer):
     """Each update's line, without its timings."""
     lines = [line for line in trainer.state.log_history if "loss" in line]
@@ -219,8 +229,9 @@ def replay(responses, **extra):
 
 
 def format_1_trainer(folder, kind, base, **more):
-    """The run that wrote tests/fixtures. Format 3's had `max_staleness=1`."""
-    adapters = {"peft_config": lora(r=1), "value_peft_config": lora(r=1)} if kind == "lora" else {}
+    """The run that wrote tests/fixtures. Those of formats 3 and 4 had `max_staleness=1`."""
+    names = {"full": [], "probe": ["peft_config"], "lora": ["peft_config", "value_peft_config"]}[kind]
+    adapters = {name: lora(r=1) for name in names}
     settings = {"save_steps": 1, "save_value_model": True, "normalize_scores": True, "kl_target": 0.1, "kl_horizon": 8}
     return trainer(folder, model=str(base), **settings, **adapters, **more)
 
@@ -250,8 +261,8 @@ def sampler(trainer):
     return trainer._run.rollouts.source.sampler
 
 
-def zero_critic(family="llama"):
+def zero_critic(family="llama", **settings):
     """A script's own critic whose values start at 0. Only the optimizer trains it."""
-    critic = classifier(family)
+    critic = classifier(family, **settings)
     critic.score.weight.data.zero_()
     return critic

@@ -144,7 +144,7 @@ def test_a_base_that_differs_or_changes_is_not_shared(parts, tmp_path):
 def test_a_full_critic_beside_an_adapter_is_announced_with_its_size(tmp_path):
     size = sum(weight.numel() for weight in tiny.classifier().parameters())
     with pytest.warns(UserWarning, match=f"{size:,} weights.*value_peft_config"):
-        tiny.trainer(tmp_path, peft_config=tiny.lora())
+        tiny.trainer(tmp_path, peft_config=tiny.lora(), **tiny.NETWORK)
 
 
 def test_a_head_on_a_frozen_bf16_backbone_is_exported_as_trained(tmp_path):

@@ -315,3 +315,14 @@ def test_a_critic_that_never_saw_a_whole_response_refuses_to_rank(tmp_path):
     tiny.trained(tmp_path, response_length=1, save_value_model=True).save_model()
     with pytest.raises(ValueError, match="cannot tell them apart"):
         Critic.from_pretrained(tmp_path).rank("w7", ["w8", "w9"])
+
+
+@pytest.mark.parametrize(("shifts", "offset"), [([0, 0], 0), ([-10, 0], 0), ([0, 50], 50)])
+def test_only_returns_that_are_far_from_0_need_an_offset_beside_the_stock_classifier(shifts, offset, tmp_path):
+    def shifted(completion_ids, trainer_state):
+        return [shifts[min(1, trainer_state.global_step)] + score for score in tiny.high_tokens(completion_ids)]
+
+    trainer = tiny.trained(tmp_path, reward_funcs=shifted, per_device_train_batch_size=16, kl_coef=0.0)
+    stored = tiny.exported_critic(trainer).config.value_offset
+    assert stored == (pytest.approx(offset, abs=1) if offset else 0)
+    assert trainer.evaluate(tiny.prompts())["eval_value_mean_value"] == pytest.approx(shifts[-1] + 0.4, abs=0.25)

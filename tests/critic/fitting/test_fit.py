@@ -122,25 +122,28 @@ def test_pretraining_aims_at_ppos_returns(tmp_path):
     assert mean_error(right) < 0.025 and 2 * mean_error(right) < min(map(mean_error, wrong))
 
 
-def test_a_fit_leaves_the_policy_and_the_run_as_they_were(tmp_path):
+@pytest.mark.parametrize("critic", ["probe", "own"])
+def test_a_fit_leaves_the_policy_and_the_run_as_they_were(critic, tmp_path):
     def noisy(completion_ids, **_):
         return [random.random() + np.random.random() + torch.rand(()).item() for _ in completion_ids]
 
     def run(fits):
-        trainer = tiny.trainer(tmp_path, reward_funcs=noisy, max_steps=3, normalize_scores=True)
+        own = tiny.classifier() if critic == "own" else None
+        trainer = tiny.trainer(tmp_path, reward_funcs=noisy, max_steps=3, normalize_scores=True, value_model=own)
 
         def fit_and_undo(state):
-            policy, critic = tiny.weights(trainer.policy_model), tiny.weights(trainer.value_model)
+            policy, before = tiny.weights(trainer.policy_model), tiny.weights(tiny.exported_critic(trainer))
             trainer.fit_critic(32, target="score", held_out_share=0.3)
             trainer.fit_critic(32, target="returns", held_out_share=0.3)
             trainer.evaluate_critic(tiny.prompts(4), prefixes=4, continuations=2)
             assert tiny.distance(policy, trainer.policy_model) == 0
-            moved.append(tiny.distance(critic, trainer.value_model))
-            trainer.value_model.load_state_dict(critic)
+            moved.append(tiny.distance(before, trainer.value_model))
+            if own is not None:  # the probe comes back by itself
+                trainer.value_model.load_state_dict(before)
 
         trainer.add_callback(tiny.on_step_end(fit_and_undo if fits else lambda state: None))
         trainer.train()
-        return trainer
+        return trainer.policy_model
 
     moved = []
     assert tiny.distance(run(fits=True), run(fits=False)) == 0 < max(moved)
@@ -189,7 +192,7 @@ def test_later_weights_are_kept_unless_clearly_worse(checks, kept):
 
 
 def test_a_fit_that_only_does_harm_stops_early_and_keeps_the_first_weights(tmp_path):
-    trainer = tiny.trainer(tmp_path, save_value_model=True)
+    trainer = tiny.trainer(tmp_path, save_value_model=True, **tiny.NETWORK)
     before = tiny.weights(trainer)
     fit = trainer.fit_critic(64, learning_rate=1e3, max_epochs=20, held_out_share=0.25)
     assert tiny.distance(before, trainer) == 0 and fit.error == fit.errors[0][1] and len(fit.errors) == 4

@@ -29,7 +29,9 @@ def test_three_turns_against_numbers_worked_by_hand(tmp_path):
 
     settings = {"per_device_train_batch_size": 1, "num_ppo_epochs": 1, "gamma": 0.5, "lam": 1.0, "kl_coef": 0.0}
     settings |= {"kl_loss_coef": 1e-9, "ref_model": reference, "model": policy, "reward_funcs": reward}
-    trainer = tools.trainer(tmp_path, THREE_TURNS, **settings)
+    trainer = tools.trainer(
+        tmp_path, THREE_TURNS, value_model=tiny.zero_critic(vocab_size=len(tools.WORDS)), **settings
+    )
     trainer.compute_value_loss = lambda batch, own=trainer.compute_value_loss: seen.update(value=batch) or own(batch)
     trainer.compute_policy_loss = lambda batch, own=trainer.compute_policy_loss: seen.update(policy=batch) or own(batch)
     trainer.train()
