@@ -254,7 +254,7 @@ class Exporter:
 
     def write_critic(self, folder: Path, omits_backbone: bool = False) -> None:
         """Write the critic as a standalone model with its tokenizer, and without a card."""
-        if not self.critic.own_networks:  # the value head alone, which AutoModelForCausalLMWithValueHead loads
+        if self.critic.is_trained and not self.critic.own_networks:  # for AutoModelForCausalLMWithValueHead to load
             write_tensors(self.value_model, folder, self.ranks)
         critic = self._head_alone() if omits_backbone else self.critic.export(keep=self.ranks.writes)
         with self.ranks.together():

@@ -116,7 +116,8 @@ def half_zeros(path):
     ("name", "damage"),
     [
         ("optimizer.pt", os.remove),
-        ("_value_model/model.safetensors", cut_short),
+        ("_value_model/trained_tensors.safetensors", cut_short),
+        ("critic_memory.safetensors", os.remove),
         ("ppo_state.json", cut_short),
         ("model.safetensors", half_zeros),
     ],
@@ -239,7 +240,7 @@ def test_killed_and_resumed_ends_with_the_whole_runs_weights(tmp_path):
     [(1, "full"), (1, "lora"), (2, "lora"), (3, "lora"), (4, "probe")],
     ids=["format_1-full", "format_1-lora", "format_2-lora", "format_3-lora", "format_4-probe"],
 )
-def test_stored_checkpoints_still_open(version, kind, tmp_path):
+def test_stored_checkpoints_still_open(version, kind, tmp_path, monkeypatch):
     """Never regenerate these fixtures: they stand for what users have stored."""
     checkpoint = FIXTURES / f"format-{version}" / kind
     expected = json.loads((FIXTURES / f"format-{version}" / "expected.json").read_text())[kind]
@@ -253,4 +254,6 @@ def test_stored_checkpoints_still_open(version, kind, tmp_path):
     if version == 3:  # its new head goes on under today's rule, which changes the values and their loss
         del expected["log"]["loss"], expected["log"]["val/mean_value"]
     assert {name: tiny.logs(trainer)[-1][name] for name in expected["log"]} == pytest.approx(expected["log"], abs=1e-4)
+    monkeypatch.chdir(tmp_path)  # a probe's checkpoint leaves its backbone to the adapter's base, the folder "base"
+    shutil.copytree(FIXTURES / "format-1" / "full" / "_reference", "base")
     assert Critic.from_pretrained(checkpoint).score("w7 w8") == pytest.approx(expected["value"], abs=1e-5)

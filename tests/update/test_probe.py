@@ -322,7 +322,10 @@ def test_only_returns_that_are_far_from_0_need_an_offset_beside_the_stock_classi
     def shifted(completion_ids, trainer_state):
         return [shifts[min(1, trainer_state.global_step)] + score for score in tiny.high_tokens(completion_ids)]
 
-    trainer = tiny.trained(tmp_path, reward_funcs=shifted, per_device_train_batch_size=16, kl_coef=0.0)
-    stored = tiny.exported_critic(trainer).config.value_offset
+    trainer = tiny.trained(
+        tmp_path, reward_funcs=shifted, per_device_train_batch_size=16, kl_coef=0.0, save_value_model=True
+    )
+    trainer.save_model()
+    stored = Critic.from_pretrained(tmp_path).model.config.value_offset
     assert stored == (pytest.approx(offset, abs=1) if offset else 0)
     assert trainer.evaluate(tiny.prompts())["eval_value_mean_value"] == pytest.approx(shifts[-1] + 0.4, abs=0.25)
