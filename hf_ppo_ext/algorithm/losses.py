@@ -15,6 +15,17 @@ def probability_ratio(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
     return (logprobs - old_logprobs).clamp(max=MAX_LOG_RATIO).exp()
 
 
+def sequence_ratio(logprobs: Tensor, old_logprobs: Tensor, mask: Tensor) -> Tensor:
+    """Return at each token GSPO's ratio (arXiv 2507.18071): the geometric mean of the ratios in the token's episode.
+
+    The gradient at a token reaches only that token's log-probability. This is the paper's GSPO-token, which lets each
+    token have an advantage of its own, and has GSPO's gradient where an episode's advantages are all equal.
+    """
+    log_ratios = torch.where(mask, logprobs.detach() - old_logprobs, 0)
+    mean = log_ratios.sum(dim=1, keepdim=True) / mask.sum(dim=1, keepdim=True).clamp(min=1)
+    return probability_ratio(logprobs, logprobs.detach() - mean)
+
+
 def policy_loss(
     ratio: Tensor,
     advantages: Tensor,
@@ -70,6 +81,14 @@ def sao_loss(
     """
     dropped = (sampler_ratio <= 1 - low) | (sampler_ratio >= 1 + high)
     return torch.where(dropped, 0, -advantages * ratio), dropped
+
+
+def cispo_loss(ratio: Tensor, logprobs: Tensor, advantages: Tensor, high: float) -> tuple[Tensor, Tensor]:
+    """Compute CISPO's loss (arXiv 2506.13585), `−stopgrad(min(r, 1 + high)) A log π`.
+
+    The clip bounds a token's weight, so a clipped token keeps a gradient. Also returns True where the clip was active.
+    """
+    return -ratio.detach().clamp(max=1 + high) * advantages * logprobs, ratio > 1 + high
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:

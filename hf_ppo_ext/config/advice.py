@@ -62,7 +62,7 @@ REMOVED = {
         "scale_rewards multi_objective_aggregation"
     ),
     "belongs to another loss, for which you can override `compute_policy_loss`": (
-        "importance_sampling_level top_entropy_quantile off_policy_mask_threshold use_bias_correction_kl "
+        "top_entropy_quantile off_policy_mask_threshold use_bias_correction_kl "
         "sapo_temperature_neg sapo_temperature_pos vespo_k_pos vespo_k_neg vespo_lambda_pos vespo_lambda_neg"
     ),
     "is not needed, since dropout is always off": "disable_dropout",

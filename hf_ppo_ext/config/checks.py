@@ -118,6 +118,12 @@ def check_ppo_settings(config: Any) -> None:
             raise ValueError("hub_value_model_id and hub_model_id must differ: each repo holds one model.")
     if config.policy_loss == "sao" and config.dual_clip is not None:
         raise ValueError("policy_loss='sao' drops the tokens that dual_clip would act on. Remove dual_clip.")
+    if config.policy_loss == "cispo" and config.dual_clip is not None:
+        raise ValueError("CISPO's loss already caps the weight of every token. Remove dual_clip.")
+    if config.importance_sampling_level == "sequence" and config.policy_loss in ("sao", "dppo"):
+        raise ValueError(
+            f"policy_loss={config.policy_loss!r} bounds each token by itself. Remove importance_sampling_level."
+        )
     if not isinstance(config.lam, Unset) and None not in (config.lam_length_alpha, config.lam_value):
         raise ValueError("lam_length_alpha and lam_value, as some recipes set them, replace lam. Change those instead.")
     if config.extra_value_epochs < 0:

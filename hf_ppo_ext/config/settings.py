@@ -462,10 +462,16 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
 
     # Variants of the algorithm, which the recipes use
     whiten_advantages: bool = setting(True, "Standardise each rollout's advantages.")
-    policy_loss: Literal["clip", "sao", "dppo"] = setting(
+    policy_loss: Literal["clip", "sao", "dppo", "cispo"] = setting(
         "clip",
-        "`clip` bounds the ratio, `sao` drops tokens outside its range, and `dppo` bounds the probability.",
-        one_of("clip", "sao", "dppo"),
+        "`clip` bounds the ratio, `sao` drops tokens outside its range, `dppo` bounds the probability, and `cispo` "
+        "bounds a token's weight.",
+        one_of("clip", "sao", "dppo", "cispo"),
+    )
+    importance_sampling_level: Literal["token", "sequence"] = setting(
+        "token",
+        "Whether each token has a ratio of its own, or its episode's as in GSPO.",
+        one_of("token", "sequence"),
     )
 
     # Rollouts one step ahead

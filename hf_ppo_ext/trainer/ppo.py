@@ -15,7 +15,15 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback
 from trl.trainer import utils as trl_utils
 
 from ..algorithm.advantages import at_last_token, generalized_advantages, length_adaptive_lambda, move_to_unmasked
-from ..algorithm.losses import dppo_loss, policy_loss, probability_ratio, sao_loss, value_loss
+from ..algorithm.losses import (
+    cispo_loss,
+    dppo_loss,
+    policy_loss,
+    probability_ratio,
+    sao_loss,
+    sequence_ratio,
+    value_loss,
+)
 from ..algorithm.statistics import whiten
 from ..config import PPOConfig
 from ..critic.fitting.fitter import CONTINUATIONS, PREFIXES, CriticFitter, choose_eval_set
@@ -188,7 +196,11 @@ class PPOTrainer(WithStepLoop):
         """
         args, ratio = self.args, probability_ratio(batch.logprobs, batch.old_logprobs)
         limits = args.cliprange, args.clip_high
-        if args.policy_loss == "sao":
+        if args.importance_sampling_level == "sequence":
+            ratio = sequence_ratio(batch.logprobs, batch.old_logprobs, batch.mask)
+        if args.policy_loss == "cispo":
+            loss, clipped = cispo_loss(ratio, batch.logprobs, batch.advantages, args.clip_high)
+        elif args.policy_loss == "sao":
             loss, clipped = sao_loss(
                 ratio, probability_ratio(batch.logprobs, batch.sampler_logprobs), batch.advantages, *limits
             )

@@ -123,3 +123,20 @@ def test_sao_drops_tokens_outside_its_range_whatever_their_advantage():
     ratio, advantages = torch.tensor([1.0, 1, 2, 1, 1]), torch.tensor([1.0, -1, 3, 1, -1])
     loss, dropped = losses.sao_loss(ratio, torch.tensor([0.6, 0.6, 5.9, 6.1, 6.1]), advantages, 0.3, 5.0)
     assert loss.tolist() == [0, 0, -6, 0, 0] and dropped.tolist() == [True, True, False, True, True]
+
+
+def test_a_sequence_ratio_is_the_geometric_mean_and_its_gradient_stays_at_each_token():
+    logprobs, mask = tensor([[2.0, 8, 50], [3, 1, 1]]).log().requires_grad_(), tensor([[1, 1, 0], [0, 0, 0]]).bool()
+    ratio = losses.sequence_ratio(logprobs, torch.zeros(2, 3), mask)
+    assert_close(ratio, tensor([[4.0, 4, 4], [1, 1, 1]]))
+    (ratio * mask * tensor([1, -2, 5])).sum().backward()
+    assert_close(logprobs.grad, tensor([[4.0, -8, 0], [0, 0, 0]]))
+
+
+def test_cispo_caps_a_tokens_weight_and_keeps_its_gradient():
+    logprobs = tensor([-1.0, -2, -3], requires_grad=True)
+    ratio = tensor([0.1, 2, 9]) * (logprobs - logprobs.detach()).exp()
+    loss, clipped = losses.cispo_loss(ratio, logprobs, tensor([1.0, -1, 2]), high=3)
+    assert_close(loss, tensor([0.1, -4, 24]))
+    assert_close(torch.autograd.grad(loss.sum(), logprobs)[0], tensor([-0.1, 2, -8]))
+    assert clipped.tolist() == [False, False, True]

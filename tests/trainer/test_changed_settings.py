@@ -104,6 +104,7 @@ CHANGES = {
     "max_approx_kl": 1e-6,
     "whiten_advantages": False,
     "policy_loss": "dppo",
+    "importance_sampling_level": "sequence",
     "value_bounds": [0.0, 0.1],
     "value_warmup_steps": 1,
     "num_value_epochs": 4,
@@ -162,10 +163,12 @@ def test_every_fixed_setting_is_refused_in_mid_run(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"policy_loss": "DPPO"}, "policy_loss must be clip, sao or dppo"),
+        ({"policy_loss": "DPPO"}, "policy_loss must be clip, sao, dppo or cispo"),
         ({"gamma": 7}, "gamma must be between 0 and 1"),
         ({"num_mini_batches": 3}, "must divide"),
         ({"policy_loss": "sao", "dual_clip": 2.0}, "Remove dual_clip"),
+        ({"policy_loss": "cispo", "dual_clip": 2.0}, "Remove dual_clip"),
+        ({"policy_loss": "dppo", "importance_sampling_level": "sequence"}, "Remove importance_sampling_level"),
         ({"max_turns": 2}, "acts only with a gym_factory"),
         ({"importance_weight_cap": 2.0}, "corrects for a sampler"),
         ({"kl_coef": 0.1}, "has no reference"),

@@ -70,7 +70,7 @@ FIELDS_BEYOND_TRL = (
     "keep_model_dtype stop_strings num_generations num_generations_eval eval_temperature pass_threshold top_p top_k "
     "min_p mask_truncated_completions max_tool_calling_iterations tool_timeout tools_in_threads "
     "num_value_epochs final_value_episodes reward_padding_side max_turns max_turn_length "
-    "whiten_advantages policy_loss value_bounds freeze_value_attention max_staleness"
+    "whiten_advantages policy_loss value_bounds freeze_value_attention max_staleness importance_sampling_level"
 )
 
 

@@ -63,6 +63,8 @@ def written_out(args):
         (new, entropy), new_values, policy_losses, value_losses = read(policy), values(), [], []
         for row, advantage in enumerate(advantages):
             ratio, gap = (new[row] - old[row]).exp(), ref[row] - new[row]
+            if args.importance_sampling_level == "sequence":
+                ratio = ratio.detach().prod() ** (1 / len(ratio)) * new[row].exp() / new[row].exp().detach()
             gain = torch.min(
                 ratio * advantage,
                 ratio.clamp(1 - args.cliprange, 1 + (args.cliprange_high or args.cliprange)) * advantage,
@@ -72,7 +74,9 @@ def written_out(args):
                 if args.dual_clip
                 else gain
             )
-            if args.policy_loss != "clip":
+            if args.policy_loss == "cispo":
+                gain = ratio.detach().clamp(max=1 + args.cliprange) * advantage * new[row]
+            elif args.policy_loss != "clip":
                 change = new[row].exp() - old[row].exp()
                 kept = {"sao": (ratio - 1).abs() < args.cliprange, "dppo": change * advantage.sign() <= args.cliprange}
                 gain = kept[args.policy_loss] * ratio.detach() * advantage * new[row]
@@ -120,6 +124,8 @@ OPTIONS = [
     {"whiten_advantages": False},
     {"policy_loss": "sao"},
     {"policy_loss": "dppo"},
+    {"policy_loss": "cispo"},
+    {"importance_sampling_level": "sequence"},
     {"value_bounds": [-0.2, 0.1]},
     {"freeze_value_attention": True},
 ]
