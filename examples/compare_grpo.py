@@ -5,7 +5,8 @@
 
 All sides get the same model, number of episodes and temperature, a constant learning rate, gradients clipped at 1, and
 no KL or entropy term. In the games they also share the loop that plays, and take four passes over each rollout. GRPO
-samples groups of eight that share their game's seed, and the other sides one episode for each seed.
+samples groups of eight that share their game's seed, and the main trainer one episode for each seed. The side
+`from_grpo` runs GRPO's very settings and rewards.
 
 Each side's learning rate is tuned for its mean reward, on seeds that are not reported. The grid of rates extends until
 the best rate is not at an edge. Finished runs are kept in `output_dir`, and are not run again.
@@ -21,16 +22,17 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
+import trl
 import verifiable_reward
 import word_games
 from datasets import Dataset
 from scipy.stats import t as student
 from transformers import PrinterCallback, TrainerCallback, set_seed
-from trl import GRPOConfig, GRPOTrainer
 
-from hf_ppo_ext import PPOConfig, PPOTrainer
+from hf_ppo_ext import PPOConfig, PPOTrainer, from_grpo
 
 GRPO, NO_CRITIC, DEFAULTS, LOW_LAMBDA = "GRPO", "no critic", "default critic", "default critic, λ = 0.8"
+FROM_GRPO = "from_grpo"  # GRPO's script with its import changed
 # With vf_coef=0 all values stay 0, so whitening makes the rollout's mean return the baseline.
 SETTINGS = {NO_CRITIC: {"vf_coef": 0.0}, DEFAULTS: {}, LOW_LAMBDA: {"lam": 0.8}}
 GROUP_SIZE = 8
@@ -59,7 +61,7 @@ class Game:
 
     def __init__(self, game, episodes=64, updates=50, bias=0.0, more_sides=()):
         self.game, self.length, self.episodes, self.updates, self.bias = game, 2 * game.turns, episodes, updates, bias
-        self.sides = (GRPO, NO_CRITIC, DEFAULTS, *more_sides)
+        self.sides = (GRPO, NO_CRITIC, DEFAULTS, *more_sides, FROM_GRPO)
 
     def parts(self, group_size, seed):
         model, tokenizer = word_games.player(self.game, seed)
@@ -85,7 +87,7 @@ class Sums:
     """The task of verifiable_reward.py."""
 
     updates, episodes, passes, first_rate, tuning_seeds, seeds = 10, 16, 1, 1e-3, (100,), range(5)
-    length, sides = 12, (GRPO, NO_CRITIC, DEFAULTS)
+    length, sides = 12, (GRPO, NO_CRITIC, DEFAULTS, FROM_GRPO)
     scores = rewards = staticmethod(verifiable_reward.right_answer)
 
     def parts(self, group_size, seed):
@@ -107,7 +109,7 @@ TASKS = {
 
 
 def train(task, side, rate, seed, folder, **changes):
-    is_grpo = side == GRPO
+    is_grpo = side in (GRPO, FROM_GRPO)
     curve = Curve(task.passes if is_grpo else 1)
 
     def reward(**kwargs):
@@ -122,7 +124,8 @@ def train(task, side, rate, seed, folder, **changes):
     shared |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True}
     if is_grpo:
         own = {"max_completion_length": task.length, "num_iterations": task.passes, "num_generations": GROUP_SIZE}
-        trainer = GRPOTrainer(args=GRPOConfig(**shared, **own, gradient_checkpointing=False), **parts)
+        library = trl if side == GRPO else from_grpo
+        trainer = library.GRPOTrainer(args=library.GRPOConfig(**shared, **own, gradient_checkpointing=False), **parts)
     else:
         own = {"response_length": task.length, "num_ppo_epochs": task.passes, "kl_coef": 0.0}
         trainer = PPOTrainer(PPOConfig(**shared | own | SETTINGS[side] | changes, num_sample_generations=0), **parts)

@@ -282,6 +282,7 @@ class Scores:
         logged: Values of extra metrics by name, which are averaged for the log.
         extra_columns: Columns that reward functions added to the table of completions.
         by_source: Each source's weighted total reward, `[episodes]`, by the source's name.
+        unweighted: The same before weighting, with None where the source abstained.
     """
 
     final: Tensor
@@ -290,6 +291,7 @@ class Scores:
     logged: Mapping[str, list[float]] = field(default_factory=dict)
     extra_columns: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     by_source: Mapping[str, Tensor] = field(default_factory=dict)
+    unweighted: Mapping[str, list[float | None]] = field(default_factory=dict)
 
     @property
     def totals(self) -> Tensor:

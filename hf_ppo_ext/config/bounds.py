@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import field
 from enum import Enum
@@ -88,7 +88,16 @@ def declared_rules(config_class: type, rule: str) -> list[tuple[str, Any]]:
     return [(each.name, value) for each in declared if (value := getattr(each.metadata.get("help"), rule, None))]
 
 
-def check_bounds(values: Mapping[str, Any], config_class: type) -> None:
-    """Raise if one of `values` is outside the bounds that the field of that name has in `config_class` or its bases."""
+def check_bounds(values: Mapping[str, Any], config_class: type, refusals: Iterable[str] = ()) -> None:
+    """Raise if `values` are outside the bounds that their fields have in `config_class` or its bases.
+
+    The error has a line for each such value, and for each of the caller's own `refusals`.
+    """
+    lines = list(refusals)
     for name, bounds in (*INHERITED.items(), *declared_rules(config_class, "bounds")):
-        bounds.check(name, values.get(name))
+        try:
+            bounds.check(name, values.get(name))
+        except ValueError as error:
+            lines.append(str(error))
+    if lines:
+        raise ValueError("\n".join(dict.fromkeys(lines)))

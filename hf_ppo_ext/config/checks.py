@@ -1,7 +1,7 @@
 """Up-front checks that reject settings that are out of range, contradictory, outdated or without effect on PPO."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .bounds import Unset, check_bounds
@@ -57,17 +57,21 @@ def warn_of_hand_set_sizes(config: Any, derived: Mapping[str, int | None]) -> No
             warnings.warn(f"{name}={given} is replaced by the derived value {value}. Set {lever}.", stacklevel=1)
 
 
-def check_rollout_settings(config: Any) -> None:
+def _unsupported(config: Any) -> Iterator[str]:
+    """Yield a refusal for each of Trainer's settings that PPO cannot honour."""
     for name, (fine, reason) in UNSUPPORTED.items():
         value = getattr(config, name)
         if value is not None and value != fine:
-            raise ValueError(f"{name}={value!r} is not supported: {reason}. Remove the setting.")
+            yield f"{name}={value!r} is not supported: {reason}. Remove the setting."
     if config.accelerator_config.split_batches or config.accelerator_config.dispatch_batches:
-        raise ValueError("Remove split_batches and dispatch_batches: each process draws its own share of a rollout.")
+        yield "Remove split_batches and dispatch_batches: each process draws its own share of a rollout."
     optimizer = getattr(config.optim, "value", config.optim)
     if "lomo" in optimizer or "layerwise" in optimizer:
-        raise ValueError(f"optim={optimizer!r} steps inside the backward pass. Choose another optimizer.")
-    check_bounds(vars(config), type(config))
+        yield f"optim={optimizer!r} steps inside the backward pass. Choose another optimizer."
+
+
+def check_rollout_settings(config: Any) -> None:
+    check_bounds(vars(config), type(config), _unsupported(config))
     if config.max_steps < 0 and config.total_episodes is None and not config.num_train_epochs > 0:
         raise ValueError(f"num_train_epochs must be above 0, but is {config.num_train_epochs!r}.")
     if config.stop_token == "eos" and config.stop_token_id is not None:

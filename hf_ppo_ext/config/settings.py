@@ -268,10 +268,15 @@ class OnPolicyConfig(TrainingArguments):
         if self.generate_completions_strategy == "steps" and not self.generate_completions_steps:
             self.generate_completions_steps = self.logging_steps
 
+    @property
+    def batches_per_rollout(self) -> int:
+        """How many batches of each process make a rollout."""
+        return self.gradient_accumulation_steps
+
     def batch_sizes(self) -> dict[str, int]:
         """Return the derived batch sizes, by the names of their fields."""
         processes = super().world_size
-        local = self.per_device_train_batch_size * self.gradient_accumulation_steps
+        local = self.per_device_train_batch_size * self.batches_per_rollout
         if local % self.num_mini_batches:
             raise ValueError(
                 f"num_mini_batches={self.num_mini_batches} must divide the {local} episodes of each process "
@@ -297,14 +302,7 @@ class OnPolicyConfig(TrainingArguments):
             if vars(self)[name] == value:
                 setattr(self, name, None)
         sizes = self.batch_sizes()
-        derived: dict[str, int | None] = dict(sizes)
-        episodes = self.total_episodes
-        if self.max_steps > 0:
-            episodes = derived["total_episodes"] = self.max_steps * sizes["batch_size"]
-        elif episodes is None and num_prompts is not None:
-            prompts = max(1, int(self.num_train_epochs * num_prompts))
-            episodes = derived["total_episodes"] = prompts * self.num_generations
-        derived["num_total_batches"] = None if episodes is None else math.ceil(episodes / sizes["batch_size"])
+        derived = {**sizes, **self._run_length(num_prompts, sizes["batch_size"])}
         checks.warn_of_hand_set_sizes(self, derived)
         for name, value in derived.items():
             setattr(self, name, value)
@@ -312,10 +310,20 @@ class OnPolicyConfig(TrainingArguments):
         if is_new and getattr(self, "value_warmup_steps", 0) >= (self.num_total_batches or math.inf):
             warnings.warn("The run is no longer than value_warmup_steps, so the policy will not train.", stacklevel=1)
 
+    def _run_length(self, num_prompts: int | None, batch_size: int) -> dict[str, int | None]:
+        """Return `num_total_batches`, and `total_episodes` where that follows from other settings."""
+        episodes, derived = self.total_episodes, {}
+        if self.max_steps > 0:
+            episodes = derived["total_episodes"] = self.max_steps * batch_size
+        elif episodes is None and num_prompts is not None:
+            prompts = max(1, int(self.num_train_epochs * num_prompts))
+            episodes = derived["total_episodes"] = prompts * self.num_generations
+        return {**derived, "num_total_batches": None if episodes is None else math.ceil(episodes / batch_size)}
+
     @property
     def episodes_per_deal(self) -> int:
         """How many consecutive episodes go to one process: a whole group, if that divides the local batch size."""
-        return math.gcd(self.num_generations, self.per_device_train_batch_size * self.gradient_accumulation_steps)
+        return math.gcd(self.num_generations, self.per_device_train_batch_size * self.batches_per_rollout)
 
     @property
     def eval_group_size(self) -> int:

@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import datasets
@@ -20,6 +20,8 @@ from ..utils.seeds import global_random_state_kept
 
 # Tokenizing every prompt would hold up the start on a large dataset. The rest are checked as they are drawn.
 MAX_CHECKED_ROWS = 2000
+
+Shuffle = Callable[[int, int, int], np.ndarray]  # gives an order of the rows, from their number, a seed and the epoch
 
 
 def is_stream(dataset: Any) -> bool:
@@ -109,11 +111,15 @@ def rollouts_per_epoch(num_rows: int, args: OnPolicyConfig) -> int:
     return max(1, num_rows * args.num_generations // args.batch_size)
 
 
+def _shuffled(num_rows: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(num_rows)
+
+
 class _EpochOrder:
     """This process's row indices for one epoch of whole rollouts. A dataset smaller than one rollout is repeated."""
 
-    def __init__(self, num_rows: int, args: OnPolicyConfig, seed: int | None, ranks: Ranks) -> None:
-        self.num_rows, self.args, self.seed, self.ranks = num_rows, args, seed, ranks
+    def __init__(self, num_rows: int, args: OnPolicyConfig, seed: int | None, ranks: Ranks, shuffle: Shuffle) -> None:
+        self.num_rows, self.args, self.seed, self.ranks, self.shuffle = num_rows, args, seed, ranks, shuffle
         assert args.batch_size is not None
         self.size = rollouts_per_epoch(num_rows, args) * args.batch_size
         self.epoch = 0
@@ -125,9 +131,7 @@ class _EpochOrder:
         return self.size // self.ranks.size
 
     def __iter__(self) -> Iterator[int]:
-        order = np.arange(self.num_rows)
-        if self.seed is not None:
-            np.random.default_rng([self.seed, self.epoch]).shuffle(order)
+        order = np.arange(self.num_rows) if self.seed is None else self.shuffle(self.num_rows, self.seed, self.epoch)
         return map(int, _own_share(np.resize(order, self.size // self.args.num_generations), self.args, self.ranks))
 
 
@@ -174,13 +178,13 @@ class _EveryRowOnce(IterableDataset):
             yield batch[self.ranks.index :: self.ranks.size]
 
 
-def training_loader(dataset: Any, args: OnPolicyConfig, ranks: Ranks) -> DataLoader:
+def training_loader(dataset: Any, args: OnPolicyConfig, ranks: Ranks, shuffle: Shuffle = _shuffled) -> DataLoader:
     """Return this process's loader of micro-batches of `(index, row)` pairs."""
     options: dict[str, Any] = {"collate_fn": list, "generator": torch.Generator()}  # spares the global generator
     if is_stream(dataset):
         return DataLoaderShard(_Endless(dataset, args, ranks), batch_size=args.per_device_train_batch_size, **options)
     seed = args.seed if args.data_seed is None else args.data_seed
-    order = _EpochOrder(len(dataset), args, seed if args.train_sampling_strategy == "random" else None, ranks)
+    order = _EpochOrder(len(dataset), args, seed if args.train_sampling_strategy == "random" else None, ranks, shuffle)
     return DataLoaderShard(
         _Indexed(dataset),
         batch_sampler=BatchSampler(order, args.per_device_train_batch_size, drop_last=True),
@@ -217,12 +221,10 @@ class RowFeed:
         self._start, self.dataset = self.start_of(dataset, step), dataset
         skipped = 0 if self.args.ignore_data_skip else max(0, step - self._start)
         # Epochs count from the start, so that a dataset which is assigned again and again is shuffled anew each time.
-        self._batches = _endless_batches(loader, self._start, skipped * self.args.gradient_accumulation_steps)
+        self._batches = _endless_batches(loader, self._start, skipped * self.args.batches_per_rollout)
 
     def draw(self) -> list[Row]:
-        return [
-            row for batch in itertools.islice(self._batches, self.args.gradient_accumulation_steps) for row in batch
-        ]
+        return [row for batch in itertools.islice(self._batches, self.args.batches_per_rollout) for row in batch]
 
 
 def _endless_batches(loader: Any, first_epoch: int, skipped: int) -> Iterator[list[Row]]:

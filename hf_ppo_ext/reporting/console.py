@@ -24,7 +24,7 @@ FORMATS = {
 
 def update_line(logs: Mapping[str, Any], update: int) -> str | None:
     """Return the line for a log entry, or None if the entry is not an update's."""
-    if "objective/response_length" not in logs:
+    if "loss" not in logs or "episode" not in logs:
         return None
     return " | ".join([f"update {update}", *(form.format(logs[key]) for key, form in FORMATS.items() if key in logs)])
 

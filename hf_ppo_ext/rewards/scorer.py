@@ -66,7 +66,7 @@ class Scorer:
         self.args, self.reader = args, ResponseReader(tokenizer)
         given = as_list(reward_model) + as_list(reward_funcs)
         own_tokenizers = as_list(tokenizers) or [None] * len(given)
-        self._given, access = len(given), shared_keywords(args.model_init_kwargs)
+        self.given_sources, access = len(given), shared_keywords(args.model_init_kwargs)
         _check_one_each("reward_processing_classes", own_tokenizers, len(given))
 
         self.sources: dict[str, RewardModel | Callable] = {}
@@ -93,7 +93,7 @@ class Scorer:
             self.sources[name] = source
         for name, source in world.reward_sources:
             self.sources[f"{name}_{len(self.sources)}" if name in self.sources else name] = source
-        self._weights()  # raises if there is not one for each source
+        self.weights()  # raises if there is not one for each source
         self.has_only_reward_model = len(self.sources) == (reward_model is not None)  # as in TRL's scripts
 
         used_labels = {model.choose_label(args.reward_label or []) for model in self.models}
@@ -108,19 +108,19 @@ class Scorer:
     def models(self) -> list[RewardModel]:
         return [source for source in self.sources.values() if isinstance(source, RewardModel)]
 
-    def _weights(self) -> list[float]:
+    def weights(self) -> list[float]:
         """Return the weight of each source. An environment's reward has the weight 1."""
-        weights = [1.0] * self._given if self.args.reward_weights is None else self.args.reward_weights
-        _check_one_each("reward_weights", weights, self._given)
-        return [*weights, *[1.0] * (len(self.sources) - self._given)]
+        weights = [1.0] * self.given_sources if self.args.reward_weights is None else self.args.reward_weights
+        _check_one_each("reward_weights", weights, self.given_sources)
+        return [*weights, *[1.0] * (len(self.sources) - self.given_sources)]
 
     def weight_by_name(self) -> dict[str, float]:
-        return dict(zip(map(redact, self.sources), map(float, self._weights()), strict=True))
+        return dict(zip(map(redact, self.sources), map(float, self.weights()), strict=True))
 
     def call_functions(self, rollout: Rollout, trainer_state: TrainerState) -> FunctionOutputs:
         """Run the reward functions on the rollout. This needs neither a model nor the other processes."""
         episodes, outputs = rollout.episodes, FunctionOutputs({}, defaultdict(list), {}, [])
-        outputs.completions.extend(map(self._completion, episodes))
+        outputs.completions.extend(map(self.completion, episodes))
         columns = dict.fromkeys(name for episode in episodes for name in episode.prompt.columns)
         keywords: dict[str, list] = {name: [each.prompt.columns.get(name) for each in episodes] for name in columns}
         keywords |= {"prompts": [each.prompt.content for each in episodes], "completions": outputs.completions}
@@ -151,8 +151,8 @@ class Scorer:
 
         with backend.ranks.together():
             final, per_token, given = torch.zeros(len(rollout)), rollout.zeros(), torch.zeros(len(rollout)).bool()
-            by_source = {}
-            weights = self._weights()
+            by_source, unweighted = {}, {}
+            weights = self.weights()
             for name, weight in zip(self.sources, weights, strict=True):
                 part = check_scores(outputs[name], rollout, f"The reward source {name}")
                 final += weight * part.final
@@ -160,11 +160,15 @@ class Scorer:
                 if weight or not any(weights):  # a source that is only logged does not make an episode count
                     given |= part.given
                 by_source[name] = weight * part.totals
+                unweighted[name] = [x if own else None for x, own in zip(part.totals.tolist(), part.given, strict=True)]
                 logged[f"rewards/{name}/mean"] = part.totals[part.given].tolist()
-        scores = Scores(final, per_token, given | (not self.sources), logged, called.extra_columns, by_source)
+        scores = Scores(
+            final, per_token, given | (not self.sources), logged, called.extra_columns, by_source, unweighted
+        )
         return self.finish(scores, rollout)
 
-    def _completion(self, episode: Episode) -> str | list[dict[str, Any]]:
+    def completion(self, episode: Episode) -> str | list[dict[str, Any]]:
+        """Return the response as reward functions get it: a text, or chat messages."""
         if episode.transcript is not None:
             return episode.transcript.messages
         if episode.prompt.is_chat:

@@ -29,6 +29,11 @@ class WithCheckpoints(WithOptimizer):
     _resumed_from: str | None = None  # the checkpoint that `resume` loaded, until the next update
     _pretraining: CriticFit | None = None  # the fit before the run's first update
 
+    @property
+    def _finished_rollouts(self) -> int:
+        """How many rollouts the run has trained on, which decides where it is in its dataset."""
+        return self.state.global_step
+
     def resume(self, checkpoint: str | os.PathLike | bool = True) -> None:
         """Resume a loop of `generate` and `step` calls from a checkpoint.
 
@@ -85,7 +90,7 @@ class WithCheckpoints(WithOptimizer):
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> tuple:
         run = self._run
-        self._trl.begin_run(self.state.global_step)
+        self._trl.begin_run(self._finished_rollouts)
         run.ahead.pending = None
         self._prepare_optimizer(max_steps)
         self._has_started, self._builds_on_read = True, False
@@ -122,7 +127,7 @@ class WithCheckpoints(WithOptimizer):
         run, owners = self._run, (*self.callback_handler.callbacks, self.control)
         stateful = [each for each in owners if isinstance(each, ExportableState)]
         self.state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks
-        statistics = {"episode": self.state.episode, **run.state_dict(self.state.global_step, self.train_dataset)}
+        statistics = {"episode": self.state.episode, **run.state_dict(self._finished_rollouts, self.train_dataset)}
         statistics["scores_before"] = self._storage.facts.scores_before
         statistics["pretraining"] = self._pretraining and asdict(self._pretraining)
         saving = self._storage.saving_checkpoint(self.state, statistics, self._announce_push)

@@ -48,7 +48,7 @@ class WithEvaluation(WithUpdate):
             raise ValueError("evaluate() needs a reward_model or reward_funcs to score with.")
         self._prepare_models()
         self.callback_handler.eval_dataloader = dataloader
-        evaluation = EvalMetrics(args, run.backend.ranks)
+        evaluation = self._new_eval_metrics()
         for rollout, scores in rollouts.held_out(
             dataloader, "eval_dataset", self.state, args.eval_temperature, args.eval_group_size
         ):
@@ -59,6 +59,9 @@ class WithEvaluation(WithUpdate):
             raise ValueError("eval_dataset has no rows.")
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in evaluation.metrics().items()}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=count)
+
+    def _new_eval_metrics(self) -> EvalMetrics:
+        return EvalMetrics(self.args, self._run.backend.ranks)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         """Raise, since PPO has no labels."""

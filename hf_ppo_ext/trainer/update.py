@@ -1,5 +1,6 @@
 """One PPO update, from sampling to the log. Start reading at `_ppo_update`."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -152,21 +153,31 @@ class WithUpdate(WithCheckpoints):
         steps: list[Metrics] = []
         holds_head = self._has_solved_head and critic.is_trained
         with run.timer("optimise"), critic.head_held() if holds_head else nullcontext():
-            terms = loss_terms(args, experience.old, run.router_coef, self.model.policy, run.backend)
-            objective = Objective(experience, args, self, terms, run.solver.spread if holds_head else 1.0)
+            objective = self._objective(experience, run.solver.spread if holds_head else 1.0)
             with MinibatchGradients(self.model, self.model_wrapped, run.backend, objective) as gradients:
+                for_critic, for_both = self._minibatches(gradients)
                 # The critic's extra epochs come first, so that the last step, which the loop takes, trains both.
-                for minibatch in gradients.minibatches(args.extra_value_epochs, (Purpose.VALUE_MINIBATCHES, step)):
+                for minibatch in for_critic:
                     with run.backend.policy_held():
                         gradients.accumulate(minibatch, critic_alone=True)
                         self._optimizer_step()
-                for minibatch in gradients.minibatches(args.num_ppo_epochs, (Purpose.MINIBATCHES, step)):
+                for minibatch in for_both:
                     if steps:
                         self._optimizer_step()
                     steps.append(gradients.accumulate(minibatch, critic_alone=step < args.value_warmup_steps))
                     if args.max_approx_kl and steps[-1].get("policy/approxkl_avg", 0) > args.max_approx_kl:
                         break
         return mean_over_steps(steps)
+
+    def _objective(self, experience: Experience, value_scale: float) -> Objective:
+        terms = loss_terms(self.args, experience.old, self._run.router_coef, self.model.policy, self._run.backend)
+        return Objective(experience, self.args, self, terms, value_scale)
+
+    def _minibatches(self, gradients: MinibatchGradients) -> tuple[Iterable[Tensor], Iterable[Tensor]]:
+        """Return the minibatches that train the critic alone, and those that train both networks."""
+        args, step = self.args, self.state.global_step
+        for_critic = gradients.minibatches(args.extra_value_epochs, (Purpose.VALUE_MINIBATCHES, step))
+        return for_critic, gradients.minibatches(args.num_ppo_epochs, (Purpose.MINIBATCHES, step))
 
     def _advance_run(self, experience: Experience) -> None:
         """Count the update's episodes and tokens, adapt the KL coefficient, and move on to the next update's seeds."""

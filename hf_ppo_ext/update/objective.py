@@ -69,14 +69,14 @@ class Objective:
         old_values, returns = (tensor[rows].to(device) for tensor in (experience.start_values, experience.returns))
         batch = ValueBatch(mask.to(device), _unflatten(values, mask), old_values, returns, episodes, self.value_scale)
         loss, metrics = _checked(self.hooks.compute_value_loss(batch), mask, "compute_value_loss")
-        mean = partial(_weighted_sum, weights.to(device))
+        mean = partial(weighted_sum, weights.to(device))
         terms = {name: mean(tensor) for name, tensor in {"loss/value_avg": loss, **metrics}.items()}
         return {"loss": self.args.vf_coef / self.value_scale**2 * terms["loss/value_avg"], **terms}
 
-    def _policy_terms(self, new: Any, rows: Tensor, episodes: tuple[Episode, ...], weights: Tensor) -> list[Terms]:
-        args, old, device = self.args, self.experience.old, new.logprobs.device
+    def _policy_batch(self, new: Any, rows: Tensor, episodes: tuple[Episode, ...]) -> PolicyBatch:
+        old, device = self.experience.old, new.logprobs.device
         mask = self.experience.rollout.policy_mask[rows]
-        batch = PolicyBatch(
+        return PolicyBatch(
             mask=mask.to(device),
             logprobs=_unflatten(new.logprobs, mask),
             entropy=_unflatten(new.entropy, mask),
@@ -86,7 +86,11 @@ class Objective:
             episodes=episodes,
             sampler_logprobs=old.sampler_logprobs[rows].to(device),
         )
-        loss, metrics = _checked(self.hooks.compute_policy_loss(batch), mask, "compute_policy_loss")
+
+    def _policy_terms(self, new: Any, rows: Tensor, episodes: tuple[Episode, ...], weights: Tensor) -> list[Terms]:
+        args, old, device = self.args, self.experience.old, new.logprobs.device
+        batch = self._policy_batch(new, rows, episodes)
+        loss, metrics = _checked(self.hooks.compute_policy_loss(batch), batch.mask, "compute_policy_loss")
         if (cap := args.applied_weight_cap) is not None:
             loss = loss * importance_weights(old.logprobs[rows], old.sampler_logprobs[rows], cap).to(device)
         log_ratio = (batch.logprobs - batch.old_logprobs).detach()
@@ -94,7 +98,7 @@ class Objective:
         per_token = {"loss/policy_avg": loss, "policy/entropy_avg": batch.entropy, **metrics}
         per_token |= {"policy/approxkl_avg": log_ratio.square() / 2, "val/ratio": ratio}
         per_token[OUTSIDE] = (ratio < 1 - args.cliprange) | (ratio > 1 + args.clip_high)
-        mean = partial(_weighted_sum, weights.to(device))
+        mean = partial(weighted_sum, weights.to(device))
         terms = {name: mean(tensor) for name, tensor in per_token.items()}
         terms |= {"loss": terms["loss/policy_avg"], DEVIATION: (ratio - 1).abs().max()}
         return [terms, *(term(batch, new, mean) for term in self.further_terms)]
@@ -126,5 +130,5 @@ def _checked(result: TokenLoss | Tensor, mask: Tensor, hook: str) -> TokenLoss:
     return TokenLoss(loss, {users_name(name, taken): tensor for name, tensor in metrics.items()})
 
 
-def _weighted_sum(weights: Tensor, per_token: Tensor) -> Tensor:
+def weighted_sum(weights: Tensor, per_token: Tensor) -> Tensor:
     return (torch.where(weights > 0, per_token, 0) * weights).sum()

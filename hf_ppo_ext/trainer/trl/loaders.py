@@ -31,7 +31,7 @@ def rollout_loader(dataset: Any, encoder: PromptEncoder, args: OnPolicyConfig, r
     return DataLoaderShard(
         rows.dataset if order is None else dataset,
         args.device,
-        batch_size=args.per_device_train_batch_size * args.gradient_accumulation_steps,
+        batch_size=args.per_device_train_batch_size * args.batches_per_rollout,
         sampler=order,
         collate_fn=partial(_without_indices, collate) if order is None else collate,
         generator=torch.Generator(),
@@ -82,7 +82,7 @@ class LoaderFeed:
 
     def __init__(self, loader: Iterable[Any], args: OnPolicyConfig, ranks: Ranks, skipped_updates: int) -> None:
         self.loader, self.args, self.ranks, self.is_first_draw = loader, args, ranks, True
-        episodes = args.per_device_train_batch_size * args.gradient_accumulation_steps
+        episodes = args.per_device_train_batch_size * args.batches_per_rollout
         self.prompts_per_update, remainder = divmod(episodes, args.num_generations)
         if remainder:
             raise ValueError(
