@@ -156,7 +156,7 @@ class PPOConfig(_WithDefaults):
             raise ValueError("\n".join(dict.fromkeys(refusals)))
         sizes = {"steps_per_generation": self.batches_per_rollout}
         sizes["generation_batch_size"] = self.batch_sizes()["batch_size"]
-        vars(self).update({name: _FilledIn(size) for name, size in sizes.items() if self._given(name) is None})
+        self.__dict__.update({name: _FilledIn(size) for name, size in sizes.items() if self._given(name) is None})
 
     def _implied_settings(self, asked: dict[str, Any]) -> dict[str, Any]:
         """Return the values of our settings that GRPO's switches and the keywords of `generate` call for."""

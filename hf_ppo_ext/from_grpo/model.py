@@ -30,7 +30,7 @@ class PolicyInFront(PolicyAndValueWrapper):
                 f"trainer.model holds the policy and the critic, and has no {name!r}. Use trainer.model.policy."
             ) from None
 
-    def forward(self, *inputs: Any, work: Callable[[], Any] | None = None, **keywords: Any) -> Any:  # type: ignore[override]
+    def forward(self, *inputs: Any, work: Callable[[], Any] | None = None, **keywords: Any) -> Any:
         """Run the policy, or the function `work` that the trainer passes."""
         return self.policy(*inputs, **keywords) if work is None else work()
 

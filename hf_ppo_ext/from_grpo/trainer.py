@@ -119,7 +119,7 @@ class PPOTrainer(WithGRPOAttributes):
         has_no_signal = all_alike(rollout, rewards, self.args.gamma, self._run.backend.ranks, self._has_solved_head)
         return rollout.zeros() if has_no_signal else advantages, returns  # Adam would blow up the critic's rounding
 
-    def _estimate_advantages(self, rollout: Rollout, scores: Scores, *outputs: Any) -> Experience:  # type: ignore[override]
+    def _estimate_advantages(self, rollout: Rollout, scores: Scores, *outputs: Any) -> Experience:
         experience = super()._estimate_advantages(rollout, scores, *outputs)
         self._new_rollout = experience, scores
         return experience
