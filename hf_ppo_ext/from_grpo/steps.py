@@ -132,7 +132,7 @@ class WithOptimizerSteps(ppo.PPOTrainer):
             state, scheduler, steps = self.state, self.lr_scheduler, minibatches * settings["num_iterations"]
             state.global_step *= steps
             state.log_history = [line | {"step": line["step"] * steps} for line in state.log_history]
-            if self._created_lr_scheduler and isinstance(scheduler, LambdaLR):
+            if isinstance(scheduler, LambdaLR):
                 scheduler.last_epoch = state.global_step - 1
                 with warnings.catch_warnings(action="ignore"):  # torch warns of a step before the optimizer's first
                     scheduler.step()
