@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..modeling.adapter import adapter_for
 from ..rewards.models import RewardModel
@@ -69,6 +71,12 @@ class WithGRPOAttributes(WithOptimizerSteps):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in FIXED_PARTS and self._applied_weights is not None and vars(self)[name] != value:
             raise AttributeError(f"{name} cannot be replaced. Build a new trainer with it.")
+        if name == "model" and isinstance(value, PreTrainedModel | PeftModel):
+            if value is not self.model.policy:  # which it is after `trainer.model = trainer.model.merge_and_unload()`
+                raise AttributeError(
+                    "model cannot be replaced. Save that model itself, or build a new trainer with it."
+                )
+            return
         super().__setattr__(name, value)
 
     def _set_attributes(self, tools: Any, rollout_func: Callable | None) -> None:
@@ -77,7 +85,7 @@ class WithGRPOAttributes(WithOptimizerSteps):
         self.reward_processing_classes = [
             each.tokenizer if isinstance(each, RewardModel) else None for each in sources.values()
         ]
-        self.reward_funcs = self._reward_sources()
+        self.reward_funcs, self.tokenizer = self._reward_sources(), self.processing_class  # transformers 4's name
         self._show_reward_weights()
 
     def _reward_sources(self) -> list[Any]:
@@ -92,7 +100,14 @@ class WithGRPOAttributes(WithOptimizerSteps):
         if self._applied_weights is None:  # the constructor is still running
             super()._follow_settings()
             return
+        if self._run.exporter.policy is not self.model.policy:  # a merge has left the old policy with an empty adapter
+            self._run.exporter.policy = self.model.policy
+            self._run.use_critic(self.model.value_model)
         self._follow_reward_funcs()
+        self._follow_reward_weights()
+        super()._follow_settings()
+
+    def _follow_reward_weights(self) -> None:
         before = self._run.rollouts.scorer.weights()
         if (assigned := torch.as_tensor(self.reward_weights).tolist()) != self._applied_weights:
             given = self._run.rollouts.scorer.given_sources
@@ -104,7 +119,6 @@ class WithGRPOAttributes(WithOptimizerSteps):
             self.args.reward_weights, self._applied_weights = assigned[:given], assigned
         elif torch.tensor(before, dtype=torch.float32).tolist() != torch.tensor(assigned, dtype=torch.float32).tolist():
             self._show_reward_weights()  # the setting has changed
-        super()._follow_settings()
 
     def _follow_reward_funcs(self) -> None:
         sources, before = self._run.rollouts.scorer.sources, self._reward_sources()

@@ -57,7 +57,7 @@ def print_table(records: list[Record], step: int) -> None:
 
 def _as_text(column: str, cell: Any) -> str:
     if column in OWN_COLUMNS and isinstance(cell, list):
-        return transcript_text([{"content": None} | each for each in cell]) if column == "completion" else str(cell)
+        return transcript_text([each | {"content": str(each.get("content") or "")} for each in cell])
     return f"{cell:.4g}" if isinstance(cell, float) else "" if cell is None else str(cell)
 
 

@@ -16,6 +16,7 @@ from ..forward.runner import FILLER
 from ..reporting.metrics import EvalMetrics
 from ..run.build import Run
 from ..types import Experience, PolicyBatch, Rollout, RolloutEvaluation, Scores, TokenSequence
+from ..utils.metric_names import OWN_METRICS, users_name
 from .config import PPOConfig
 from .objective import episode_sums, loss_mask
 
@@ -39,6 +40,11 @@ def weighted_means(samples: Sequence[Metrics], weights: Sequence[float]) -> Metr
         for name, value in metrics.items():
             pairs[name].append((value, weight))
     return {name: fmean(*zip(*each, strict=True)) for name, each in pairs.items()}
+
+
+def combined(ours: Metrics, theirs: Metrics) -> Metrics:
+    """Return both sets of metrics. GRPO's meaning of a name wins, and a user's metric of that name gets `custom/`."""
+    return {name if name in OWN_METRICS else users_name(name, theirs): value for name, value in ours.items()} | theirs
 
 
 def _range(pattern: str, values: Sequence[float]) -> Metrics:
@@ -168,4 +174,4 @@ class GRPOEvalMetrics(EvalMetrics):
         return rollout.scatter(rows, rollout.policy_mask)
 
     def metrics(self) -> Metrics:
-        return super().metrics() | weighted_means(self.batches, self.sizes) | {"num_tokens": self.num_tokens}
+        return combined(super().metrics(), weighted_means(self.batches, self.sizes) | {"num_tokens": self.num_tokens})

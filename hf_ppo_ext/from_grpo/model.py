@@ -10,7 +10,7 @@ POLICYS_MEMBERS = frozenset(
     {
         *("generate", "generation_config", "can_generate", "device", "dtype", "name_or_path"),
         *("num_parameters", "get_memory_footprint", "print_trainable_parameters", "get_nb_trainable_parameters"),
-        *("merge_and_unload", "unload", "merge_adapter", "unmerge_adapter", "base_model", "get_base_model"),
+        *("merge_adapter", "unmerge_adapter", "base_model", "get_base_model"),
         *("peft_config", "active_adapter", "active_adapters", "set_adapter", "load_adapter", "disable_adapter"),
         "enable_input_require_grads",
     }
@@ -33,6 +33,11 @@ class PolicyInFront(PolicyAndValueWrapper):
     def forward(self, *inputs: Any, work: Callable[[], Any] | None = None, **keywords: Any) -> Any:
         """Run the policy, or the function `work` that the trainer passes."""
         return self.policy(*inputs, **keywords) if work is None else work()
+
+    def merge_and_unload(self, *arguments: Any, **keywords: Any) -> Any:
+        """Merge the policy's adapter, and return the merged model, which is the policy from now on."""
+        self.policy = self.policy.merge_and_unload(*arguments, **keywords)
+        return self.policy
 
     def save_pretrained(self, *arguments: Any, **keywords: Any) -> Any:
         """Call the policy's own method. `trainer.save_model` also saves the critic."""

@@ -99,7 +99,6 @@ class WithOptimizerSteps(ppo.PPOTrainer):
             losses = self._optimise(self._experience)
             # The two checks of the ratio hold only before the policy has moved.
             metrics = {name: value for name, value in losses.items() if name not in (DEVIATION, OUTSIDE)}
-            self._run.reporter.window.add(metrics)
             self._run.rollouts.begin_update(self.state.global_step + 1)
         if self._ends_rollout:
             self._experience = None

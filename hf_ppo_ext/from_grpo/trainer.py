@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 from ..modeling.loading import source_name
 from ..modeling.parts import Model, Name
 from ..reporting.completions import Record
-from ..reporting.metrics import EvalMetrics
+from ..reporting.metrics import EvalMetrics, MetricWindow
 from ..types import Experience, Rollout, RolloutEvaluation, Scores
 from ..update.signal import all_alike
 from ..update.terms import RouterBalancing
@@ -20,7 +20,7 @@ from ..utils.overrides import overriding
 from . import completions
 from .attributes import WithGRPOAttributes
 from .config import PPOConfig
-from .metrics import GRPOEvalMetrics, Metrics, episode_metrics, sampling_metrics, token_metrics
+from .metrics import GRPOEvalMetrics, Metrics, combined, episode_metrics, sampling_metrics, token_metrics
 from .model import PolicyInFront
 from .objective import GRPOObjective
 
@@ -133,7 +133,9 @@ class PPOTrainer(WithGRPOAttributes):
     def _ppo_update(self, given: tuple[Rollout, Scores] | None) -> Metrics:
         """Take one step, and add GRPO's metrics to ours. Those of a rollout come with its first step, as in trl."""
         args, start = self.args, time.perf_counter()
-        ours = super()._ppo_update(given)
+        with overriding() as override:  # the log gets our metrics below, together with GRPO's
+            override(self._run.reporter, "window", MetricWindow())
+            ours = super()._ppo_update(given)
         objective, new_rollout = self._step_objective, self._new_rollout
         self._step_objective = self._new_rollout = None
         assert objective is not None
@@ -141,12 +143,10 @@ class PPOTrainer(WithGRPOAttributes):
         theirs |= self._describe_rollout(*new_rollout) if new_rollout else {}
         theirs |= {"entropy_coef": args.entropy_coef} if args.entropy_coef else {}
         theirs["step_time"] = time.perf_counter() - start
-        window = self._run.reporter.window
-        for name in theirs.keys() & ours.keys():  # GRPO's meaning of a name wins
-            window.history[name].pop()
-        window.add(theirs)
+        metrics = combined(ours, theirs)
+        self._run.reporter.window.add(metrics)
         self._grpo_names.update(theirs, new_rollout[1].logged if new_rollout else ())
-        return ours | theirs
+        return metrics
 
     def _describe_rollout(self, experience: Experience, scores: Scores) -> Metrics:
         """Count a rollout's tokens, keep its episodes for `log_completions`, and return its metrics."""
@@ -173,7 +173,7 @@ class PPOTrainer(WithGRPOAttributes):
             logs.update({name: value for name, value in window.drain().items() if name in self._grpo_names})
         super().log(logs, start_time)
         args, step = self.args, self.state.global_step
-        if args.log_completions and self._episode_records and self.is_in_train and step != self._shown_step:
+        if args.log_completions and self._episode_records and self._is_running and step != self._shown_step:
             self._shown_step = step
             if self.is_world_process_zero():
                 completions.print_table(self._episode_records[: args.num_completions_to_print], step)

@@ -129,6 +129,11 @@ def test_trainer_model_generates_saves_and_merges_as_a_policy_with_lora(way, tmp
         merged = trainer.model.merge_and_unload()
         assert not isinstance(merged, PeftModel) and torch.allclose(merged(ids).logits, logits, atol=1e-5)
         assert text[0, 2:].tolist() == tiny.greedy(merged, [7, 8], 3)
+        trainer.model = merged
+        trainer.save_model()
+        assert not (tmp_path / "run/adapter_config.json").exists()
+        assert tiny.distance(type(merged).from_pretrained(tmp_path / "run"), merged) == 0
+        assert hf_ppo_ext.Critic.from_pretrained(tmp_path / "run").score("w7")
 
 
 def test_an_optimizer_for_the_policy_alone_is_enough(tmp_path):
@@ -248,6 +253,7 @@ def test_assigned_attributes_act_from_the_next_step(tmp_path):
         ("num_generations", 4, "num_generations cannot change"),
         ("repetition_penalty", 1.1, "Remove repetition_penalty"),
         ("beta", 0.1, "has no reference"),
+        ("model", tiny.policy(), "model cannot be replaced"),
         ("tools", [print], "tools cannot be replaced"),
     ],
 )
@@ -292,3 +298,20 @@ def test_a_change_to_the_users_config_acts_before_and_after_the_trainer_is_built
     trainer.train()
     assert tiny.column(trainer, "episode") == [config.generation_batch_size] == [8]
     assert tiny.column(trainer, "completions/max_length") == [1]
+
+
+def test_a_users_metric_does_not_replace_one_of_grpos(tmp_path):
+    trainer = build(tmp_path, max_steps=1)
+    trainer.reward_funcs[0] = lambda completions, log_metric: log_metric("reward", 7) or [1.0] * len(completions)
+    trainer.train()
+    line, held_out = tiny.logs(trainer)[0], trainer.evaluate(tiny.prompts(1))
+    assert (line["reward"], line["custom/reward"], held_out["eval_reward"], held_out["eval_custom/reward"]) == (
+        1,
+        7,
+    ) * 2
+
+
+def test_a_call_of_step_takes_all_passes_over_its_episodes(tmp_path):
+    trainer = build(tmp_path, num_generations=1, num_iterations=3)
+    metrics = trainer.step([[7], [8]], [[9, 1], [10, 11, 1]], [0.0, 1.0])
+    assert (metrics["optimizer_steps"], metrics["reward"], metrics["completions/max_length"]) == (3, 0.5, 3)
