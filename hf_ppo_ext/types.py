@@ -72,6 +72,7 @@ class Transcript(NamedTuple):
         ending: Why the episode ended. A last turn that `response_length` cut gives `"response_length"`.
         is_interrupted: Whether a limit of the trainer ended the episode while more turns were due.
         last_reply: If a gym truncated the episode and `gamma` is below 1, the tokens of its last observation.
+        info: The numbers in the `info` of a gym's last step, by their keys.
     """
 
     messages: list[dict[str, Any]]
@@ -82,6 +83,7 @@ class Transcript(NamedTuple):
     ending: Ending
     is_interrupted: bool
     last_reply: list[int] | None = None
+    info: dict[str, float] | None = None
 
 
 @dataclass(frozen=True)

@@ -137,7 +137,7 @@ def test_the_commands_run(page, stand_ins, tmp_path, monkeypatch, capsys):
             "train": "--max_steps 1 --response_length 4",
             "fit-critic": "--episodes 8" * ("--reward_label" in flags),
         }
-        main([command, *flags, *smaller.get(command, "").split(), *["--use_cpu"] * (command != "value")])
+        main([command, *flags, *smaller.get(command, "").split(), *["--use_cpu"] * (command in smaller)])
         written = "--output_dir" in flags and (tmp_path / flags[flags.index("--output_dir") + 1] / "README.md").exists()
-        assert written or (command == "value" and capsys.readouterr().out)
+        assert written or (command in ("value", "view") and capsys.readouterr().out)
     sys.modules.pop("my_rewards", None)

@@ -204,6 +204,9 @@ class OnPolicyConfig(TrainingArguments):
         Bounds("a whole number or a ratio below 1", lambda x: 0 < x < 1 or WHOLE.holds(x)),
     )
     num_completions_to_print: int | None = setting(5, "Rows in the console's table of completions. None is all.", WHOLE)
+    max_saved_episodes: int = setting(
+        8, "How many episodes of each update and each evaluation go to `output_dir/_episodes/`. 0 is off.", WHOLE
+    )
 
     # Derived by the trainer
     world_size: int | None = setting(None, "Derived: the number of processes.", fixed=Fixed.DURING_RUN)

@@ -13,7 +13,7 @@ from ..data.chats import ChatFormat, row_keywords
 from ..data.context import CONTEXT, context_of, with_context
 from ..data.messages import has_prefill, message_text
 from ..data.prompts import PromptEncoder, token_ids
-from ..data.tokenization import check_text, truncate
+from ..data.tokenization import check_text, token_texts, truncate
 from ..forward.passes import forward_scores
 from ..forward.runner import Runner
 from ..modeling.adapter import adapter_for
@@ -187,7 +187,7 @@ class Critic:
             first = len(each.prompt) - 1 if adapter_for(self.model).has_encoder else 0
             sequences.append(each._replace(values_at=range(first, each.length)))
         for sequence, values in zip(sequences, self._values(sequences), strict=True):
-            pieces, joined = self._pieces(sequence.tokens), sequence.values_at[0] + 1
+            pieces, joined = token_texts(self.tokenizer, sequence.tokens), sequence.values_at[0] + 1
             results.append(TokenValues(["".join(pieces[:joined]), *pieces[joined:]], values.tolist()))
         return results
 
@@ -348,13 +348,3 @@ class Critic:
 
     def _last_values(self, inputs: list[TokenSequence]) -> list[float]:
         return [value.item() for value in self._values(inputs)]
-
-    def _pieces(self, ids: list[int]) -> list[str]:
-        """Return what each token adds to the text. Decoding one by one would lose spaces and split characters."""
-        pieces, shown = [], 0
-        for end in range(1, len(ids) + 1):
-            text = self.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
-            text = text if end == len(ids) else text.rstrip("\N{REPLACEMENT CHARACTER}")
-            pieces.append(text[shown:])
-            shown = max(shown, len(text))
-        return pieces

@@ -1,6 +1,7 @@
 """Between text and token ids, for the policy's tokenizer and for a reward model's."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from transformers import PreTrainedTokenizerBase
 
@@ -8,6 +9,7 @@ from ..utils.text import quote
 
 # The longest text that is accepted. It has over a million tokens, and a tokenizer needs 100 bytes of memory for each.
 MAX_CHARACTERS = 5_000_000
+DECODING_WINDOW = 8  # `token_texts` decodes about this many tokens at a time, so that its time is linear
 
 
 def check_text(text: str, what: str) -> str:
@@ -55,6 +57,22 @@ def truncate(tokenizer: PreTrainedTokenizerBase, ids: list[int], limit: int | No
     opening = added_tokens(tokenizer)[0] or [tokenizer.bos_token_id]
     kept = len(opening) if ids[: len(opening)] == opening and len(opening) < limit else 0
     return ids[:kept] + ids[kept - limit :]
+
+
+def token_texts(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> list[str]:
+    """Return what each token adds to the text. Decoding one by one would lose spaces and split characters."""
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    pieces, start, boundary, shown = [], 0, 0, 0
+    for end in range(1, len(ids) + 1):
+        text = decode(ids[start:end])
+        whole = text if end == len(ids) else text.rstrip("\N{REPLACEMENT CHARACTER}")
+        pieces.append(whole[shown:])
+        shown = max(shown, len(whole))
+        if whole == text and pieces[-1]:  # the window may later start here, since no character is cut
+            if end - start >= DECODING_WINDOW:
+                start, shown = boundary, len(decode(ids[boundary:end]))
+            boundary = end
+    return pieces
 
 
 def extend_text(tokenizer: PreTrainedTokenizerBase, text: str, ids: Sequence[int], response: Sequence[int]) -> str:

@@ -180,4 +180,4 @@ class PPOTrainer(WithGRPOAttributes):
                 records = [{"step": step} | each for each in self._episode_records]
                 completions.write_table(records, args.output_dir, step)
                 tracked = completions.first_of_each_prompt(records) if args.log_unique_prompts else records
-                self._trackers.log_completions(tracked, step)
+                self._trackers.log_table("completions", tracked, step)

@@ -9,6 +9,8 @@ from transformers import PrinterCallback, ProgressCallback
 FORMATS = {
     "episode": "episodes {:.0f}",
     "objective/scores": "score {:.4g}",
+    "objective/scores_std": "spread {:.3g}",
+    "gym/success": "success {:.0%}",
     "objective/kl": "KL {:.3g}",
     "objective/response_length": "length {:.1f}",
     "objective/stop_rate": "stopped {:.0%}",

@@ -1,11 +1,13 @@
 """What a rollout, an update and an evaluation report. Every figure is over all processes."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +20,7 @@ from ..types import Experience, Rollout, RolloutEvaluation, Scores
 DEVIATION = "val/ratio_deviation"
 OUTSIDE = "val/ratio_outside_clip"
 SKILL = "val/skill"
+SHORTEST, LONGEST = "objective/response_length_min", "objective/response_length_max"
 PASS_TOLERANCE = 1e-6  # weighted rewards that should sum to the threshold can round to just below it
 SCORING_LIMITS = "Lower max_tokens_per_micro_batch or local_rollout_forward_batch_size"
 OUT_OF_MEMORY = {
@@ -28,13 +31,27 @@ OUT_OF_MEMORY = {
 }
 
 
-def pooled_means(samples: Mapping[str, Sequence[float]], ranks: Ranks) -> dict[str, float]:
-    """Average each name's samples on all processes. A name without any is left out."""
+def _pooled(samples: Mapping[str, Sequence[float]], ranks: Ranks) -> dict[str, list[float]]:
+    """Return each name's finite samples on all processes. A name without any is left out."""
     pooled: dict[str, list[float]] = defaultdict(list)
     for process in ranks.gather(dict(samples)):
         for name, values in process.items():
-            pooled[name] += values
-    return {name: fmean(values) for name, values in pooled.items() if values}
+            pooled[name] += filter(math.isfinite, values)
+    return {name: values for name, values in pooled.items() if values}
+
+
+def _means(samples: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    return {name: fmean(values) for name, values in samples.items()}
+
+
+def _spreads(samples: Mapping[str, Sequence[float]], scores: Scores) -> dict[str, float]:
+    """Return the standard deviation of the scores and of each source's rewards, and the range of the lengths."""
+    names = {f"rewards/{source}/mean": f"rewards/{source}/std" for source in scores.by_source}
+    names = {"objective/scores": "objective/scores_std", **names}
+    varying = {spread: samples[name] for name, spread in names.items() if len(samples.get(name, ())) > 1}
+    lengths = samples["objective/response_length"]
+    deviations = {name: float(np.std(values, ddof=1)) for name, values in varying.items()}
+    return deviations | {SHORTEST: min(lengths), LONGEST: max(lengths)}
 
 
 def _per_episode(rollout: Rollout, scores: Scores, old: RolloutEvaluation) -> dict[str, list[float]]:
@@ -54,10 +71,13 @@ def _per_episode(rollout: Rollout, scores: Scores, old: RolloutEvaluation) -> di
 
 
 def _turns_and_calls(rollout: Rollout) -> dict[str, list[float]]:
-    """Return the turns of each episode. With tools, also its calls, and for each call whether it failed."""
+    """Return the turns of each episode. With tools, also its calls and their failures, and with a gym its `info`."""
     episodes = [(each.transcript, each.prompt.columns) for each in rollout.episodes if each.transcript is not None]
     with_tools = [transcript for transcript, columns in episodes if transcript.calls or columns.get("tools")]
+    infos = [transcript.info for transcript, _ in episodes if transcript.info]
+    keys = dict.fromkeys(key for info in infos for key in info)
     return {
+        **{f"gym/{key}": [info[key] for info in infos if key in info] for key in keys},
         "turns": [transcript.turns for transcript, _ in episodes],
         "tools/call_frequency": [each.calls for each in with_tools],
         "tools/failure_frequency": [
@@ -85,7 +105,8 @@ def rollout_metrics(experience: Experience, scores: Scores, eos_id: int | None, 
     rollout, old, episodes = experience.rollout, experience.old, experience.rollout.episodes
     samples = {f"objective/{name}": values for name, values in _per_episode(rollout, scores, old).items()}
     samples["objective/scores"] = samples.pop("objective/score")
-    metrics = pooled_means({**scores.logged, **samples, **_turns_and_calls(rollout)}, ranks)
+    samples = _pooled({**scores.logged, **samples, **_turns_and_calls(rollout)}, ranks)
+    metrics = _means(samples) | _spreads(samples, scores)
     counts = [
         sum(token == eos_id for episode in episodes for token in episode.response),
         sum(episode.prompt.truncated for episode in episodes),
@@ -151,7 +172,7 @@ class EvalMetrics:
         return int(self.ranks.sum(torch.tensor(len(self.samples["response_length"]))))
 
     def metrics(self) -> dict[str, float]:
-        return pooled_means(self.samples, self.ranks) | self._pass_rates() | self._critic_metrics()
+        return _means(_pooled(self.samples, self.ranks)) | self._pass_rates() | self._critic_metrics()
 
     def _pass_rates(self) -> dict[str, float]:
         """Estimate pass@k for the size of a group, and for each power of two below it."""
@@ -194,9 +215,17 @@ class MetricWindow:
             self.history.setdefault(name, []).append(value)
 
     def drain(self) -> dict[str, float]:
-        history, self.history = self.history, {}
-        reducers = {DEVIATION: max, "sampling/logprob_gap_max": max, "prompts/truncated": sum}
-        return {name: reducers.get(name, fmean)(values) for name, values in history.items()}  # type: ignore[operator]
+        # A NaN from a user's hook would blank the mean of all updates in the line.
+        history = {name: [x for x in values if not math.isnan(x)] for name, values in self.history.items()}
+        self.history = {}
+        reducers = {
+            DEVIATION: max,
+            "sampling/logprob_gap_max": max,
+            "prompts/truncated": sum,
+            SHORTEST: min,
+            LONGEST: max,
+        }
+        return {name: reducers.get(name, fmean)(values) for name, values in history.items() if values}  # type: ignore[operator]
 
 
 class PhaseTimer:

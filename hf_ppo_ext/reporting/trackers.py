@@ -1,4 +1,4 @@
-"""Logging what Trainer's tracker callbacks leave out: tables of completions, and the git commit."""
+"""Logging what Trainer's tracker callbacks leave out: tables of completions and episodes, and the git commit."""
 
 import os
 import warnings
@@ -59,21 +59,24 @@ class Trackers(TrainerCallback):
         if mlflow := self._find(MLflowCallback):
             mlflow._ml_flow.set_tags(config)
 
-    def log_completions(self, records: list[Record], step: int) -> None:
+    def log_table(self, title: str, records: list[Record], step: int) -> None:
+        """Send rows that hold prompts and responses to each tracker that takes tables, and may have them."""
+        if not records:
+            return
         names = dict.fromkeys(name for record in records for name in record)
         columns = {name: of_one_type([record.get(name) for record in records]) for name in names}
         frame = pandas.DataFrame(columns, dtype=object)  # or None in a text column would become NaN
         trackio = self._trackio()
         if trackio and self.handler.is_private():  # any later run of the project may sync all of it to a public Space
-            warnings.warn(f"The run is private, so Trackio gets no samples. See {COMPLETIONS_FOLDER}/.", stacklevel=1)
+            warnings.warn("The run is private, so Trackio gets no samples. They are in output_dir.", stacklevel=1)
             trackio = None
         for tracker in filter(None, (self._wandb(), trackio)):
-            tracker.log({"completions": tracker.Table(dataframe=frame), STEP_AXIS: step})
+            tracker.log({title: tracker.Table(dataframe=frame), STEP_AXIS: step})
         if experiment := self._comet():
-            experiment.log_table(f"completions-{step}.csv", tabular_data=frame)
+            experiment.log_table(f"{title}-{step}.csv", tabular_data=frame)
         if self.tensorboard_folder is not None:
             # A separate TensorBoard run, so that the metrics can be pushed to the Hub without the samples.
             folder = os.path.join(self.tensorboard_folder, COMPLETIONS_FOLDER)
             rows = [[for_markdown(cell) for cell in row] for row in frame.itertuples(index=False)]
             with self._find(TensorBoardCallback)._SummaryWriter(log_dir=folder) as writer:
-                writer.add_text("completions", markdown_table([[*map(for_markdown, frame)], *rows]), step)
+                writer.add_text(title, markdown_table([[*map(for_markdown, frame)], *rows]), step)

@@ -1,4 +1,4 @@
-"""The last stage of an update: its metrics and its warnings. Nothing here changes how the run trains."""
+"""The last stage of an update: its metrics, episodes and warnings. Nothing here changes how the run trains."""
 
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
@@ -8,8 +8,11 @@ from ..algorithm.statistics import Moments
 from ..config import PPOConfig
 from ..distributed.ranks import Ranks
 from ..types import Experience, Scores
+from .episode_records import JudgedRollout
+from .episodes import EpisodeLog
 from .health import HealthChecks
 from .metrics import OUTSIDE, SKILL, MetricWindow, PhaseTimer, critic_metrics, rollout_metrics
+from .movement import MovementCheck
 
 
 class UpdateReporter:
@@ -17,16 +20,39 @@ class UpdateReporter:
 
     Attributes:
         window: The metrics of the updates since the last log line.
+        episodes: Writes a few episodes of each update and each evaluation to disk.
+        movement: Warns if the first updates leave the policy as it was.
     """
 
     def __init__(self, args: PPOConfig, tokenizer: PreTrainedTokenizerBase, ranks: Ranks, timer: PhaseTimer) -> None:
         self.args, self.tokenizer, self.ranks, self.timer = args, tokenizer, ranks, timer
         self.window, self.health = MetricWindow(), HealthChecks()
+        self.episodes, self.movement = EpisodeLog(args, tokenizer, ranks), MovementCheck(args, ranks)
+
+    def begin_run(self, run_id: str | None, step: int) -> None:
+        """Take note that a run begins, afresh or after `step` updates."""
+        self.episodes.begin_run(run_id, step)
+        self.movement.begin_run(step)
 
     def report(
-        self, experience: Experience, scores: Scores, rewards: Tensor, losses: dict[str, float], is_solved: bool
+        self,
+        experience: Experience,
+        scores: Scores,
+        rewards: Tensor,
+        losses: dict[str, float],
+        *,
+        step: int,
+        is_solved: bool,
     ) -> dict[str, float]:
-        """Return all metrics of an update, and keep them for the next log line. Every process must call this."""
+        """Return all metrics of an update, keep them for the next log line, and save some of its episodes.
+
+        Every process must call this.
+
+        Args:
+            rewards: `[episodes, tokens]`, from which the advantages were estimated.
+            step: The number of the update, from 1, as in its log line.
+            is_solved: Whether the update solved for the critic's head.
+        """
         args, ranks, rollout = self.args, self.ranks, experience.rollout
         real_returns = discounted_returns(rewards, rollout.value_mask, args.gamma)
         has_signal = not Moments.of(scores.totals[scores.given], ranks.sum).is_constant
@@ -37,7 +63,10 @@ class UpdateReporter:
             metrics |= {"loss/value_avg": metrics["val/error"] / 2, "val/clipfrac_avg": 0.0}
         metrics |= self.timer.drain(episodes, response_tokens)
         self.window.add(metrics)
+        judged = JudgedRollout(rollout, scores, experience.old, experience.advantages, real_returns)
+        self.episodes.add_update(judged, step, metrics)
 
+        self.movement.add_update(experience, step)
         self.health.check_ratio(metrics.get(OUTSIDE, 0))
         if args.stop_token != "none":
             self.health.check_lengths(rollout, args.response_length, ranks)

@@ -1,6 +1,7 @@
 """Environments that answer each turn, with Gymnasium's `reset` and `step` on text."""
 
 import math
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -100,7 +101,8 @@ class GymSource(TurnSource):
             warnings.warn(f"{name}.step did not return, so its episode ends. {_timeout_advice(request)}", stacklevel=1)
             dialogue.end("timeout", is_interrupted=True)
             return []
-        observation, reward, terminated, truncated, _ = result
+        observation, reward, terminated, truncated, info = result
+        dialogue.info = _numbers_in(info or {})
         dialogue.rewards[len(dialogue.tokens) - 1] = _checked_reward(reward, call.name)
         terminated = _checked_flag(terminated, "terminated", call.name)
         truncated = _checked_flag(truncated, "truncated", call.name) and not terminated
@@ -168,6 +170,12 @@ def _checked_text(observation: Any, what: str) -> str:
 def _as_python(value: Any) -> Any:
     """Turn a NumPy or torch scalar, or an array of one element, into Python's own number or bool."""
     return value.item() if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1 else value
+
+
+def _numbers_in(info: Mapping[Any, Any]) -> dict[str, float]:
+    """Return the finite numbers and the flags of `info`, as floats. A critic's context is never logged."""
+    values = {str(key): _as_python(value) for key, value in info.items() if key != CONTEXT}
+    return {key: float(x) for key, x in values.items() if isinstance(x, int | float) and abs(x) <= sys.float_info.max}
 
 
 def _checked_reward(reward: Any, what: str) -> float:

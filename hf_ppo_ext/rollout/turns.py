@@ -30,7 +30,7 @@ class Dialogue:
         rewards: The environment's reward for each turn, by the index in `tokens` of the turn's last token.
         errors: The error message that each failed tool call returned to the policy.
         has_stopped: Whether the latest turn ended by itself, and not at a limit.
-        ending: Why the episode ended, or None while it goes on. `Transcript` explains this field and the next two.
+        ending: Why the episode ended, or None while it goes on. `Transcript` explains this field and the next three.
         cached: The engine's key-value cache of the tokens so far.
         states: For each turn, the policy's hidden state before each token and after the last, if the engine kept them.
     """
@@ -50,6 +50,7 @@ class Dialogue:
     ending: Ending | None = None
     is_interrupted: bool = False
     last_reply: list[int] | None = None
+    info: dict[str, float] | None = None
     cached: CachedPrefix | None = None
     states: list[Tensor] = field(default_factory=list)
     _lead: list[int] | None = None
@@ -103,7 +104,7 @@ class Dialogue:
     def transcript(self) -> Transcript:
         assert self.ending is not None
         rewards = [self.rewards.get(place, 0.0) for place in range(len(self.tokens))]
-        outcome = self.ending, self.is_interrupted, self.last_reply
+        outcome = self.ending, self.is_interrupted, self.last_reply, self.info
         return Transcript(self.messages, self.turns, self.calls, self.errors, rewards, *outcome)
 
 

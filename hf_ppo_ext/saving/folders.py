@@ -54,12 +54,17 @@ def holds_other_model(names: Collection[str], find: Callable[[str], Path]) -> bo
     return "adapter_config.json" in names
 
 
-def move_aside(path: Path, owner: str) -> None:
-    """Move the folder `path` into a sibling folder `_earlier/`, and warn that it belonged to `owner`."""
+def earlier_place(path: Path) -> Path:
+    """Return an unused path for `path` in a sibling folder `_earlier/`, whose parent folder exists."""
     places = (path.parent / EARLIER_FOLDER / str(number) / path.name for number in itertools.count(1))
     place = next(place for place in places if not place.exists())
     place.parent.mkdir(parents=True, exist_ok=True)
-    path.rename(place)
+    return place
+
+
+def move_aside(path: Path, owner: str) -> None:
+    """Move the folder `path` into a sibling folder `_earlier/`, and warn that it belonged to `owner`."""
+    place = path.rename(earlier_place(path))
     warnings.warn(f"{path} belonged to {owner}, so it was moved to {place}.", stacklevel=1)
 
 

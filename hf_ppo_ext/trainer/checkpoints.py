@@ -99,6 +99,7 @@ class WithCheckpoints(WithOptimizer):
         self.state.episode = saved.get("episode", 0)
         self._storage.facts.scores_before |= saved.get("scores_before", {})
         run.load_state_dict(saved)
+        run.reporter.begin_run(self._storage.run_id, self.state.global_step)
         if fit := saved.get("pretraining"):
             self._pretraining = CriticFit(**fit | {"errors": tuple(map(tuple, fit["errors"]))})
         self.callback_handler.train_dataloader = train_dataloader

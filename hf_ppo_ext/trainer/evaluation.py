@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput
 
 from ..data.datasets import evaluation_loader
+from ..reporting.episode_records import JudgedRollout
 from ..reporting.metrics import EvalMetrics
 from .update import WithUpdate
 
@@ -48,16 +49,19 @@ class WithEvaluation(WithUpdate):
             raise ValueError("evaluate() needs a reward_model or reward_funcs to score with.")
         self._prepare_models()
         self.callback_handler.eval_dataloader = dataloader
-        evaluation = self._new_eval_metrics()
+        evaluation, kept = self._new_eval_metrics(), run.reporter.episodes.begin_evaluation()
         for rollout, scores in rollouts.held_out(
             dataloader, "eval_dataset", self.state, args.eval_temperature, args.eval_group_size
         ):
             old = run.evaluator.evaluate(rollout, run.statistics.kl_coef)
-            evaluation.add(rollout, scores, old, self.compute_rewards(rollout, run.statistics.scaled(scores), old))
+            rewards = self.compute_rewards(rollout, run.statistics.scaled(scores), old)
+            evaluation.add(rollout, scores, old, rewards)
+            kept.add(JudgedRollout.held_out(rollout, scores, old, rewards, args.gamma))
             self.control = self.callback_handler.on_prediction_step(args, self.state, self.control)
         if not (count := evaluation.count()):
             raise ValueError("eval_dataset has no rows.")
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in evaluation.metrics().items()}
+        run.reporter.episodes.add_evaluation(kept, metric_key_prefix, self.state.global_step, metrics)
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=count)
 
     def _new_eval_metrics(self) -> EvalMetrics:

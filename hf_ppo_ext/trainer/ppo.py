@@ -319,7 +319,9 @@ class PPOTrainer(WithStepLoop):
         if records and self.is_world_process_zero():
             completions.print_records(records[: args.num_completions_to_print], step)
             completions.write_records(records, args.output_dir, step)
-            self._trackers.log_completions(records, step)
+            self._trackers.log_table("completions", records, step)
+        if self.is_world_process_zero():
+            self._trackers.log_table("episodes", self._run.reporter.episodes.take_table(), step)
         return records
 
     # The critic

@@ -47,7 +47,10 @@ class WithUpdate(WithCheckpoints):
             experience = self._estimate_advantages(rollout, scores, rewards, old, start_values)
         losses = self._optimise(experience)
         self._advance_run(experience)
-        return self._run.reporter.report(experience, scores, rewards, losses, self._has_solved_head)
+        step = self.state.global_step + 1
+        return self._run.reporter.report(
+            experience, scores, rewards, losses, step=step, is_solved=self._has_solved_head
+        )
 
     def _guarded_update(self, given: tuple[Rollout, Scores] | None = None) -> Metrics:
         """Get ready for an update, run it, and leave no gradient behind if it fails."""
@@ -57,6 +60,7 @@ class WithUpdate(WithCheckpoints):
         self._trl.patches.close()
         self._averaging.switch(training=True)
         self._storage.networks_changed()
+        self._run.reporter.movement.check(self.model.policy, self._run.backend)
         self._resumed_from, step = None, self.state.global_step
         if given is None:
             self._run.rollouts.begin_update(step)

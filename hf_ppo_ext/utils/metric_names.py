@@ -9,8 +9,9 @@ class _OwnMetrics:
 
     PATTERN = re.compile(
         r"loss|aux_loss|lr|learning_rate|grad_norm|episode|epoch|step|eps|optimizer_steps|frac_reward_zero_std"
-        r"|num_input_tokens_seen|train_(runtime|tokens_per_second)|eval_.+|rewards/.+/mean"
+        r"|num_input_tokens_seen|train_(runtime|tokens_per_second)|eval_.+|rewards/.+/(mean|std)|gym/.+"
         r"|objective/(scores?|kl|kl_coef|non_score_reward|rlhf_reward|entropy|response_length|stop_rate)"
+        r"|objective/(scores_std|response_length_(min|max))"
         r"|loss/(policy|value|kl)_avg|policy/(approxkl|clipfrac|entropy)_avg"
         r"|val/(clipfrac_avg|ratio|ratio_var|ratio_deviation|ratio_outside_clip|explained_variance|num_eos_tokens)"
         r"|time/(sample|score|wait|appraise|optimise|tokens_per_second)|tools/(call|failure)_frequency"

@@ -33,6 +33,8 @@ def test_tensorboard_gets_metrics_and_completions_on_one_axis(tmp_path):
     tables = EventAccumulator(str(run / "_completions")).Reload().Tensors("completions/text_summary")
     assert sorted(event.step for event in tables) == [2, 4]
     assert tiny.prompts()[0]["prompt"].encode() in tables[0].tensor_proto.string_val[0]
+    episodes = EventAccumulator(str(run / "_completions")).Reload().Tensors("episodes/text_summary")
+    assert sorted(event.step for event in episodes) == [2, 4] and b"| best |" in episodes[0].tensor_proto.string_val[0]
 
 
 @pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
@@ -57,7 +59,9 @@ def test_wandb_and_the_cards_get_the_scripts_commit_and_wandb_the_completions(tm
         True,
         [f"git-{commit[:12]}-dirty"],
     )
-    [table] = (json.loads(path.read_text()) for path in tmp_path.glob("wandb/offline-*/files/media/table/*.json"))
+    tables = sorted(tmp_path.glob("wandb/offline-*/files/media/table/*.json"))
+    table, episodes = (json.loads(path.read_text()) for path in tables)
+    assert episodes["columns"][-2:] == ["prompt", "response"] and episodes["data"][0][:2] == [2, "best"]
     assert table["columns"] == ["step", "query", "model response", "score"] and table["data"][0][0] == run["step"] == 2
     for card in ("out/README.md", "out/_value_model/README.md"):
         assert f"`{commit}`. The tree was dirty" in (tmp_path / card).read_text()

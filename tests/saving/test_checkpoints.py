@@ -165,7 +165,7 @@ def test_weights_that_are_not_finite_replace_nothing(tmp_path):
 def test_rotation_spares_a_users_copy(tmp_path):
     (tmp_path / "checkpoint-9-keep").mkdir()
     tiny.trained(tmp_path, save_steps=1, save_total_limit=1)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-2", "checkpoint-9-keep"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["_episodes", "checkpoint-2", "checkpoint-9-keep"]
 
 
 @pytest.mark.parametrize("room", [100, 50_000, 120_000], ids=["config", "weights", "optimizer"])
@@ -183,7 +183,7 @@ def test_a_full_disk_is_explained_and_costs_no_checkpoint(room, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
-    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-1"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["_episodes", "checkpoint-1"]
     assert tiny.distance(trainer, tiny.trained(tmp_path, resume_from_checkpoint="true")) == 0
 
 

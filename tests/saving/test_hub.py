@@ -46,7 +46,7 @@ def test_both_repos_load_and_their_cards_snippets_run(family, adapter, tmp_path,
         trainer.train()
     trainer.save_pretrained(tmp_path / "copy")
     trainer.push_to_hub()
-    assert not [path for path in hub.repos[repo_id].files if re.search("_value_model|_completions", path)]
+    assert not [path for path in hub.repos[repo_id].files if re.search("_value_model|_completions|_episodes", path)]
 
     names = {repo_id: "text-generation", f"{repo_id}-value-model": "text-classification"}
     for (name, task), other in zip(names.items(), reversed(names), strict=True):

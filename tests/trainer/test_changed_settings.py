@@ -80,6 +80,7 @@ CHANGES = {
     "generate_completions_strategy": "steps",
     "generate_completions_steps": 2,
     "num_completions_to_print": (1, using(generate_completions_steps=2)),
+    "max_saved_episodes": 0,
     "reward_weights": [-3.0],
     "normalize_scores": True,
     "score_clip": 0.1,
