@@ -15,13 +15,14 @@ from peft import LoraConfig, get_peft_model
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Qwen2Config
+from transformers import AutoModelForCausalLM, Qwen2Config
 
 from hf_ppo_ext import PolicyAndValueWrapper
 from hf_ppo_ext.forward import vocabulary_head
 from hf_ppo_ext.forward.logits import fp32_logits
 from hf_ppo_ext.forward.modes import ppo_mode
 from hf_ppo_ext.forward.passes import forward_policy
+from hf_ppo_ext.modeling.critics import Probe
 from hf_ppo_ext.sampling.states import PackedCacheState
 from hf_ppo_ext.types import TokenSequence
 
@@ -60,16 +61,13 @@ def estimate(name):
     recipe = yaml.safe_load((Path(__file__).parent / "recipes" / f"{name}.yaml").read_text())
     lora, sizes = recipe.get("use_peft", False), dict(zip(SIZES, SHAPES[name], strict=True))
     config = Qwen2Config(**sizes, num_hidden_layers=28, tie_word_embeddings=name == "full_1.5b")
-    dtype, config.num_labels = getattr(torch, recipe.get("dtype", "float32")), 1
+    dtype = getattr(torch, recipe.get("dtype", "float32"))
     with torch.device("meta"):
         policy = AutoModelForCausalLM.from_config(config, dtype=dtype)
-        critic = AutoModelForSequenceClassification.from_config(config, dtype=dtype)
         if lora:
-            policy, critic = (
-                get_peft_model(model, LoraConfig(r=recipe["lora_r"], target_modules="all-linear", task_type=task))
-                for model, task in ((policy, "CAUSAL_LM"), (critic, "SEQ_CLS"))
-            )
-    networks = PolicyAndValueWrapper(policy, critic)
+            adapter = LoraConfig(r=recipe["lora_r"], target_modules="all-linear", task_type="CAUSAL_LM")
+            policy = get_peft_model(policy, adapter)
+        networks = PolicyAndValueWrapper(policy, Probe(config.hidden_size))
     trained = [weight for weight in networks.parameters() if weight.requires_grad]
     reference = size(weight for weight in policy.parameters() if weight.requires_grad)
     weights = size({*policy.parameters(), *trained}) + reference
@@ -110,7 +108,6 @@ def estimate(name):
     phases = {
         "sampling, with its whole cache": peak(sample),
         "scoring": peak(lambda: forward_policy(policy, batch, 1.0)),
-        "the critic's pass": peak(lambda: networks.critic.values(batch), trains=True),
         "the policy's pass": peak(lambda: forward_policy(policy, batch, 1.0).logprobs, trains=True),
         "a fused optimizer step": resting + size(trained),
     }

@@ -45,7 +45,7 @@ def test_the_tool_example_learns(tmp_path):
 @pytest.mark.slow
 def test_the_recipes_for_one_gpu_are_estimated_to_fit():
     peaks = re.findall(r"peak: ([\d.]+) GB", processes.python(EXAMPLES / "estimate_memory.py").stdout)
-    assert len(peaks) == 2 and 55 < float(peaks[0]) < 70 and 15 < float(peaks[1]) < 70
+    assert len(peaks) == 2 and 30 < float(peaks[0]) < 70 and 15 < float(peaks[1]) < 70
 
 
 @pytest.mark.slow

@@ -15,11 +15,8 @@ gradient_accumulation_steps: 8
 num_generations: 4
 num_ppo_epochs: 2
 learning_rate: 1.0e-6
-value_learning_rate: 1.0e-5
 max_grad_norm: 1.0
 response_length: 512
 temperature: 1.0
 kl_coef: 0.0
 cliprange_high: 0.28
-lam_value: 1.0
-lam_length_alpha: 0.5

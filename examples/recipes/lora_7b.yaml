@@ -1,10 +1,9 @@
-# Qwen2.5-7B with LoRA on one 80 GB GPU: 64 episodes of 512 + 1,024 tokens. All three networks share one bf16 base.
+# Qwen2.5-7B with LoRA on one 80 GB GPU: 64 episodes of 512 + 1,024 tokens.
 #   hf-ppo train --config examples/recipes/lora_7b.yaml \
 #       --reward_funcs my_rewards.exact_match --dataset_name PROMPTS --output_dir FOLDER
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct
 dtype: bfloat16
 use_peft: true
-value_use_peft: true
 lora_r: 16
 lora_target_modules: [all-linear]
 per_device_train_batch_size: 8

@@ -17,7 +17,7 @@ from ..data.tokenization import check_text, token_texts, truncate
 from ..forward.passes import forward_scores
 from ..forward.runner import Runner
 from ..modeling.adapter import adapter_for
-from ..modeling.critics import critic_metadata
+from ..modeling.critics import critic_metadata, refuse_probe
 from ..modeling.loading import as_policy, find_tokenizer, hub_keywords, load_classifier, paired_critic
 from ..modeling.parts import Model, Name, has_score_head
 from ..modeling.precision import compute_in_fp32
@@ -82,6 +82,7 @@ class Critic:
         if isinstance(model, Name):
             loaded = self.from_pretrained(model)
             model, tokenizer = loaded.model, tokenizer or loaded.tokenizer
+        refuse_probe(model)
         if not has_score_head(model) or getattr(model.score, "out_features", 1) != 1:
             raise ValueError("A critic is a model with a one-label `score` head, as save_value_model writes it.")
         self.model, self.tokenizer = model, tokenizer

@@ -52,6 +52,15 @@ class Probe(ValueHead):
             weight.requires_grad_(False).zero_()
 
 
+def refuse_probe(model: Any) -> None:
+    """Raise if `model` is a probe, which cannot give values without the policy that it reads."""
+    if isinstance(model, Probe):
+        raise ValueError(
+            "This critic is a probe, which is only a head on its trainer's policy. To get a whole critic, set "
+            "save_value_model=True, call trainer.save_model(folder), and pass that folder."
+        )
+
+
 class BackboneCritic(nn.Module):
     """A transformers backbone with a `score` head. It is saved as the backbone's files plus `HEAD_FILE`."""
 

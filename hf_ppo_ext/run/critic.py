@@ -14,7 +14,7 @@ from ..backends import will_shard_weights
 from ..config import PPOConfig
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import critic_beside, duplicate, keeps_base, merged_copy, shares_weights
-from ..modeling.critics import BackboneCritic, Probe, ValueHead, critic_on
+from ..modeling.critics import BackboneCritic, Probe, ValueHead, critic_on, refuse_probe
 from ..modeling.loading import as_critic, shared_keywords
 from ..modeling.parts import Model, base_of, has_score_head, has_trainable_weights, is_quantized
 from ..rewards.models import RewardModel
@@ -96,6 +96,7 @@ def choose_critic(
         if adapter_for(critic).unused_parts():
             critic = critic_on(critic, critic.score.weight.detach())
     else:
+        refuse_probe(value_model)
         if not isinstance(value_model, nn.Module) or not has_score_head(value_model):
             raise ValueError(
                 "value_model needs a `base_model_prefix` and a `score` head, as a decoder loaded with "

@@ -133,9 +133,9 @@ def test_extra_value_epochs_match_one_process(ranks, folder):
     assert tiny.distance(ranks[0]["value_epochs"], once(job.extra_value_epochs, "ddp", folder)) < 1e-5
 
 
-def test_rollouts_one_step_ahead_with_a_new_head_match_one_process_and_resume(ranks, folder):
-    (whole, resumed), (single, _) = ranks[0]["ahead"], once(job.one_step_ahead, "ddp", folder)
-    assert whole["value_model.score.weight"].any()
+def test_the_probe_one_step_ahead_matches_one_process_resumes_and_is_fitted(ranks, folder):
+    (whole, resumed, fitted), (single, _, single_fitted) = ranks[0]["ahead"], once(job.one_step_ahead, "ddp", folder)
+    assert whole["value_model.summary.weight"].any() and tiny.distance(fitted, single_fitted) < 1e-3
     assert tiny.distance(whole, resumed) == 0 and tiny.distance(whole, single) < 1e-4
 
 
@@ -182,7 +182,12 @@ def test_both_repos_are_pushed_once_and_give_the_trainers_outputs(ranks, folder,
             policy = AutoModelForCausalLM.from_pretrained(repo)
         critic = AutoModelForSequenceClassification.from_pretrained(critic_repo)
         logits, values = seen["probe"]
-        assert_close((policy(ids).logits, critic(ids).logits), (logits, values[:, -1]), atol=2e-5, rtol=1e-4)
+        assert_close(
+            (policy(ids).logits, critic(ids).logits + critic.config.value_offset),
+            (logits, values[:, -1]),
+            atol=2e-5,
+            rtol=1e-4,
+        )
 
 
 def test_sharding_halves_what_a_process_holds(backend, ranks, alone):

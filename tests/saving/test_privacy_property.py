@@ -116,7 +116,7 @@ class Chain:
             self.sources["policy"].append(str(folder))
         self.sources["critic"].append(str(folder / "_value_model"))
         if not isinstance(trainer.value_model, PeftModel):
-            self.sources["critic"].append(lambda: copy.deepcopy(trainer.value_model))
+            self.sources["critic"].append(lambda: copy.deepcopy(tiny.exported_critic(trainer)))
             if not isinstance(trainer.policy_model, PeftModel):  # so that a resumed run needs no other arguments
                 self.checkpoints.append(folder / f"checkpoint-{steps}")
         if not settings["push_to_hub"]:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
+from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -269,7 +270,7 @@ def shares(backend):
 
 
 def one_step_ahead(backend, folder):
-    """The weights of a whole run and of a resumed one, with a reward that is far from zero."""
+    """With the probe: the weights of a whole run and of a resumed one, and of its saved critic after a fit."""
     out, results = folder / f"ahead-{backend}-{os.environ.get('WORLD_SIZE', 1)}", []
     for checkpoint in (None, str(out / "checkpoint-1")):
         args = tiny.settings(out, max_staleness=1, max_steps=3, save_steps=1, adam_epsilon=1e-3, **shares(backend))
@@ -277,7 +278,10 @@ def one_step_ahead(backend, folder):
         trainer = PPOTrainer(args, tiny.tokenizer(), str(folder / "start/full"), train_dataset=tiny.prompts(), **parts)
         trainer.train(checkpoint)
         results.append(weights(trainer.model))
-    return results
+    trainer.fit_critic(9, batch_size=3, max_epochs=1, held_out_share=0.3, learning_rate=3e-3)
+    trainer.save_model()
+    trainer.accelerator.wait_for_everyone()
+    return *results, load_file(out / "_value_model" / "model.safetensors")
 
 
 def other_kind(model_type, folder):

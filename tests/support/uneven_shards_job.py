@@ -26,7 +26,7 @@ def observe(backend, critic, folder):
         return [bonus + score for score in tiny.high_tokens(completion_ids)]
 
     settings = {"per_device_train_batch_size": 6 // processes, "response_length": 3, "adam_epsilon": 1e-3}
-    args = tiny.settings(folder / "uneven", **settings, **job.BACKENDS[backend](False))
+    args = tiny.settings(folder / "uneven", **settings, **tiny.NETWORK, **job.BACKENDS[backend](False))
     policy = AutoModelForCausalLM.from_pretrained(folder / "start" / "full")
     model = AutoModelForCausalLMWithValueHead(policy) if critic == "shared" else policy
     trainer = PPOTrainer(args, tiny.tokenizer(), model, train_dataset=tiny.prompts(), reward_funcs=reward)
