@@ -119,14 +119,14 @@ def apply_older_fields(config: Any) -> None:
     if config.push_to_hub_model_id or config.push_to_hub_organization:
         name = config.push_to_hub_model_id or Path(config.output_dir or "trainer_output").name
         wanted["hub_model_id"] = "push_to_hub_model_id", "/".join(filter(None, (config.push_to_hub_organization, name)))
-    if config.run_name:  # in TRL the two were apart, and trackers took this one
+    if config.run_name:  # in TRL the two fields were separate, and trackers read this field
         del wanted["run_name"]
     for new, (old, value) in wanted.items():
         if value and getattr(config, new) not in (value, getattr(type(config), new)):
             raise ValueError(f"{old} and {new} both set the same thing, and they differ. Keep {new}.")
         if value:
             setattr(config, new, value)
-    for old in RENAMED.keys() - {"exp_name"}:  # so that a copy of the config, and a secret, has each value once
+    for old in RENAMED.keys() - {"exp_name"}:  # so that each value, which may be a secret, is stored only once
         setattr(config, old, getattr(Transformers4Fields, old))
     if layer := config.fsdp_transformer_layer_cls_to_wrap:
         if isinstance(config.fsdp_config, str):

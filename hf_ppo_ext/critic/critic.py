@@ -295,7 +295,8 @@ class Critic:
         for index, (text, length) in enumerate(zip(texts, response_lengths, strict=True)):
             what, row = f"Text {index}", _row(text)
             ids = token_ids(chat_format.encode_prompt(row.get("prompt"), row, what), adapter.vocabulary_size, what)
-            if are_prompts or (_is_chat(text) and not has_prefill(row["prompt"])):  # else it may hold a response
+            # Only prompts are truncated. Any other text may hold a response.
+            if are_prompts or (_is_chat(text) and not has_prefill(row["prompt"])):
                 ids = truncate(self.tokenizer, ids, stored.get("max_prompt_length"))
             prompt = Prompt(ids, row["prompt"])
             if critic_metadata(self.model).needs_context:

@@ -71,7 +71,8 @@ def critic_beside(policy: Model) -> Model:
         clone.config.num_labels = 1
         critic.config, critic.score.weight = clone.config, nn.Parameter(weight)
         setattr(critic, critic.base_model_prefix, clone)
-    for flag in ("is_quantized", "is_loaded_in_4bit", "quantization_method"):  # PEFT picks its layers by these
+    # PEFT reads these attributes to choose layer classes.
+    for flag in ("is_quantized", "is_loaded_in_4bit", "quantization_method"):
         if hasattr(policy, flag):
             setattr(critic, flag, getattr(policy, flag))
     return critic.eval()

@@ -209,7 +209,7 @@ def _policy_class(config: Any) -> Any:
 def _load(kind: Any, name: str, keywords: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
     options = keywords | {"output_loading_info": True, "ignore_mismatched_sizes": True}
     model, report = kind.from_pretrained(name, **options)
-    model.source_revision = keywords.get("revision")  # transformers does not keep it, and adapters record it
+    model.source_revision = keywords.get("revision")  # transformers does not keep the revision, and adapters record it
     return model, report
 
 
@@ -256,7 +256,7 @@ def _with_adapter(
         if {id(layer.weight) for layer in layers} != {id(layer.weight) for layer in saved_rows}:
             raise ValueError(f"{name} resized the vocabulary, but holds only one of the two embeddings. Save both.")
         base.resize_token_embeddings(max(resized), mean_resizing=False)
-    base.adapter_name_or_path = name  # PEFT does not keep it
+    base.adapter_name_or_path = name  # PEFT does not keep this name
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
         try:

@@ -1,4 +1,4 @@
-"""Warnings about a run that is going wrong. Each is given once."""
+"""Warnings about a run that is going wrong. Each warning is given once."""
 
 import warnings
 from collections import Counter, deque

@@ -139,7 +139,7 @@ def _defined(prefix: str, metrics: Mapping[str, float | None]) -> dict[str, floa
 
 
 def critic_metrics(experience: Experience, real_returns: Tensor, has_signal: bool, ranks: Ranks) -> dict[str, float]:
-    """Measure how well the critic predicted a rollout's returns, before it trained on that rollout."""
+    """Measure how well the critic predicted each episode's returns, without having learnt from that episode."""
     mask = experience.rollout.value_mask & experience.rollout.scored
     values = experience.old.values[mask]
     explained = explained_variance(values, experience.returns[mask], ranks.sum) if has_signal else None

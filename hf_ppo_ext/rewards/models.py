@@ -48,7 +48,8 @@ class RewardModel:
         padding_side: str | None = None,
     ) -> None:
         self.name = name
-        self.model = duplicate(model) if shares_weights(model, policy) else model  # or training would change it
+        # Without a copy, training the policy would change a reward model that shares its weights.
+        self.model = duplicate(model) if shares_weights(model, policy) else model
         self.label: int | None = None
         if not has_score_head(model) and not isinstance(base_of(model), PreTrainedModel):
             raise ValueError(f"The reward model {name} needs a `base_model_prefix` and a `score` head.")
@@ -64,7 +65,8 @@ class RewardModel:
                 "Pass its tokenizer in reward_processing_classes."
             )
         self.tokenizer, self.policy_tokenizer, self.chat_format = own_tokenizer, tokenizer, ChatFormat(own_tokenizer)
-        self.follows_encoder = adapter_for(policy).has_encoder  # whose response does not continue its prompt
+        # An encoder-decoder's response does not continue its prompt.
+        self.follows_encoder = adapter_for(policy).has_encoder
         self.follows_trl = prefers_ids and self.reads_ids
         self.is_custom = has_custom_forward(model) and not self.follows_trl
         if self.follows_trl and is_classifier and has_custom_forward(model):
@@ -89,7 +91,8 @@ class RewardModel:
     @property
     def can_start_critic(self) -> bool:
         """Whether a copy of it can initialise the critic. A module without parameters has nothing to train."""
-        if self.is_plain and self.asked_side == "left":  # it relies on left padding, which a critic does not get
+        # Such a module relies on left padding, which a critic does not get.
+        if self.is_plain and self.asked_side == "left":
             return False
         return self.shares_tokenizer and len(self.labels) == 1 and next(self.model.parameters(), None) is not None
 

@@ -15,7 +15,7 @@ from ..distributed.ranks import Ranks
 from ..types import Rollout, Scores
 from ..utils.text import quote
 
-MAX_RETURN = 1e15  # the value loss and Adam square it, in fp32
+MAX_RETURN = 1e15  # the value loss and Adam square a score, in fp32
 
 
 def _to_python(value: Any) -> Any:

@@ -56,7 +56,7 @@ class Caller:
         results: list[Any] = []
 
         def awaited() -> str:
-            """Name the first call that has not returned, or else the first that is async."""
+            """Name the call that the run waits for: the first unfinished call, or else the first async call."""
             waiting = [call for call, result in zip(calls, results, strict=False) if inspect.isawaitable(result)]
             return [*calls[len(results) :], *waiting, calls[-1]][0].name
 
@@ -96,7 +96,7 @@ class Caller:
 
         async def finish(row: int) -> None:
             awaitable, seed = unstarted.pop(row, (None, None))
-            if awaitable is None:  # another loop has taken it over
+            if awaitable is None:  # the call was retried on another loop
                 return
             if seed is not None:
                 seed_host(seed)
@@ -107,7 +107,7 @@ class Caller:
 
         rows, results = list(unstarted), dict[int, Any]()
         while rows:
-            with ExitStack() as at_end:  # which Ctrl-C reaches too
+            with ExitStack() as at_end:  # Ctrl-C reaches this path too
                 for row in rows:
                     at_end.callback(self.loop.start(finish(row)).cancel)
                 results.update(zip(rows, self._wait([outcomes[row] for row in rows]), strict=True))

@@ -42,7 +42,7 @@ class Gym(World):
     def __init__(self, factory: Any, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
         ChatFormat(tokenizer).render(THREE_TURNS, {}, "An episode of gym_factory")  # raises if it cannot render turns
-        # Stands for an observation when rows are checked. Not every tokenizer can read just any text.
+        # A placeholder observation for checking rows. Some tokenizers cannot read arbitrary text.
         words = (tokenizer.decode([index], skip_special_tokens=True) for index in range(len(tokenizer)))
         self._any_word = next(filter(str.isalnum, words), "?")
         self.reader = ResponseReader(tokenizer)
@@ -157,7 +157,7 @@ def _timeout_advice(request: RolloutRequest) -> str:
 
 
 def _gym_seed(seed: Seed, purpose: Purpose) -> int:
-    """Return a seed below 2³¹ whose last bits are the purpose, so that training, evaluation and fits share none."""
+    """Return a seed below 2³¹ whose last bits are the purpose, so training, evaluation and fits get different seeds."""
     return as_integer(seed) >> (PURPOSE_BITS + 1) << PURPOSE_BITS | int(purpose)
 
 

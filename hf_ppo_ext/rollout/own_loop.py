@@ -50,7 +50,7 @@ class UserSampling:
         return [sample.tokens for sample in samples]
 
     def episode(self, prompt: Prompt, response: list[int], mask: Any, what: str) -> Episode:
-        """Make an episode of a response that the user hands in. Errors call its mask `what`."""
+        """Make an episode of a response that the user hands in. `what` is the mask's name in errors."""
         sample, mask = self.samples.get(prompt.model_input(response).key), read_mask(mask, len(response), what)
         logprobs, states = (sample.logprobs, sample.states) if sample else (None, None)
         if states is not None and mask is not None:
@@ -94,7 +94,7 @@ class FunctionSource(EpisodeSource):
     def _episodes(self, request: RolloutRequest) -> list[Episode]:
         ranks, prompts = self.sampler.ranks, self._prompts(request)
         contents = [prompt.ids if prompt.is_decoded else prompt.content for prompt in prompts]
-        # The function may call `generate`, which needs every process. One without prompts borrows another's.
+        # The function may call `generate`, which needs every process. A process without prompts borrows some.
         borrowed = next(first for first in ranks.gather(contents[:1]) if first)
         sampling = UserSampling(self.sampler, request, all(ranks.gather(all(prompt.is_chat for prompt in prompts))))
         with ranks.together(), watched(lambda: "rollout_func"), overriding() as override:

@@ -74,7 +74,7 @@ class RolloutRequest:
         return [(Purpose.TASK, *self.seeds.key, number // self.group_size) for number in numbers]
 
     def instance_seeds(self) -> list[Seed]:
-        """Return a seed for each row's environment, should one have to be built. No two episodes share one."""
+        """Return a seed for each row, in case its environment has to be built. Every episode's seed is different."""
         return [(Purpose.USER_CODE, *seed) for seed in self.seeds.take(len(self.rows))]
 
     def user_code_seed(self) -> Seed:

@@ -41,12 +41,12 @@ class Sampler:
         max_tokens: int,
         keeps_cache: bool = False,
     ) -> list[Completion]:
-        """Sample up to `max_tokens` after each input. `keeps_cache` says that they will go on in another turn."""
+        """Sample up to `max_tokens` after each input. `keeps_cache` keeps the cache for a further turn."""
         args, stops = request.args, request.stops
         temperature = request.temperature or args.temperature
         top_k, top_p, min_p = (request.filters.get(name, getattr(args, name)) for name in Filters._fields)
         filters = Filters(int(top_k or 0), float(top_p or 1), float(min_p or 0))
-        if request.temperature == 0:  # greedy, in terms that every engine knows
+        if request.temperature == 0:  # greedy sampling, expressed as settings that every engine has
             filters = Filters(top_k=1)
         stop_ids = [stops.ids(is_chat) for is_chat in are_chats]
         samples: dict[int, Completion] = {}
@@ -70,7 +70,7 @@ class Sampler:
         self, request: RolloutRequest, prompt: Prompt, response: list[int], logprobs: Tensor | None, **fields: Any
     ) -> Episode:
         """Make an episode of a response, with the engine's log-probabilities of its tokens if there are any."""
-        if request.temperature in (None, 0, request.args.temperature):  # PPO needs them at its own temperature
+        if request.temperature in (None, 0, request.args.temperature):  # PPO needs outputs at the training temperature
             fields["logprobs" if self.engine.is_exact else "sampler_logprobs"] = logprobs
         stopped = request.stops.has_stopped(response, prompt.is_chat)
         misses_eos = request.stops.misses_eos(response, prompt.is_chat)

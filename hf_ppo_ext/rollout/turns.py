@@ -148,7 +148,7 @@ class TurnSource(EpisodeSource, ABC):
     def _play(self, request: RolloutRequest, dialogues: Sequence[Dialogue]) -> None:
         ranks, window = self.sampler.ranks, request.encoder.context_window
         while length := int(ranks.max(max((_limit(request, each) for each in dialogues if each.is_open), default=0))):
-            # All rows share one `max_tokens`. A row that could overrun the context window waits for a smaller one.
+            # All rows share one `max_tokens`. A row that could overrun the context window waits for a lower limit.
             due = [
                 d
                 for d in dialogues

@@ -9,7 +9,7 @@ from .environments import EnvironmentPool
 from .sampler import Sampler
 from .sources import EpisodeSource
 
-EMPTY_PROMPT = [{"role": "user", "content": ""}]  # for an environment's observation to fill
+EMPTY_PROMPT = [{"role": "user", "content": ""}]  # the environment's observation fills this empty prompt
 
 
 class World:

@@ -30,7 +30,7 @@ from .rollouts import Rollouts
 
 
 class RolloutsAhead:
-    """Hands each update the rollout that was collected during the one before.
+    """Hands each update the rollout that was collected during the previous update.
 
     Attributes:
         pending: The next update's rollout, or the error that was raised while it was collected.
@@ -48,7 +48,7 @@ class RolloutsAhead:
     def take(self, rows: Sequence[Row] | None) -> tuple[Rollout, Scores] | None:
         """Return the scored rollout of the update that begins, if there is one. Pass its `rows` if it `needs_rows`."""
         pending, self.pending = self.pending, None
-        if isinstance(pending, Exception):  # only now, so that the update before could finish and be saved
+        if isinstance(pending, Exception):  # raised only now, so that the previous update could be saved
             raise pending
         if pending is None:
             return None
@@ -125,7 +125,7 @@ class RolloutsAhead:
             yield
         except Exception as error:
             if self.rollouts.backend.ranks.size > 1 and not hasattr(error, "is_on_all_ranks"):
-                raise  # the other processes do not know of it, and would go on without this one
+                raise  # the other processes have not seen the error, and would go on alone
             self.pending = error
 
 

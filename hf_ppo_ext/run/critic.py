@@ -22,7 +22,7 @@ from ..saving.origins import WeightOrigin, origin_beside_policy, origin_of
 from .policy import refuse_other_vocabulary
 from .precision import mixed_dtype
 
-BYTES_PER_TRAINED_WEIGHT = 16  # itself, its gradient and Adam's two moments
+BYTES_PER_TRAINED_WEIGHT = 16  # the weight, its gradient and Adam's two moments
 
 
 def load_critic(value_model: Any, args: PPOConfig, *, adapted: bool) -> Any:
@@ -81,7 +81,7 @@ def choose_critic(
             raise ValueError("The model's value head is the critic. Remove value_model and value_peft_config.")
         if args.freeze_value_attention:
             raise ValueError("A shared backbone's attention is the policy's too. Set freeze_value_attention=False.")
-        shared_head.summary.bias.requires_grad_(False)  # the exported classifier has no place for one
+        shared_head.summary.bias.requires_grad_(False)  # the exported classifier has no bias
         _accept_if_frozen(shared_head, args)
         return shared_head
     starts = [reward.model for reward in rewards if reward.can_start_critic]
@@ -112,7 +112,7 @@ def choose_critic(
         if isinstance(critic, PeftModel) or not isinstance(critic, PreTrainedModel | BackboneCritic):
             raise ValueError("value_peft_config needs a critic on a transformers backbone that has no adapter yet.")
         adapter = copy.deepcopy(value_peft_config)
-        adapter.task_type = "SEQ_CLS"  # which trains the `score` head in full
+        adapter.task_type = "SEQ_CLS"  # PEFT then trains the `score` head in full
         critic = get_peft_model(critic, adapter)
     elif value_model is None and (peft_config is not None or isinstance(policy, PeftModel)):
         size = sum(weight.numel() for weight in critic.parameters())

@@ -24,7 +24,7 @@ FP16_ADAM_EPSILON = 1e-4  # the usual 1e-8 is 0 in fp16, and Adam divides by it
 
 def settle_precision(policy: Model, critic: Model, args: PPOConfig) -> None:
     """Upcast the trainable weights of both networks, unless the back end or a setting takes that over."""
-    if has_score_head(critic) and isinstance(base_of(critic).score, torch.nn.Module):  # or it is a function
+    if has_score_head(critic) and isinstance(base_of(critic).score, torch.nn.Module):  # `score` may be a function
         compute_in_fp32(base_of(critic).score)
     if will_keep_master_weights(args):
         return

@@ -76,7 +76,7 @@ def call_within(seconds: float, function: Callable[[], Any], what: str) -> Any:
             raise Overdue
 
     def remind(periods: int) -> None:
-        if periods > 1:  # the first signal did not stop it: it is in compiled code, or catches everything
+        if periods > 1:  # the function is still running: it is in compiled code, or catches everything
             _report(what, periods * seconds)
         is_due.set()
         signal.pthread_kill(thread, signal.SIGURG)

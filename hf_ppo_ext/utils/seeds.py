@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import set_seed
 
-Seed = tuple[int, ...]  # of one episode's random numbers
+Seed = tuple[int, ...]  # identifies one episode's random numbers
 
 
 class Purpose(IntEnum):

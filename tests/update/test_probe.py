@@ -334,5 +334,5 @@ def test_only_returns_that_are_far_from_0_need_an_offset_beside_the_stock_classi
 def test_the_probe_alone_is_refused_as_a_critic_with_the_way_to_a_whole_one(tmp_path):
     probe = tiny.trainer(tmp_path).value_model
     for use in (lambda: Critic(probe, tiny.tokenizer()), lambda: tiny.trainer(tmp_path, value_model=probe)):
-        with pytest.raises(ValueError, match="only a head.*save_value_model=True"):
+        with pytest.raises(ValueError, match=r"only a head.*save_value_model=True"):
             use()

@@ -62,7 +62,7 @@ class CriticFitter:
 
     @property
     def _key(self) -> tuple[Purpose, int]:
-        """What sets the random numbers of the next fit apart from those of the critic's earlier fits."""
+        """The part of the seed that makes the next fit sample other episodes than earlier fits did."""
         earlier_fits = self.networks.critic.metadata.fits
         return Purpose.CRITIC_FIT, self.state.global_step + earlier_fits * STEPS_BETWEEN_FITS
 

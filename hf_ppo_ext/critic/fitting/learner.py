@@ -25,7 +25,7 @@ from .examples import Example
 from .settings import FitSettings
 
 RATE_TIMES_WIDTH = 0.12  # Adam's best rate falls with a network's width
-ADAPTER_FACTOR, HEAD_FACTOR = 5, 3  # on that rate, for the parts that start from zero
+ADAPTER_FACTOR, HEAD_FACTOR = 5, 3  # a factor on the rate, for the parts that start from zero
 EMBEDDING_SCALE = 0.01  # the embeddings' learning rate is scaled by their root mean square / this
 RANK_WEIGHT = 2
 FIRST_WEIGHT = 0.3  # the first position's loss weight. It rises to 1 at the mean length, as targets get less noisy
@@ -103,7 +103,7 @@ class Learner:
         depths = layers_above(critic)
         factors = {weight: factor * settings.layer_decay ** depths[weight] for weight, factor in factors.items()}
         self.optimizers = [_adam(factors, rate, args.adam_epsilon)]
-        if self.rank_head is not None:  # apart, since one fused step cannot mix it with sharded weights
+        if self.rank_head is not None:  # a separate optimizer, since a fused step cannot mix sharded and whole weights
             self.optimizers.append(_adam({self.rank_head: 1 if is_small else HEAD_FACTOR}, rate, args.adam_epsilon))
         self.scaler = torch.amp.GradScaler(device.type, enabled=backend.accelerator.mixed_precision == "fp16")
 

@@ -70,7 +70,7 @@ def _start_on_scale(solver: HeadSolver, examples: Sequence[Example]) -> None:
     if solver.is_blank():
         if SMALLEST_SIZE <= math.sqrt(fmean(each.targets[0] ** 2 for each in examples)) <= LARGEST_SIZE:
             return
-    else:  # PPO may have taught it returns on another scale, as under `normalize_scores`
+    else:  # PPO may have taught the head returns on another scale, as under `normalize_scores`
         errors = [values - wanted for values, wanted in zip(backend.values_of(networks, inputs), targets, strict=True)]
         error, spread = (Moments.of(torch.cat([torch.zeros(0), *each]), ranks.sum) for each in (errors, targets))
         if error.variance + error.mean**2 <= MAX_START_ERROR * spread.variance:

@@ -39,7 +39,7 @@ def half_length(lengths: Iterable[int]) -> int:
 
 
 def draw_rows(dataset: Any, count: int, rng: np.random.Generator) -> Iterator[Row]:
-    """Yield `count` rows, each once before any comes again. A stream keeps its order."""
+    """Yield `count` rows, and repeat no row until all have been used. A stream keeps its order."""
     if not is_stream(dataset):
         indices = np.resize(rng.permutation(len(dataset)), count if len(dataset) else 0).tolist()
         yield from ((index, dataset[index]) for index in indices)
@@ -58,7 +58,7 @@ class OutcomeSampler:
 
     rollouts: Rollouts
     targets: Callable[[Rollout], Tensor]
-    key: tuple[Purpose, int]  # of its random numbers
+    key: tuple[Purpose, int]  # sets the sampler's random numbers
     use_context: bool = True
 
     @property

@@ -15,7 +15,7 @@ from ...data.responses import PARSE_ERRORS, ResponseReader, whole_call
 from ...utils.text import quote
 
 QUESTION: Chat = [{"role": "user", "content": "?"}]
-# Arguments that parsers have changed, by their JSON types, and an answer that they have taken for a call
+# Test inputs for a template's parser: arguments of each JSON type, and an answer that looks like a call
 AWKWARD_ARGUMENTS: dict[str, list] = {
     "string": ["    y += 1\n", 'a "b", it\'s \\n {c} f(d), g(é)\n\n<e>', "007", "true", ""],
     "integer": [-3],
@@ -48,7 +48,9 @@ class ToolTemplate:
             try:
                 self.keywords["chat_template"] = chat_template_utils.get_training_chat_template(tokenizer)
             except ValueError as error:
-                raise ValueError(f"{name} must write a turn alike whatever follows, and does not. {error}") from error
+                raise ValueError(
+                    f"{name} must be prefix-preserving, but a later message changes an earlier turn. {error}"
+                ) from error
         tokenizer.get_response_parser(self.reader.template, prefix="")  # raises if that template is faulty
         if fault := self._round_trip_fault():
             raise ValueError(f"{name} and its parser {fault}. Set a tokenizer.response_template that reads it rightly.")
@@ -94,11 +96,11 @@ class ToolTemplate:
         asked: Chat = [*QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}]
         try:
             before = chat_format.encode(asked, row, "A tool call", finished=True)
-        except TemplateError:  # it writes one call in a turn
+        except TemplateError:  # the template allows only one call in a turn
             del calls[1:]
             before = chat_format.encode(asked, row, "A tool call", finished=True)
         after, end = chat_format.encode(asked + results, row, "A tool's result"), len(before)
-        while self.tokenizer.decode(before[end - 1]).isspace():  # the model stopped before this
+        while self.tokenizer.decode(before[end - 1]).isspace():  # the model stopped before writing this
             end -= 1
         if after[:end] != before[:end]:
             raise ValueError("The chat template rewrites a turn once a tool answers it. Check chat_template_kwargs.")

@@ -108,7 +108,7 @@ class Toolbox(World):
         return [(index, self._shown(row, environment, seen)) for (index, row), environment, seen in shown]
 
     def _refuse_unlike_example(self, name: str | None, environment: Any) -> None:
-        """The first instance decided whether the run has this reward, and whether it takes turns."""
+        """Raise if an environment differs from the first instance in having `get_reward` or tools."""
         has_new_reward = hasattr(environment, "get_reward") and name not in self._reward_names
         if has_new_reward or (self.schemas_of(environment) and not self.takes_turns):
             raise TypeError(
@@ -160,7 +160,7 @@ class ToolSource(TurnSource):
         return [[result.message for result in own] for own in results]
 
     def _read_calls(self, request: RolloutRequest, dialogue: Dialogue) -> list[ToolCall]:
-        """Return the calls of the latest turn that are to run. Without any, the episode ends."""
+        """Return the latest turn's calls that should run. If there are no such calls, end the episode."""
         template, environment = self.toolbox.template, dialogue.prompt.columns.get("environments")
         assert template is not None
         schemas = self.toolbox.schemas_of(environment)
