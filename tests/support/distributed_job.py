@@ -354,7 +354,9 @@ def poison_one_gradient(backend, folder):
             loss = super().compute_value_loss(batch).loss
             return loss + (batch.values * 0).sqrt() if os.environ["RANK"] == "1" else loss
 
-    trainer = Poisoned(args, tiny.tokenizer(), policy, train_dataset=rows, reward_funcs=tiny.high_tokens)
+    critic = AutoModelForSequenceClassification.from_pretrained(folder / "start" / "full-reward", dtype=torch.bfloat16)
+    parts = {"train_dataset": rows, "reward_funcs": tiny.high_tokens, "value_model": critic}
+    trainer = Poisoned(args, tiny.tokenizer(), policy, **parts)
     before = weights(trainer.model)
     try:
         trainer.train()
