@@ -112,11 +112,11 @@ def unshuffled_minibatches(monkeypatch):
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"loss_type": name} for name in ("dapo", "grpo", "bnpo", "dr_grpo")),
+        {"loss_type": "dapo"},
         {"loss_type": "cispo", "epsilon_high": 1.05},
         {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.01},
         *slow(
-            {"loss_type": "cispo"},
+            *({"loss_type": name} for name in ("grpo", "bnpo", "dr_grpo", "cispo")),
             {"loss_type": "cispo", "importance_sampling_level": "sequence", "epsilon_high": 1.01},
             {"importance_sampling_level": "sequence", "epsilon": 0.01},
             {"loss_type": "dr_grpo", "scale_rewards": False},
