@@ -1,4 +1,4 @@
-"""Teach a chat model to answer a sum with the bare number, by LoRA and a rule that reads the `answer` column.
+"""Teach a chat model to answer a sum briefly, by LoRA and a rule that reads the `answer` column.
 
 python examples/verifiable_reward.py
 """

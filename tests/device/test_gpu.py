@@ -101,7 +101,8 @@ def test_half_precision_passes_agree_with_fp32_on_the_host(family):
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gemma3", "bart"])
 def test_other_kinds_of_model(model_type, tmp_path):
     settings = {"router_aux_loss_coef": 0.01} if "moe" in model_type else {}
-    trainer = on_device(tmp_path, model=architectures.build(model_type), max_steps=1, response_length=3, **settings)
+    settings |= {"max_steps": 1, "num_ppo_epochs": 1, "response_length": 3}  # a second epoch may clip every token
+    trainer = on_device(tmp_path, model=architectures.build(model_type), **settings)
     trainer.train()
     assert tiny.logs(trainer)[0]["grad_norm"] > 0
 
