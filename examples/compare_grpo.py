@@ -203,7 +203,7 @@ def main():
     results = {name: {} for name in options.tasks}
     for name, own in results.items():
         for side in TASKS[name].sides:
-            rate = tune(name, side, options.output_dir)
+            rate = own[GRPO][0] if side == FROM_GRPO else tune(name, side, options.output_dir)
             own[side] = rate, runs(name, side, rate, TASKS[name].seeds, options.output_dir)
 
     print("| task | side | rate | mean | end | to GRPO's end | seconds | timed mean | timed end |")
