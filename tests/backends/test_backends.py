@@ -244,3 +244,11 @@ def test_a_gym_on_two_processes_equals_one(folder):
     weights, metrics = gyms.two_updates(folder)
     for own_weights, own_metrics in (rank["gym"] for rank in launched("ddp", folder)):
         assert tiny.distance(own_weights, weights) < 1e-5 and own_metrics == pytest.approx(metrics, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["ddp", "zero3"])
+def test_from_grpo_on_two_processes_equals_one(name, folder):
+    pytest.importorskip("deepspeed")
+    weights, rewards = once(job.from_grpos_script, "ddp", folder)
+    for own_weights, own_rewards in (rank["from_grpo"] for rank in launched(name, folder)):
+        assert tiny.distance(own_weights, weights) < 1e-4 and own_rewards == pytest.approx(rewards, abs=1e-5)

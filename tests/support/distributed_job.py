@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PPOTrainer
+from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PPOTrainer, from_grpo
 from hf_ppo_ext.distributed.tensors import whole_state
 from tests.support import architectures, extensions, gyms, tiny, tools
 
@@ -284,6 +284,17 @@ def one_step_ahead(backend, folder):
     return *results, load_file(out / "_value_model" / "model.safetensors")
 
 
+def from_grpos_script(backend, folder):
+    """The weights and the logged rewards after two rollouts of two optimizer steps each, and an evaluation."""
+    settings = {"max_steps": 4, "num_iterations": 2, "num_generations": 2, "max_completion_length": 3, "beta": 0.1}
+    settings |= {"use_cpu": True, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
+    args = from_grpo.GRPOConfig(str(folder / "grpo"), log_completions=True, **settings, **tiny.SGD, **shares(backend))
+    model, datasets = str(folder / "start/full"), (tiny.prompts(), tiny.prompts(3))
+    trainer = from_grpo.GRPOTrainer(model, tiny.high_tokens, args, *datasets, tiny.tokenizer())
+    trainer.train()
+    return weights(trainer.model.policy), [*tiny.column(trainer, "reward"), trainer.evaluate()["eval_reward"]]
+
+
 def other_kind(model_type, folder):
     settings = {"router_aux_loss_coef": 0.01} if "moe" in model_type else {}
     settings |= {"model": architectures.build(model_type), "response_length": 3, **shares("ddp"), **tiny.SGD}
@@ -375,6 +386,8 @@ if __name__ == "__main__":
     results["value_epochs"] = extra_value_epochs(backend, folder)
     results["ahead"] = one_step_ahead(backend, folder)
     results["tools"] = tools.uneven_turns(folder, **BACKENDS[backend](False))
+    if backend in ("ddp", "zero3"):
+        results["from_grpo"] = from_grpos_script(backend, folder)
     if backend == "zero2":
         results["half_reference"] = half_reference(folder)
     if not backend.startswith("zero"):
