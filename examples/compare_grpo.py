@@ -8,8 +8,8 @@ no KL or entropy term. In the games they also share the loop that plays, and tak
 samples groups of eight that share their game's seed, and the main trainer one episode for each seed. The side
 `from_grpo` runs GRPO's very settings and rewards.
 
-Each side's learning rate is tuned for its mean reward, on seeds that are not reported. The grid of rates extends until
-the best rate is not at an edge. Finished runs are kept in `output_dir`, and are not run again.
+In the games, each side's learning rate is tuned for its mean reward, on a seed that is not reported. The grid of rates
+extends until the best rate is not at an edge. Finished runs are kept in `output_dir`, and are not run again.
 """
 
 import argparse
@@ -84,10 +84,10 @@ class Game:
 
 
 class Sums:
-    """The task of verifiable_reward.py."""
+    """The task of verifiable_reward.py. A run takes minutes, so all sides have one rate, which is not tuned."""
 
-    updates, episodes, passes, first_rate, tuning_seeds, seeds = 10, 16, 1, 1e-3, (100,), range(5)
-    length, sides = 12, (GRPO, NO_CRITIC, DEFAULTS, FROM_GRPO)
+    updates, episodes, passes, first_rate, tuning_seeds, seeds = 10, 16, 1, 1e-3, (), range(5)
+    length, sides = 12, (GRPO, NO_CRITIC, DEFAULTS)
     scores = rewards = staticmethod(verifiable_reward.right_answer)
 
     def parts(self, group_size, seed):
@@ -151,7 +151,7 @@ def tune(name, side, folder):
     """The learning rate with the highest mean reward on the tuning seeds."""
     task, tried = TASKS[name], {}
     best, previous = task.first_rate, None
-    while best != previous:
+    while task.tuning_seeds and best != previous:
         place, previous = RATES.index(best), best
         for rate in RATES[max(0, place - 1) : place + 2]:
             tried[rate] = np.mean([run["rewards"] for run in runs(name, side, rate, task.tuning_seeds, folder)])

@@ -80,7 +80,6 @@ def main():
         gamma=0.95,
         lam=0.8,
         num_ppo_epochs=2,
-        entropy_coef=0.02,
         max_grad_norm=1.0,
         kl_coef=0.0,
         num_sample_generations=0,

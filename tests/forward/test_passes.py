@@ -107,7 +107,7 @@ def test_sampling_agrees_with_a_plain_pass_and_with_the_plain_sampler(family, mo
     model, stops = tiny.policy(family), {1, 7, 8, 9}
     samples = sample(model, PROMPTS, 9, 0.7, stops)
     assert len({len(result.tokens) for result in samples}) > 1
-    for prompt, (tokens, logprobs, _) in zip(PROMPTS, samples, strict=True):
+    for prompt, (tokens, logprobs, *_) in zip(PROMPTS, samples, strict=True):
         assert not stops & {*tokens[:-1]} and (tokens[-1] in stops or len(tokens) == 9)
         assert_close(logprobs, tiny.plain_logprobs(model, prompt, tokens, 0.7), atol=2e-5, rtol=1e-5)
     monkeypatch.setattr(adapter, "FAST_FAMILIES", ())
