@@ -39,7 +39,7 @@ def assert_same_numbers(model, plain):
     expected = torch.cat([tiny.plain_logprobs(plain, *pair, 0.7) for pair in zip(PROMPTS, RESPONSES, strict=True)])
     assert_close(ours, expected, atol=2e-5, rtol=1e-5)
     assert_close(gradients(model, ours.mean()), gradients(plain, expected.mean()), atol=2e-5, rtol=1e-4)
-    for prompt, (tokens, logprobs, _) in zip(PROMPTS, sample(model, PROMPTS, 5, 0.7, ()), strict=True):
+    for prompt, (tokens, logprobs, *_) in zip(PROMPTS, sample(model, PROMPTS, 5, 0.7, ()), strict=True):
         assert_close(logprobs, tiny.plain_logprobs(plain, prompt, tokens, 0.7), atol=2e-5, rtol=1e-5)
 
 

@@ -52,7 +52,7 @@ def test_sampling_with_an_adapter(family, batched_products, monkeypatch):
         get_peft_model(tiny.policy(family), tiny.lora(init_lora_weights=False, use_dora=True)),
         tiny.ragged(6),
     )
-    for prompt, (tokens, logprobs, _) in zip(prompts, sample(model, prompts, 4, 0.7, ()), strict=True):
+    for prompt, (tokens, logprobs, *_) in zip(prompts, sample(model, prompts, 4, 0.7, ()), strict=True):
         assert_close(logprobs, tiny.plain_logprobs(model, prompt, tokens, 0.7), atol=2e-5, rtol=1e-5)
     assert batched_products
     assert not any("forward" in vars(module) for module in model.modules())

@@ -31,7 +31,8 @@ def test_generate_and_step_equal_train(tmp_path):
     stats = run_loop(stepped, 3)
     assert tiny.distance(trained, stepped) == 0
     for theirs, ours in zip(tiny.logs(trained), tiny.logs(stepped), strict=True):
-        assert {name for name in theirs if theirs[name] != ours.get(name)} == {"epoch", "rewards/high_tokens/mean"}
+        different = {name for name in theirs if theirs[name] != ours.get(name)}
+        assert different == {"epoch", "rewards/high_tokens/mean", "rewards/high_tokens/std"}
     assert {name: stats[name] for name in ("loss", "lr", "grad_norm")}.items() <= tiny.logs(stepped)[-1].items()
 
 
