@@ -328,6 +328,7 @@ def test_a_jobs_own_input_files_are_not_pushed(project, hub, repo_id):
     assert "config.json" in hub.repos[repo_id].files and "prompts.csv" not in hub.repos[repo_id].files
 
 
+@pytest.mark.filterwarnings("ignore:A new run starts beside")
 def test_a_job_that_fails_leaves_the_earlier_models_cards_alone(project):
     main(f"train --config run.yaml {FLAGS}".split())
     cards = {path: path.read_text() for path in (project / "out").rglob("README.md")}

@@ -58,6 +58,7 @@ def test_a_private_run_refuses_a_static_space(tmp_path, repo_id):
         tiny.trainer(tmp_path, push_to_hub=True, hub_model_id=repo_id, trackio_static_space_id="tester/curves")
 
 
+@pytest.mark.filterwarnings("ignore:.* holds another model")
 def test_a_callback_cannot_push_and_no_pickle_holds_a_token(tmp_path, hub, repo_id):
     class Saver(TrainerCallback):
         def on_train_end(self, args, state, control, model, **kwargs):

@@ -128,6 +128,7 @@ def test_a_fit_on_the_folder_of_a_private_run_is_private(tmp_path, hub, repo_id)
 
 
 @pytest.mark.parametrize("start", ["private", "public", "unrecorded"])
+@pytest.mark.filterwarnings("ignore:.* was saved with num_total_batches")
 def test_a_resumed_run_goes_by_the_checkpoints_critic(start, tmp_path, hub, repo_id):
     source = tiny.publish(tiny.classifier(), f"{repo_id}-source", private=start == "private")
     tiny.trained(tmp_path, value_model=source, save_steps=1, max_steps=1)

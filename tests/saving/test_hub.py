@@ -33,6 +33,7 @@ def folders(repo):
 
 
 @pytest.mark.parametrize(("family", "adapter"), [("gpt2", False), ("gpt_neox", True)], ids=["tied", "untied-lora"])
+@pytest.mark.filterwarnings("ignore:.* holds another model")
 def test_both_repos_load_and_their_cards_snippets_run(family, adapter, tmp_path, hub, repo_id, capsys):
     base = f"{repo_id}-base"
     tiny.policy(family).push_to_hub(base)

@@ -188,6 +188,7 @@ def test_auto_refuses_another_jobs_folder(change, named, tmp_path):
     assert build(logging_steps=7).train("auto").global_step == 1
 
 
+@pytest.mark.filterwarnings("ignore:.* was saved with num_total_batches")
 def test_resumed_weights_keep_their_reward_and_settings_until_they_are_trained(tmp_path):
     def described(**settings):
         trainer = tiny.trainer(tmp_path, reward_funcs=short, cliprange=0.125, save_value_model=True, **settings)

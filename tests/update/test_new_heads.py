@@ -43,6 +43,7 @@ def trained(*args, **kwargs):
     ("kind", "scale", "shift"),
     [("probe", 0.01, 0), ("probe-lora", 1, -50), ("full", 100, 0), ("lora", 1, -50), ("shared", 1, 50)],
 )
+@pytest.mark.filterwarnings("ignore:The policy has hardly moved")
 def test_it_beats_the_best_constant_and_its_export_gives_its_values(tmp_path, kind, scale, shift):
     parts = {"model": tiny.store(tiny.policy(), tmp_path / "base"), **KINDS[kind]()}
     run = trained(tmp_path, scale, shift, max_steps=8, save_value_model=True, **parts)

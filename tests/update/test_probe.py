@@ -74,6 +74,7 @@ def test_the_token_that_earned_the_reward_gets_credit_in_a_response_of_200(tmp_p
     assert first[scores == 1].mean() - first[scores == 0].mean() > 1.5  # with λ = 0.95, 0.95²⁰⁰ = 0.00004 would arrive
 
 
+@pytest.mark.filterwarnings("ignore:The policy has hardly moved")
 def test_the_skill_stays_near_0_on_noise_with_a_moving_mean(tmp_path):
     trainer, skills = stepping(tmp_path), []
     for update in range(12):
@@ -83,6 +84,7 @@ def test_the_skill_stays_near_0_on_noise_with_a_moving_mean(tmp_path):
     assert -0.15 < fmean(skills) < 0.05 and min(skills) > -0.4
 
 
+@pytest.mark.filterwarnings("ignore:The policy has hardly moved")
 def test_a_rollout_of_nearly_equal_returns_is_quieter_than_a_success(tmp_path):
     trainer, (queries, responses, draws) = stepping(tmp_path), episodes(16, 0)
     trainer.step(queries, responses, [1.0] + [0.0] * 15)
@@ -92,6 +94,7 @@ def test_a_rollout_of_nearly_equal_returns_is_quieter_than_a_success(tmp_path):
     assert loud == pytest.approx(1) and quiet < 0.1
 
 
+@pytest.mark.filterwarnings("ignore:The policy has hardly moved")
 def test_one_huge_reward_does_not_silence_later_rollouts(tmp_path):
     trainer = stepping(tmp_path)
     for update in range(30):
@@ -138,6 +141,7 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.filterwarnings("ignore:Responses run on past an EOS token")
 def test_its_states_are_those_of_a_plain_pass_and_cost_no_pass_of_their_own(source, tmp_path):
     trainer, passes, checked = SOURCES[source](tmp_path), [], []
     evaluate, backbone = trainer._run.evaluator.evaluate, trainer.model.critic.backbone
