@@ -187,8 +187,9 @@ def report(name, results, panel):
         reached = next((f"{count / episodes[-1]:.0%}" for count in episodes[mean >= bar]), "never")
         cells = name, side, f"{rate:g}", mean_and_end(curves), reached, f"{seconds[side][-1]:.0f}", mean_and_end(timed)
         print("|", " | ".join(cells), "|")
-        panel.plot(episodes, mean, label=side)
-        panel.fill_between(episodes, mean - margin, mean + margin, alpha=0.15)
+        colour = f"C{[GRPO, *SETTINGS, FROM_GRPO].index(side)}"
+        panel.plot(episodes, mean, label=side, color=colour)
+        panel.fill_between(episodes, mean - margin, mean + margin, alpha=0.15, color=colour, linewidth=0)
     panel.set(title=name, xlabel="episodes")
 
 
@@ -211,6 +212,8 @@ def main():
     figure, panels = plt.subplots(rows, columns, figsize=(3 * columns, 3 * rows), layout="constrained", squeeze=False)
     for (name, own), panel in zip(results.items(), panels.flat, strict=False):
         report(name, own, panel)
+    for spare in panels.flat[len(results) :]:
+        spare.set_visible(False)
     panels[0, 0].set(ylabel="reward, with its 95% interval")
     lines = max((panel.get_legend_handles_labels() for panel in panels.flat), key=lambda each: len(each[0]))
     figure.legend(*lines, loc="outside lower center", ncols=len(lines[0]))
