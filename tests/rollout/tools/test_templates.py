@@ -10,7 +10,7 @@ from tests.support.tools import CHAT
 
 AWKWARD = ["    y += 1", "\n\tx\n", 'it\'s "q" \\n \\', "007", "null", "{a: [1, 2]}, f(x)", "é 😀", "a</parameter>b"]
 # Their parsers change arguments, or take prose for a call.
-LOSSY = "lfm2"
+LOSSY = ("lfm2", "minicpm5")
 
 
 def recording(seen):
