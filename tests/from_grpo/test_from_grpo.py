@@ -9,6 +9,7 @@ import pytest
 import torch
 import trl
 from peft import PeftModel, get_peft_model
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import BitsAndBytesConfig, HfArgumentParser
 
 import hf_ppo_ext
@@ -315,3 +316,11 @@ def test_a_call_of_step_takes_all_passes_over_its_episodes(tmp_path):
     trainer = build(tmp_path, num_generations=1, num_iterations=3)
     metrics = trainer.step([[7], [8]], [[9, 1], [10, 11, 1]], [0.0, 1.0])
     assert (metrics["optimizer_steps"], metrics["reward"], metrics["completions/max_length"]) == (3, 0.5, 3)
+
+
+@pytest.mark.parametrize(("unique", "episodes"), [(False, 4), (True, 2)])
+def test_log_unique_prompts_sends_a_tracker_one_episode_of_each_group(unique, episodes, tmp_path):
+    build(tmp_path, max_steps=1, report_to="tensorboard", log_completions=True, log_unique_prompts=unique).train()
+    [folder] = tmp_path.glob("runs/*/_completions")
+    [table] = EventAccumulator(str(folder)).Reload().Tensors("completions/text_summary")
+    assert len(table.tensor_proto.string_val[0].splitlines()) == 2 + episodes  # after the two lines of the header
