@@ -45,7 +45,7 @@ class JobArguments(ScriptArguments):
         None, "The dotted path of a class or factory of environments that answer each turn."
     )
     value_model_path: str | None = setting(
-        None, "Where to load the critic from. Default: a copy of the reward model or the policy."
+        None, "Where to load the critic from. Default: a copy of the reward model, or a probe on the policy."
     )
     value_use_peft: bool = setting(False, "Train the critic through an adapter with the --lora_* settings.")
     trust_remote_code: bool = setting(False, "Run the code in the models' repos.")

@@ -1,15 +1,16 @@
 """The ranks of a distributed job, and the collective operations between them."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import dataclass
-from threading import Thread
 from typing import Any
 
 import torch
 from accelerate import PartialState
 from torch import Tensor, distributed
+
+from ..utils.deadlines import in_thread
 
 HEARTBEAT_SECONDS = 0.5  # how often the first process tells the others that it is still working
 
@@ -64,15 +65,7 @@ class Ranks:
         """
         if self.size == 1:
             return work()
-        outcome: Future = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(work() if self.index == 0 else None)
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        Thread(target=run, daemon=True).start()  # a daemon, so that Ctrl-C ends the process
+        outcome = in_thread(work if self.index == 0 else lambda: None)
         while not all(self.gather(bool(wait([outcome], HEARTBEAT_SECONDS).done))):
             pass
         with self.together():

@@ -15,12 +15,11 @@ from ..forward.passes import forward_policy
 from ..forward.runner import FILLER
 from ..reporting.metrics import EvalMetrics
 from ..run.build import Run
+from ..trainer.update import Metrics
 from ..types import Experience, PolicyBatch, Rollout, RolloutEvaluation, Scores, TokenSequence
 from ..utils.metric_names import OWN_METRICS, users_name
 from .config import PPOConfig
 from .objective import episode_sums, loss_mask
-
-Metrics = dict[str, float]
 
 
 class _Outcome(NamedTuple):

@@ -13,6 +13,7 @@ from ..modeling.loading import source_name
 from ..modeling.parts import Model, Name
 from ..reporting.completions import Record
 from ..reporting.metrics import EvalMetrics, MetricWindow
+from ..trainer.update import Metrics
 from ..types import Experience, Rollout, RolloutEvaluation, Scores
 from ..update.signal import all_alike
 from ..update.terms import RouterBalancing
@@ -20,7 +21,7 @@ from ..utils.overrides import overriding
 from . import completions
 from .attributes import WithGRPOAttributes
 from .config import PPOConfig
-from .metrics import GRPOEvalMetrics, Metrics, combined, episode_metrics, sampling_metrics, token_metrics
+from .metrics import GRPOEvalMetrics, combined, episode_metrics, sampling_metrics, token_metrics
 from .model import PolicyInFront
 from .objective import GRPOObjective
 

@@ -376,9 +376,8 @@ class PPOTrainer(WithStepLoop):
         if (earlier := self._resumed_pretraining(target)) is not None:
             return earlier
         if target is None and self._resumed_from and self.args.resume_from_checkpoint == "auto":
-            settings = replace(
-                settings, target="returns"
-            )  # the script runs from its start, so this comes before train()
+            # The script runs from its start, so this fit comes before train().
+            settings = replace(settings, target="returns")
         with self._critic_fitter() as fitter, self._network_to_fit():
             result = fitter.fit(dataset, settings)
             self._averaging.restart(self.model.value_model.parameters())
