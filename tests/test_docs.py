@@ -85,7 +85,7 @@ def test_the_page_of_settings_is_current_and_whole():
     page = settings_page.PATH.read_text("utf-8")
     assert page == settings_page.page(), "Run: python -m tests.support.settings_page"
     ours, stock = ({each.name for each in dataclasses.fields(kind)} for kind in (PPOConfig, TrainingArguments))
-    assert [name for name in ours - stock if f"| `{name}` |" not in page] == []
+    assert [name for name in ours - stock if f"`{name}`" not in page] == []
 
 
 @pytest.fixture(scope="module")

@@ -70,142 +70,197 @@ class OnPolicyConfig(TrainingArguments):
 
     # Trainer's fields, with other defaults
     learning_rate: float = setting(3e-6, "The initial learning rate.", fixed=Fixed.WITH_OPTIMIZER)
-    logging_steps: float = setting(1, "Log every this many updates, or this ratio of all updates if below 1.")
+    logging_steps: float = setting(1, "Log once in this many updates. A value below 1 is a share of all updates.")
     max_grad_norm: float = setting(
-        0.0, "Clip each network's gradient norm to this, or under DeepSpeed their joint one. 0 is off."
+        0.0, "Clip each network's gradient norm to this value. DeepSpeed clips their joint norm. 0 turns clipping off."
     )
     bf16: bool | None = setting(
-        None, "bf16 mixed precision. On by default on an accelerator with native bf16.", fixed=Fixed.WITH_TRAINER
+        None,
+        "Use bf16 mixed precision. If unset, it is on where the accelerator supports bf16 natively.",
+        fixed=Fixed.WITH_TRAINER,
     )
 
     # Models and prompts
-    sft_model_path: str = setting("EleutherAI/pythia-160m", "For scripts: where to load the policy from.")
+    sft_model_path: str = setting(
+        "EleutherAI/pythia-160m",
+        "The policy's id or folder, for your script to read. The trainer itself takes `model`.",
+    )
     model_init_kwargs: dict | str | None = setting(
-        None, "`from_pretrained` keywords for a policy given by id.", DICT, fixed=Fixed.WITH_TRAINER
+        None,
+        "Keywords for `from_pretrained`, used when the policy is given by id or folder.",
+        DICT,
+        fixed=Fixed.WITH_TRAINER,
     )
     keep_model_dtype: bool = setting(
-        False, "Train half-precision weights as they are, and do not upcast them.", fixed=Fixed.WITH_TRAINER
+        False,
+        "Train half-precision weights in their own dtype, without casting them to fp32.",
+        fixed=Fixed.WITH_TRAINER,
     )
     chat_template_kwargs: dict | str | None = setting(None, "Keywords for the policy's chat template.", DICT)
-    dataset_num_proc: int | None = setting(None, "For scripts: how many processes prepare the dataset.")
+    dataset_num_proc: int | None = setting(
+        None, "The number of processes that prepare the dataset, for your script to read."
+    )
     max_prompt_length: int | None = setting(
-        None, "Cut a longer prompt to this many tokens: its BOS and its end.", COUNT
+        None, "Cut longer prompts to this many tokens. The BOS token and the end of the prompt are kept.", COUNT
     )
 
     # Rollouts
     total_episodes: int | None = setting(
-        None, "Episodes to train on. Default: `num_train_epochs` passes' worth.", COUNT, fixed=Fixed.DURING_RUN
+        None,
+        "The number of episodes to train on. If unset, it follows from `num_train_epochs`.",
+        COUNT,
+        fixed=Fixed.DURING_RUN,
     )
     num_generations: int = setting(
-        1, "Responses to each training prompt. Batch sizes count responses.", GROUP, fixed=Fixed.WITH_TRAINER
+        1,
+        "The number of responses to each training prompt. Batch sizes count responses.",
+        GROUP,
+        fixed=Fixed.WITH_TRAINER,
     )
-    num_mini_batches: int = setting(1, "Optimizer steps in each pass over a rollout.", COUNT)
-    local_rollout_forward_batch_size: int = setting(64, "Episodes per process in a pass without gradients.", COUNT)
-    response_length: int = setting(53, "The most tokens in a response.", COUNT)
+    num_mini_batches: int = setting(1, "The number of optimizer steps in each pass over a rollout.", COUNT)
+    local_rollout_forward_batch_size: int = setting(
+        64, "The number of episodes that a process runs at a time in a pass without gradients.", COUNT
+    )
+    response_length: int = setting(
+        53, "The maximum number of tokens in a response. With tools or a gym, it covers all turns.", COUNT
+    )
     stop_token: Literal["eos", "none"] | None = setting(
         None,
-        "`eos` ends a response at an EOS token, and `none` never does. Default: `eos`, except in TRL's scripts.",
+        "With `eos`, a response ends at an EOS token, and with `none` it runs on. If unset, it is `eos`, except for "
+        "text prompts that have a `stop_token_id` or whose only reward is a `reward_model`.",
         Bounds("'eos', 'none' or None (for another token set stop_token_id)", lambda x: x in ("eos", "none")),
     )
-    stop_token_id: TokenIds | None = setting(None, "End a response at this token id, or at any of these.", IDS)
+    stop_token_id: TokenIds | None = setting(None, "End a response at this token id, or at any id in this list.", IDS)
     stop_strings: list[str] | None = setting(
-        None, "End a response at these texts. Default: the generation config's.", TEXTS
+        None, "End a response at any of these texts. If unset, the model's generation config supplies them.", TEXTS
     )
-    temperature: float = setting(0.7, "The temperature of sampling, and of every log-probability.", POSITIVE)
-    top_p: float = setting(1.0, "Sample from the fewest tokens that have this much probability. 1 is off.", SHARE)
-    top_k: int = setting(0, "Sample from this many of the likeliest tokens. 0 is off.", WHOLE)
+    temperature: float = setting(
+        0.7, "The sampling temperature. Log-probabilities are computed at the same temperature.", POSITIVE
+    )
+    top_p: float = setting(
+        1.0, "Sample only from the likeliest tokens whose probabilities add up to this value. 1 turns it off.", SHARE
+    )
+    top_k: int = setting(0, "Sample only from this many of the likeliest tokens. 0 turns it off.", WHOLE)
     min_p: float | None = setting(
-        None, "Sample from the tokens that are at least this share as likely as the first.", UNIT
+        None, "Sample only from tokens whose probability is at least this share of the likeliest token's.", UNIT
     )
-    mask_truncated_completions: bool = setting(False, "Leave responses that did not stop out of the policy's loss.")
+    mask_truncated_completions: bool = setting(False, "Leave responses that were cut off out of the policy's loss.")
     missing_eos_penalty: float | None = setting(
-        None, "Subtracted from the score of a response that did not stop.", FINITE
+        None, "Subtract this value from the score of a response that was cut off.", FINITE
     )
-    ds3_gather_for_generation: bool = setting(True, "Under ZeRO-3, hold the whole policy on each device to sample.")
+    ds3_gather_for_generation: bool = setting(
+        True, "Under ZeRO-3, gather the whole policy on each device while sampling."
+    )
 
     # Tools
-    max_tool_calling_iterations: int | None = setting(None, "The most turns of an episode whose calls are run.", WHOLE)
+    max_tool_calling_iterations: int | None = setting(
+        None, "The maximum number of turns in an episode whose tool calls are run.", WHOLE
+    )
     tool_timeout: float = setting(
-        60.0, "Seconds that a tool, or a gym's `reset` or `step`, may take. 0 is no limit.", NOT_NEGATIVE
+        60.0,
+        "The time limit in seconds for a tool call, or for a gym's `reset` or `step`. 0 means no limit.",
+        NOT_NEGATIVE,
     )
     tools_in_threads: bool = setting(
-        False, "Run sync tools at the same time, each in a thread. They must be thread-safe."
+        False, "Run synchronous tools at the same time, each in its own thread. The tools must be thread-safe."
     )
 
     # Evaluation
     num_generations_eval: int | None = setting(
-        None, "Responses to each held-out prompt. Default: `num_generations`.", GROUP
+        None,
+        "The number of responses to each held-out prompt. If unset, it is `num_generations`, or 1 if evaluation is "
+        "greedy.",
+        GROUP,
     )
     eval_temperature: float | None = setting(
-        None, "The temperature of evaluation. 0 is greedy. Default: training's.", NOT_NEGATIVE
+        None, "The sampling temperature in evaluation, where 0 is greedy. If unset, it is `temperature`.", NOT_NEGATIVE
     )
-    pass_threshold: float = setting(1.0, "For pass@k, the least score of a response that passes.", FINITE)
+    pass_threshold: float = setting(1.0, "The lowest score at which a response counts as a pass in pass@k.", FINITE)
 
     # Memory
     local_rollout_sampling_batch_size: int | None = setting(
         None,
-        "Episodes that a process samples at a time. Default: `local_rollout_forward_batch_size`, or an engine's own.",
+        "The number of episodes that a process samples at a time. If unset, the built-in engine uses "
+        "`local_rollout_forward_batch_size`, and other engines choose for themselves.",
         COUNT,
         fixed=Fixed.WITH_TRAINER,
     )
-    max_tokens_per_micro_batch: int | None = setting(None, "The most tokens in a training or scoring pass.", COUNT)
+    max_tokens_per_micro_batch: int | None = setting(
+        None, "The maximum number of tokens in one training or scoring pass.", COUNT
+    )
     fsdp_gather_for_generation: bool = setting(
-        False, "Under FSDP2, hold the whole policy on each device to sample.", fixed=Fixed.WITH_TRAINER
+        False, "Under FSDP2, gather the whole policy on each device while sampling.", fixed=Fixed.WITH_TRAINER
     )
 
     # Engines
     use_transformers_continuous_batching: bool = setting(
-        False, "Sample with transformers' `generate_batch`.", fixed=Fixed.WITH_TRAINER
+        False, "Sample with transformers' continuous batching (`generate_batch`).", fixed=Fixed.WITH_TRAINER
     )
     transformers_continuous_batching_config: dict | str | None = setting(
-        None, "The fields of its `ContinuousBatchingConfig`.", DICT, fixed=Fixed.WITH_TRAINER
+        None, "Fields for transformers' `ContinuousBatchingConfig`.", DICT, fixed=Fixed.WITH_TRAINER
     )
     use_vllm: bool = setting(False, "Sample with vLLM.", fixed=Fixed.WITH_TRAINER)
     vllm_mode: Literal["colocate", "server"] = setting(
         "colocate",
-        "Whether vLLM runs in each process or on a server.",
+        "Run vLLM inside each training process (`colocate`), or use a vLLM `server`.",
         one_of("colocate", "server"),
         fixed=Fixed.WITH_TRAINER,
     )
     vllm_importance_sampling_correction: bool = setting(
-        True, "Apply importance weights to samples from an outside engine."
+        True, "Apply importance weights to samples from an outside engine, or from a rollout collected one step ahead."
     )
     vllm_model_impl: str = setting(
-        "vllm", "Colocated: whose model code vLLM runs, `vllm` or `transformers`.", fixed=Fixed.WITH_TRAINER
+        "vllm", "Which model code a colocated vLLM runs: `vllm` or `transformers`.", fixed=Fixed.WITH_TRAINER
     )
     vllm_gpu_memory_utilization: float = setting(
-        0.3, "Colocated: vLLM's share of the device's memory.", SHARE, fixed=Fixed.WITH_TRAINER
+        0.3, "The share of the device's memory that a colocated vLLM may use.", SHARE, fixed=Fixed.WITH_TRAINER
     )
     vllm_max_model_length: int | None = setting(
-        None, "Colocated: the most tokens in a prompt and its response.", COUNT, fixed=Fixed.WITH_TRAINER
+        None,
+        "The maximum number of tokens in a prompt and its response, for a colocated vLLM.",
+        COUNT,
+        fixed=Fixed.WITH_TRAINER,
     )
     vllm_enable_sleep_mode: bool = setting(
-        False, "Colocated: free vLLM's memory between rollouts.", fixed=Fixed.WITH_TRAINER
+        False, "Free the memory of a colocated vLLM between rollouts.", fixed=Fixed.WITH_TRAINER
     )
     vllm_tensor_parallel_size: int = setting(
-        1, "Colocated: how many processes share one copy of the model.", COUNT, fixed=Fixed.WITH_TRAINER
+        1,
+        "The number of processes that share one copy of the model in a colocated vLLM.",
+        COUNT,
+        fixed=Fixed.WITH_TRAINER,
     )
     vllm_server_base_url: str | None = setting(
-        None, "The server's address. Wins over its host and port.", fixed=Fixed.WITH_TRAINER
+        None, "The vLLM server's URL. If set, the host and the port are not used.", fixed=Fixed.WITH_TRAINER
     )
-    vllm_server_host: str = setting("0.0.0.0", "The server's host.", fixed=Fixed.WITH_TRAINER)
-    vllm_server_port: int = setting(8000, "The server's port.", fixed=Fixed.WITH_TRAINER)
-    vllm_server_timeout: float = setting(240.0, "Seconds to wait for the server to come up.", fixed=Fixed.WITH_TRAINER)
-    vllm_group_port: int = setting(51216, "The port on which weights are sent to the server.", fixed=Fixed.WITH_TRAINER)
+    vllm_server_host: str = setting("0.0.0.0", "The vLLM server's host.", fixed=Fixed.WITH_TRAINER)
+    vllm_server_port: int = setting(8000, "The vLLM server's port.", fixed=Fixed.WITH_TRAINER)
+    vllm_server_timeout: float = setting(
+        240.0, "How many seconds to wait for the vLLM server to start.", fixed=Fixed.WITH_TRAINER
+    )
+    vllm_group_port: int = setting(
+        51216, "The port on which weights are sent to the vLLM server.", fixed=Fixed.WITH_TRAINER
+    )
 
     # Sampled completions
-    num_sample_generations: int = setting(10, "Show completions about this many times in a run. 0 is never.", WHOLE)
+    num_sample_generations: int = setting(
+        10, "Show sampled completions about this many times in a run. 0 turns them off.", WHOLE
+    )
     generate_completions_strategy: IntervalStrategy | str | None = setting(
-        None, "When to show completions: `no`, `steps` or `epoch`. Wins over `num_sample_generations`."
+        None, "When to show completions: `no`, `steps` or `epoch`. It overrides `num_sample_generations`."
     )
     generate_completions_steps: float | None = setting(
         None,
-        "Show completions every this many updates, or this ratio of all updates if below 1.",
+        "Show completions once in this many updates. A value below 1 is a share of all updates.",
         Bounds("a whole number or a ratio below 1", lambda x: 0 < x < 1 or WHOLE.holds(x)),
     )
-    num_completions_to_print: int | None = setting(5, "Rows in the console's table of completions. None is all.", WHOLE)
+    num_completions_to_print: int | None = setting(
+        5, "The number of completions to print in the console. None prints all of them.", WHOLE
+    )
     max_saved_episodes: int = setting(
-        8, "How many episodes of each update and each evaluation go to `output_dir/_episodes/`. 0 is off.", WHOLE
+        8,
+        "The number of episodes that each update and evaluation saves in `output_dir/_episodes/`. 0 saves none.",
+        WHOLE,
     )
 
     # Derived by the trainer
@@ -357,19 +412,22 @@ OnPolicyConfig.world_size = property(  # type: ignore[assignment]
 
 @dataclass
 class PPOConfig(OnPolicyConfig, Transformers4Fields):
-    """The settings of `PPOTrainer`. With the defaults it trains as TRL 1.12's did. Each field has a help text."""
+    """The settings of `PPOTrainer`. With the defaults, a script for TRL 1.12 trains as it did there."""
 
     # Reward models and adapters
-    reward_model_path: str = setting("EleutherAI/pythia-160m", "For scripts: where to load the reward model from.")
-    model_adapter_name: str | None = setting(None, "The PEFT adapter to train.", fixed=Fixed.WITH_TRAINER)
+    reward_model_path: str = setting(
+        "EleutherAI/pythia-160m",
+        "The reward model's id or folder, for your script to read. The trainer itself takes `reward_model`.",
+    )
+    model_adapter_name: str | None = setting(None, "The name of the PEFT adapter to train.", fixed=Fixed.WITH_TRAINER)
     ref_adapter_name: str | None = setting(
-        None, "The PEFT adapter that serves as the reference.", fixed=Fixed.WITH_TRAINER
+        None, "The name of the PEFT adapter that serves as the reference.", fixed=Fixed.WITH_TRAINER
     )
 
     # Rewards
     reward_weights: list[float] | None = setting(
         None,
-        "One weight for each reward source. Default: all 1.",
+        "One weight for each reward source. If unset, every weight is 1.",
         Bounds("a list of finite numbers", lambda x: all(map(math.isfinite, x))),
     )
     reward_label: list[str] | None = setting(
@@ -377,118 +435,139 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
         "For each reward classifier with several labels, the label whose probability is the reward.",
         fixed=Fixed.WITH_TRAINER,
     )
-    normalize_scores: bool = setting(False, "Standardise scores by their running mean and deviation.")
-    score_clip: float | None = setting(None, "Clip scores to ± this, after any normalisation.", LIMIT)
-    whiten_rewards: bool = setting(False, "Scale each rollout's per-token rewards to variance 1, keeping the mean.")
+    normalize_scores: bool = setting(False, "Standardise scores by their running mean and standard deviation.")
+    score_clip: float | None = setting(None, "Clip scores to ± this value, after any normalisation.", LIMIT)
+    whiten_rewards: bool = setting(
+        False, "Scale each rollout's per-token rewards to a variance of 1, and keep their mean."
+    )
 
     # KL
     kl_coef: float = setting(0.05, "The weight of the per-token KL penalty in the reward.", NOT_NEGATIVE)
     kl_estimator: Literal["k1", "k2", "k3"] = setting(
         "k1", "How the KL penalty is estimated from sampled tokens.", one_of(*KL_ESTIMATORS)
     )
-    kl_target: float | None = setting(None, "Adapt `kl_coef` so that the KL per response tends to this.", LIMIT)
-    kl_horizon: int = setting(10_000, "The episodes over which `kl_coef` adapts by about a fifth at most.", COUNT)
-    kl_loss_coef: float = setting(0.0, "The weight of KL (k3) as a term of the loss.", NOT_NEGATIVE)
+    kl_target: float | None = setting(None, "Adapt `kl_coef` so that the KL per response approaches this value.", LIMIT)
+    kl_horizon: int = setting(
+        10_000, "How slowly `kl_coef` adapts. Over this many episodes, it changes by at most about a fifth.", COUNT
+    )
+    kl_loss_coef: float = setting(
+        0.0, "The weight of a KL term in the loss, which uses the k3 estimator.", NOT_NEGATIVE
+    )
 
     # Advantages
     gamma: float = setting(1.0, "The discount factor.", UNIT)
     lam: float = setting(
-        Unset(TRL_LAMBDA), "GAE's λ. If it is not set, it is 1 for the default critic and any new head.", UNIT
+        Unset(TRL_LAMBDA),
+        "GAE's λ. If you do not set it, it becomes 1 for the default critic and for any other new head.",
+        UNIT,
     )
     lam_value: float | None = setting(
-        None, "A separate λ for a trained critic's targets. Default: 1 for a new head, else `lam`.", UNIT
+        None, "A separate λ for the critic's targets. If unset, it is 1 for a new head, and `lam` otherwise.", UNIT
     )
     lam_length_alpha: float | None = setting(
-        None, "Give the policy λ = max(0, 1 − 1 / (α × length)), with this α.", LIMIT
+        None, "The α of a length-adaptive λ. The policy's λ becomes max(0, 1 − 1 / (α × length)).", LIMIT
     )
 
     # Loss
-    num_ppo_epochs: int = setting(4, "Passes over each rollout.", COUNT)
-    cliprange: float = setting(0.2, "The probability ratio is clipped to 1 ± this.", CLIP)
-    cliprange_high: float | None = setting(None, "A separate upper clip range. Default: `cliprange`.", CLIP)
+    num_ppo_epochs: int = setting(4, "The number of passes over each rollout.", COUNT)
+    cliprange: float = setting(0.2, "Clip the probability ratio to 1 ± this value.", CLIP)
+    cliprange_high: float | None = setting(
+        None, "A separate clip range for ratios above 1. If unset, it is `cliprange`.", CLIP
+    )
     dual_clip: float | None = setting(
-        None, "Cap the ratio at this (above 1) where the advantage is negative.", Bounds("above 1", lambda x: x > 1)
+        None,
+        "Where the advantage is negative, cap the ratio at this value, which must be above 1.",
+        Bounds("above 1", lambda x: x > 1),
     )
     cliprange_value: float = setting(
-        0.2, "How far a value may move in an update. For a new head, in standard deviations of the returns.", CLIP
+        0.2,
+        "How far a value may move in one update. For a new head, the unit is the standard deviation of the returns.",
+        CLIP,
     )
-    vf_coef: float = setting(0.1, "The weight of the value loss. At 0 the critic learns nothing.", NOT_NEGATIVE)
+    vf_coef: float = setting(0.1, "The weight of the value loss. At 0, the critic learns nothing.", NOT_NEGATIVE)
     entropy_coef: float = setting(0.0, "The weight of the entropy bonus.", NOT_NEGATIVE)
     router_aux_loss_coef: float | None = setting(
         None,
-        "The weight of a mixture of experts' balancing loss. Default: the model's, if `output_router_logits` is on.",
+        "The weight of the balancing loss in a mixture of experts. If unset, the model's own weight applies when its "
+        "config has `output_router_logits` on.",
         NOT_NEGATIVE,
         fixed=Fixed.WITH_TRAINER,
     )
     loss_aggregation: Literal["token-mean", "sequence-mean"] = setting(
         "token-mean",
-        "Whether every token or every episode weighs the same in the loss.",
+        "Give every token (`token-mean`) or every episode (`sequence-mean`) the same weight in the loss.",
         one_of("token-mean", "sequence-mean"),
     )
     max_approx_kl: float | None = setting(
-        None, "End an update after the first step whose approximate KL exceeds this value.", LIMIT
+        None, "End an update after the first optimizer step whose approximate KL exceeds this value.", LIMIT
     )
     importance_weight_cap: float | None = setting(
         None,
-        "Weigh the loss by policy / sampler probability, up to this. With an engine or staleness: 2.",
+        "Weight each token's loss by its probability under the policy divided by that under the sampler, up to this "
+        "cap. If unset, the cap is 2 with an outside engine or `max_staleness`, and other runs use no weights.",
         LIMIT,
     )
 
     # The critic
     value_learning_rate: float | None = setting(
-        None, "The critic's learning rate. Default: `learning_rate`.", NOT_NEGATIVE, fixed=Fixed.WITH_OPTIMIZER
+        None, "The critic's learning rate. If unset, it is `learning_rate`.", NOT_NEGATIVE, fixed=Fixed.WITH_OPTIMIZER
     )
-    value_warmup_steps: int = setting(0, "Updates at the start in which only the critic moves.", WHOLE)
+    value_warmup_steps: int = setting(
+        0, "The number of updates at the start of a run that train only the critic.", WHOLE
+    )
     num_value_epochs: int | None = setting(
-        None, "The critic's passes over each rollout. Default: `num_ppo_epochs`.", COUNT
+        None, "The number of passes that the critic makes over each rollout. If unset, it is `num_ppo_epochs`.", COUNT
     )
     freeze_value_attention: bool = setting(
         False, "Do not train the critic's attention layers.", fixed=Fixed.WITH_TRAINER
     )
     value_bounds: list[float] | None = setting(
         None,
-        "The lowest and highest possible return. Advantages use values that are clipped to these.",
+        "The lowest and the highest possible return. Values are clipped to this range before advantages are computed.",
         Bounds("two rising numbers", lambda x: len(x) == 2 and x[0] < x[1]),
     )
     final_value_episodes: int = setting(
-        0, "When training ends, fit the critic to this many episodes of the policy.", WHOLE
+        0, "When training ends, fit the critic to this many new episodes of the final policy. 0 skips the fit.", WHOLE
     )
-    save_value_model: bool = setting(False, "Export the critic with the policy, and push it to a repo of its own.")
+    save_value_model: bool = setting(False, "Save the critic with the policy, and push it to a Hub repo of its own.")
     hub_value_model_id: str | None = setting(
-        None, "The critic's repo. Default: `<hub_model_id>-value-model`.", fixed=Fixed.DURING_RUN
+        None, "The critic's Hub repo. If unset, it is `<hub_model_id>-value-model`.", fixed=Fixed.DURING_RUN
     )
-    max_shard_size: str = setting("50GB", "The largest weights file of a saved model.")
+    max_shard_size: str = setting("50GB", "The maximum size of one weights file in a saved model.")
 
     # Home-made reward modules
     reward_padding_side: Literal["left", "right"] | None = setting(
         None,
-        "`left` pads a reward model's prompts to one width, as TRL did. Default: that, for a plain module only.",
+        "How a reward model's batch is padded. `left` pads all prompts to one width, as TRL did. If unset, it is "
+        "`left` for a plain module and `right` for a transformers model.",
         one_of("left", "right"),
         fixed=Fixed.WITH_TRAINER,
     )
 
     # Gyms
-    max_turns: int | None = setting(None, "With `gym_factory`, the most turns of an episode.", COUNT)
-    max_turn_length: int | None = setting(None, "With `gym_factory`, the most tokens in one turn of the policy.", COUNT)
+    max_turns: int | None = setting(None, "The maximum number of turns in an episode of a gym.", COUNT)
+    max_turn_length: int | None = setting(
+        None, "The maximum number of tokens that the policy may write in one turn of a gym.", COUNT
+    )
 
     # Variants of the algorithm, which the recipes use
     whiten_advantages: bool = setting(True, "Standardise each rollout's advantages.")
     policy_loss: Literal["clip", "sao", "dppo", "cispo"] = setting(
         "clip",
-        "`clip` bounds the ratio, `sao` drops tokens outside its range, `dppo` bounds the probability, and `cispo` "
-        "bounds a token's weight.",
+        "The policy's loss. `clip` bounds the ratio, `sao` drops tokens whose ratio is out of range, `dppo` bounds "
+        "the change in probability, and `cispo` bounds each token's weight.",
         one_of("clip", "sao", "dppo", "cispo"),
     )
     importance_sampling_level: Literal["token", "sequence"] = setting(
         "token",
-        "Whether each token has a ratio of its own, or its episode's as in GSPO.",
+        "Use one probability ratio for each `token`, or one for the whole `sequence` as in GSPO.",
         one_of("token", "sequence"),
     )
 
     # Rollouts one step ahead
     max_staleness: int = setting(
         0,
-        "With 1, each rollout is collected while the update before it trains.",
+        "Set this to 1 to collect the next rollout while the current update trains.",
         Bounds("0 or 1", lambda x: x in (0, 1)),
         fixed=Fixed.WITH_TRAINER,
     )

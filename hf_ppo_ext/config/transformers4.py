@@ -51,18 +51,20 @@ class Transformers4Fields:
     """`apply_older_fields` turns each of these into today's settings, or refuses it."""
 
     logging_dir: str | None = setting(
-        None, "TensorBoard's folder. Default: one in `output_dir`.", fixed=Fixed.WITH_TRAINER
+        None, "TensorBoard's folder. If unset, it is inside `output_dir`.", fixed=Fixed.WITH_TRAINER
     )
     warmup_ratio: float | None = setting(
-        None, "The share of the updates that warm up, unless `warmup_steps` counts them.", UNIT
+        None, "The share of all updates that warm up. A `warmup_steps` of 1 or more overrides it.", UNIT
     )
-    overwrite_output_dir: bool = setting(False, "For scripts. A run may always start in a folder that has files.")
-    include_tokens_per_second: bool = setting(False, "Log the tokens trained on, and their rate, for the whole run.")
-    use_mps_device: bool = setting(False, "Require Apple's GPU, which is taken anyway where there is one.")
+    overwrite_output_dir: bool = setting(False, "For your script to read. The trainer accepts a folder that has files.")
+    include_tokens_per_second: bool = setting(False, "Log how many tokens the run trained on, and how fast.")
+    use_mps_device: bool = setting(False, "Raise an error unless Apple's GPU is available.")
     adafactor: bool = setting(False, "The same as `optim='adafactor'`.")
-    push_to_hub_model_id: str | None = setting(None, "The name in `hub_model_id`.")
-    push_to_hub_organization: str | None = setting(None, "The owner in `hub_model_id`.")
-    fsdp_transformer_layer_cls_to_wrap: str | None = setting(None, "That key of `fsdp_config`, without `fsdp_`.")
+    push_to_hub_model_id: str | None = setting(None, "The part of `hub_model_id` after the slash.")
+    push_to_hub_organization: str | None = setting(None, "The part of `hub_model_id` before the slash.")
+    fsdp_transformer_layer_cls_to_wrap: str | None = setting(
+        None, "Sets `transformer_layer_cls_to_wrap` in `fsdp_config`."
+    )
     exp_name: str | None = _renamed(None, "exp_name")
     evaluation_strategy: str | None = _renamed(None, "evaluation_strategy")
     no_cuda: bool = _renamed(False, "no_cuda")
