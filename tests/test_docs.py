@@ -1,31 +1,44 @@
 """The manual: its links, its page of settings, and its snippets, which run on tiny stand-ins for their models."""
 
 import dataclasses
+import importlib.util
 import json
 import re
 import shlex
 import sys
+import tomllib
 
 import pytest
+from accelerate.commands.launch import launch_command_parser
 from huggingface_hub import repo_exists
+from torch.distributed.run import get_args_parser
 from transformers import TrainingArguments
 
 from hf_ppo_ext import PPOConfig
+from hf_ppo_ext.cli import train
+from hf_ppo_ext.cli.job import find_functions
 from hf_ppo_ext.cli.main import main
 from tests.support import settings_page, tiny, tools
 from tests.support.processes import ROOT
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 BLOCK = re.compile(r"```(\w+)\n(.*?)```", re.DOTALL)
+LANGUAGES = {"python", "diff", "bash", "yaml", "text", "mermaid"}  # the last two are not code
+INLINE_COMMAND = re.compile(r"`((?:\w+=\w+ )?(?:python|pip|pytest|accelerate|torchrun) [^`]+)`")
+# Edits that make the snippets quick
 SHORTER = {
     r"max_steps=\d+": "max_steps=2",
+    r"response_length=512": "response_length=64",
     r"fit_critic\(\)": "fit_critic(8)",
     r"evaluate_critic\(\)": "evaluate_critic(prefixes=2)",
-}
-SHORTER |= {
     r"Critic\.fit\((.*)\)": r"Critic.fit(\1, episodes=8)",
     r"per_device_train_batch_size=16": "per_device_train_batch_size=4",
 }
+TRAINED = """
+prompts, excited = tiny.prompts(12), tiny.high_tokens
+trainer = tiny.trained("outputs/sentiment", save_value_model=True, eval_dataset=prompts, max_steps=1)
+trainer.save_model()
+"""
 # What a page takes as given
 GIVEN = {
     "classic.md": """
@@ -35,11 +48,7 @@ dataset = [{"input_ids": torch.tensor(ids), "query": tiny.text(ids)} for ids in 
 as_columns = lambda rows: {name: [row[name] for row in rows] for name in rows[0]}
 judge = lambda queries, responses: [torch.tensor(len(text) / 9) for text in responses]
 """,
-    "critic.md": """
-prompts, excited = tiny.prompts(12), tiny.high_tokens
-trainer = tiny.trained("outputs/sentiment", save_value_model=True, eval_dataset=prompts)
-trainer.save_model()
-""",
+    **dict.fromkeys(("episodes.md", "fitting-critic.md", "hub.md", "metrics.md", "using-critic.md"), TRAINED),
 }
 
 
@@ -47,11 +56,14 @@ def blocks(page, language):
     return [code for kind, code in BLOCK.findall(PAGES[page].read_text("utf-8")) if kind == language]
 
 
+def split_commands(snippets):
+    lines = (line for code in snippets for line in code.replace("\\\n", " ").replace("&&", "\n").splitlines())
+    words = (shlex.split(re.sub(r"^(\w+=\w+ )+", "", line), comments=True) for line in lines)
+    return list(filter(None, words))
+
+
 def commands(page):
-    lines = (
-        line for code in blocks(page, "bash") for line in code.replace("\\\n", " ").replace("&&", "\n").splitlines()
-    )
-    return [words for line in lines if (words := shlex.split(line, comments=True))]
+    return split_commands(blocks(page, "bash"))
 
 
 def anchors(path):
@@ -72,13 +84,75 @@ def test_every_link_and_path_leads_somewhere(page):
 def test_the_source_names_only_pages_that_exist_and_the_readme_links_all():
     sources = [
         path
-        for folder in ("hf_ppo_ext", "examples")
-        for path in (ROOT / folder).rglob("*.[py][ya]*")
-        if path.suffix != ".pyc"
+        for folder in ("hf_ppo_ext", "examples", "tests")
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in (".py", ".yaml", ".md", ".html", ".js") and "fixtures" not in path.parts
     ]
-    named = {name for path in sources for name in re.findall(r"docs/([\w-]+\.md)", path.read_text("utf-8"))}
-    assert named and named <= PAGES.keys()
+    named = {link for path in sources for link in re.findall(r"docs/([\w-]+\.md)#?([\w-]*)", path.read_text("utf-8"))}
+    assert named and {page for page, _ in named} <= PAGES.keys()
+    assert [(page, anchor) for page, anchor in named if anchor and anchor not in anchors(PAGES[page])] == []
     assert {*re.findall(r"docs/([\w-]+\.md)", PAGES["README.md"].read_text("utf-8")), "README.md"} == PAGES.keys()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_snippet_is_in_a_language_that_is_tested(page):
+    fences = re.findall(r"^ *```(.*)", PAGES[page].read_text("utf-8"), re.MULTILINE)
+    assert {*fences[::2]} <= LANGUAGES and not any(fences[1::2])
+
+
+def check_python(script, *arguments):
+    if script == "-m":
+        assert importlib.util.find_spec(arguments[0])
+    else:
+        source = (ROOT / script).read_text("utf-8")
+        assert [word for word in arguments if word.startswith("--") and f'"{word}"' not in source] == []
+
+
+def check_pip(*arguments):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
+    wanted = {extra for word in arguments if word.startswith(".[") for extra in word[2:-1].split(",")}
+    assert arguments[0] == "install" and wanted <= extras.keys()
+
+
+def check_pytest(*arguments):
+    assert all((ROOT / word).exists() for word in arguments if "/" in word)
+
+
+def check_vllm(*arguments):
+    """The server in the tests of vLLM gets the same flags, but for its random weights."""
+    tested = (ROOT / "tests/support/server_job.py").read_text("utf-8")
+    assert {word for word in arguments if word.startswith("--") and word not in tested} == {"--load-format"}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_commands_that_are_too_slow_to_run_name_real_scripts_and_flags(page):
+    checks = {
+        "python": check_python,
+        "pip": check_pip,
+        "pytest": check_pytest,
+        "vllm": check_vllm,
+        "accelerate": lambda _, *arguments: launch_command_parser().parse_args(arguments),
+        "torchrun": lambda *arguments: get_args_parser().parse_args(arguments),
+    }
+    inline = INLINE_COMMAND.findall(BLOCK.sub("", PAGES[page].read_text("utf-8")))
+    # A launcher's name alone is a mention, and not a command.
+    inline = [" ".join(command.split()) for command in inline if command != "accelerate launch"]
+    for program, *arguments in commands(page) + split_commands(inline):
+        if program != "hf-ppo":  # those commands run in a test below
+            checks[program](*arguments)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "diff")])
+def test_the_new_lines_of_each_diff_run(page):
+    exec("\n".join(re.findall(r"^\+ (.*)", "".join(blocks(page, "diff")), re.MULTILINE)), names := {})
+    assert {"PPOTrainer", "GRPOTrainer"} & names.keys()
+
+
+@pytest.mark.parametrize("code", [code for page in PAGES for code in blocks(page, "yaml")], ids=lambda _: "config")
+def test_the_config_files_load(code, tmp_path):
+    (tmp_path / "run.yaml").write_text(code)
+    job, _, _ = train.parse(["--config", str(tmp_path / "run.yaml"), "--use_cpu"])
+    assert len(find_functions(job)["reward_funcs"]) == code.count("\n  - ")
 
 
 def test_the_page_of_settings_is_current_and_whole():
@@ -104,9 +178,10 @@ def stand_ins():
         tokenizer.push_to_hub(name)
 
 
+@pytest.mark.filterwarnings("ignore:.* tool calls failed")  # the stand-in calls a tool of its own
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_the_python_snippets_run(page, stand_ins, tmp_path, monkeypatch):
-    if page == "tools.md":
+    if page == "gyms.md":
         pytest.importorskip("gem")
     monkeypatch.chdir(tmp_path)
     exec("import torch\n" + GIVEN.get(page, ""), names := {"tiny": tiny})
@@ -125,7 +200,7 @@ def test_the_commands_run(page, stand_ins, tmp_path, monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, "my_rewards", raising=False)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "my_rewards.py").write_text(blocks("rewards.md", "python")[0])
-    (tmp_path / "prompts.csv").write_text("prompt,answer\nw7,w8\n")
+    (tmp_path / "prompts.csv").write_text(blocks("command.md", "text")[0])
     (tmp_path / "scored.csv").write_text("prompt,completion,score\n" + "".join(f"w{n},w7,{n}\n" for n in range(6, 32)))
     for name in ("train", "test", "prompts", "held_out"):
         (tmp_path / f"{name}.jsonl").write_text(

@@ -57,7 +57,7 @@ class CriticJob:
     def __init__(self, output_dir: str | os.PathLike, settings: Mapping[str, Any]) -> None:
         own = {field.name for field in fields(FitSettings)} - {"target"}
         if unknown := sorted(settings.keys() - own - {*SETTINGS}):
-            raise TypeError(f"Fitting a critic has no use for {', '.join(unknown)}. See docs/critic.md.")
+            raise TypeError(f"Fitting a critic has no use for {', '.join(unknown)}. See docs/fitting-critic.md.")
         self.folder, self.given = Path(output_dir), settings.keys()
         _refuse_other_model(self.folder)
         self.fitting = FitSettings(**{name: settings[name] for name in own & settings.keys()}, target="score")

@@ -1,4 +1,4 @@
-"""What passes need on a CPU, mostly for speed and memory. docs/hardware.md has the gain of each optimisation."""
+"""What passes need on a CPU, mostly for speed and memory. docs/benchmarks.md has the gain of each optimisation."""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""An episode as a JSON record, and which episodes to keep. docs/episodes.md lists the fields.
+"""An episode as a JSON record, and which episodes to keep. docs/formats.md lists the fields.
 
 A field has the same type in every record, so that `datasets` can read all files of a run as one table. That is why
 tool calls and users' columns, whose shapes vary, are stored as JSON text.

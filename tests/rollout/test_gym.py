@@ -285,7 +285,7 @@ def test_refusals(settings, message, tmp_path):
 
 
 def documented(name):
-    snippets = re.findall(r"```python\n(.*?)```", (processes.ROOT / "docs/tools.md").read_text("utf-8"), re.DOTALL)
+    snippets = re.findall(r"```python\n(.*?)```", (processes.ROOT / "docs/gyms.md").read_text("utf-8"), re.DOTALL)
     exec(next(snippet for snippet in snippets if f"class {name}" in snippet), scope := {})
     return scope[name]
 

@@ -1,4 +1,4 @@
-# BPCO (arXiv 2608.23566): one response to each prompt. docs/training.md says where this departs from the paper.
+# BPCO (arXiv 2608.23566): one response to each prompt. docs/recipes.md says where this departs from the paper.
 per_device_train_batch_size: 8
 gradient_accumulation_steps: 8
 num_mini_batches: 4
