@@ -76,7 +76,10 @@ class ChatFormat:
     def render(self, chat: Chat, row: Mapping[str, Any], what: str, *, finished: bool = False) -> tuple[str, Escaper]:
         """Return the text of a plain chat, and the escaper that marked any literal control tokens in its messages."""
         if self.tokenizer.chat_template is None:
-            raise ValueError(f"{what} is a chat, but the tokenizer has no chat template. Set one, or use plain text.")
+            raise ValueError(
+                f"{what} is a chat, but the tokenizer has no chat template. Use a model that has a chat template, "
+                "or set tokenizer.chat_template."
+            )
         keywords = {**self.keywords, **row_keywords(row, what), "tokenize": False}
         if not finished:
             keywords |= {"add_generation_prompt": not has_prefill(chat), "continue_final_message": has_prefill(chat)}

@@ -275,7 +275,10 @@ def broken(**methods):
         ({"stop_token": "none"}, "A turn must end"),
         ({"max_steps": -1}, "Set max_steps"),
         ({"train_dataset": [{"input_ids": [7]}]}, "no `input_ids`"),
-        ({"processing_class": tiny.tokenizer(chat_template=None)}, "no chat template"),
+        (
+            {"processing_class": tiny.tokenizer(chat_template=None)},
+            "no chat template. Use a model that has (?!.*plain)",
+        ),
         ({"processing_class": tiny.tokenizer(chat_template="{{ messages[-1].content }}")}, "would lose message 0"),
     ],
 )
