@@ -1,11 +1,10 @@
 """PPO for language models on `transformers.Trainer`."""
 
-from importlib.metadata import version
-
 from .config import OnPolicyConfig, PPOConfig
 from .critic.critic import Critic
 from .rewards.kl_transform import KLRewardTransform
 from .trainer import PPOTrainer
+from .utils.version import VERSION
 from .wrappers.value_head import (
     AutoModelForCausalLMWithValueHead,
     AutoModelForSeq2SeqLMWithValueHead,
@@ -13,7 +12,7 @@ from .wrappers.value_head import (
 )
 from .wrappers.wrapper import PolicyAndValueWrapper
 
-__version__ = version("hf_ppo_ext")
+__version__ = VERSION
 
 __all__ = [
     "AutoModelForCausalLMWithValueHead",

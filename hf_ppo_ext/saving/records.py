@@ -13,6 +13,7 @@ from typing import Any
 import xxhash
 
 from ..modeling.critics import CRITIC_FOLDER
+from ..utils.version import VERSION
 from .folders import CARD, list_files
 from .pending import PENDING_PREFIX
 
@@ -42,7 +43,7 @@ def write_record(folder: Path, state: dict[str, Any]) -> None:
         synced = pool.map(_sync, [folder / name for name in sizes])
         checksums = {name: _checksum(folder / name) for name in sizes}
         list(synced)
-    record = {"format_version": FORMAT_VERSION, "saved_at": time.time(), **state}
+    record = {"format_version": FORMAT_VERSION, "hf_ppo_ext_version": VERSION, "saved_at": time.time(), **state}
     text = json.dumps(record | {"files": sizes, "checksums": checksums}, indent=2)
     (folder / STATE_FILE).write_text(text + "\n", encoding="utf-8")
     _sync(folder / STATE_FILE)
@@ -68,9 +69,10 @@ def verified_state(folder: Path) -> dict[str, Any]:
     """Return a checkpoint's record, after checking the size and checksum of every file that it lists."""
     state = read_state(folder)
     if state["format_version"] > FORMAT_VERSION:
+        writer = state["hf_ppo_ext_version"]  # every release with a later format records it
         raise ValueError(
-            f"{folder} has format version {state['format_version']}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade hf_ppo_ext."
+            f"{folder} was written by hf_ppo_ext {writer} in format {state['format_version']}, and the installed "
+            f"{VERSION} reads formats up to {FORMAT_VERSION}. Upgrade hf_ppo_ext to {writer} or later."
         )
     sizes, checksums = list_files(folder), state["checksums"]
     for name, size in state["files"].items():

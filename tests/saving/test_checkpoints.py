@@ -14,7 +14,7 @@ import pytest
 import torch
 from transformers import TrainerCallback
 
-from hf_ppo_ext import Critic, PolicyAndValueWrapper
+from hf_ppo_ext import Critic, PolicyAndValueWrapper, __version__
 from tests.support import killable_job, processes, tiny
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -192,11 +192,13 @@ def test_checkpoints_that_cannot_resume_say_why(tmp_path):
     tiny.trained(tmp_path / "light", save_steps=1, save_only_model=True)
     tiny.policy().save_pretrained(tmp_path / "trl" / "checkpoint-1")
     newer = shutil.copytree(tmp_path / "checkpoint-1", tmp_path / "newer") / "ppo_state.json"
-    newer.write_text(json.dumps(json.loads(newer.read_text()) | {"format_version": 99}))
+    record = json.loads(newer.read_text())
+    assert record["hf_ppo_ext_version"] == __version__
+    newer.write_text(json.dumps(record | {"format_version": 99, "hf_ppo_ext_version": "9.1.0"}))
     for checkpoint, settings, message in (
         ("trl/checkpoint-1", {}, "no critic.*pass the folder as `model`"),
         ("light/checkpoint-1", {}, "save_only_model"),
-        ("newer", {}, "Upgrade"),
+        ("newer", {}, f"written by hf_ppo_ext 9.1.0 .* installed {__version__} .* Upgrade hf_ppo_ext to 9.1.0"),
         ("checkpoint-1", {"gradient_accumulation_steps": 2}, r"batch_size=4 \(now 8\)"),
         ("checkpoint-1", {"num_generations": 2}, r"num_generations=1 \(now 2\)"),
         ("checkpoint-1", {"optim": "sgd"}, r"optim='adamw_torch\w*' \(now 'sgd'\)"),
