@@ -55,6 +55,25 @@ class CalibrationBin(NamedTuple):
     prefixes: int
 
 
+class Ranking(NamedTuple):
+    """How well the critic orders different responses to the same prompt.
+
+    Attributes:
+        accuracy: Of the pairs whose outcomes differ, the share in which the better response has the higher value.
+            Each prompt has the same weight, and guessing gives 0.5.
+        interval: The 95% Wilson interval of `accuracy`, which counts each prompt as one trial.
+        prompts: How many prompts had such a pair.
+    """
+
+    accuracy: float
+    interval: Interval
+    prompts: int
+
+    def __str__(self) -> str:
+        low, high = self.interval
+        return f"{self.accuracy:.0%} of pairs (95% interval {low:.0%} to {high:.0%}, from {self.prompts:,} prompts)"
+
+
 @dataclass(frozen=True)
 class Agreement:
     """How the values of some prefixes agree with their outcomes, each the mean over the prefix's continuations.
@@ -71,6 +90,8 @@ class Agreement:
         mean_absolute_error: The mean of |value − outcome|.
         beats_constant: Whether the squared error is below that of the best constant.
         calibration: The prefixes in up to five bins, from low values to high.
+        ranking: How well the values order prefixes of the same prompt. None if no prompt had two prefixes with
+            different outcomes, as at the start, and for episodes of several turns.
     """
 
     prefixes: int
@@ -83,6 +104,7 @@ class Agreement:
     mean_absolute_error: float
     beats_constant: bool
     calibration: tuple[CalibrationBin, ...]
+    ranking: Ranking | None = None
 
 
 @dataclass(frozen=True)
@@ -143,7 +165,13 @@ class CriticReport:
         return rows
 
     def __str__(self) -> str:
-        return "\n\n".join(filter(None, [_aligned(self.table()), _aligned(self.calibration_table()), self.warning]))
+        rankings = "\n".join(
+            f"At the {name}, the critic prefers the better of two responses to a prompt in {place.ranking}."
+            for name, place in self.places.items()
+            if place.ranking
+        )
+        parts = _aligned(self.table()), _aligned(self.calibration_table()), rankings, self.warning
+        return "\n\n".join(filter(None, parts))
 
 
 def _estimate(number: float | None, interval: Interval | None = None) -> str:

@@ -12,6 +12,8 @@ from typing import Any, Literal
 
 from ..config import PPOConfig as MainConfig
 from ..config.bounds import check_bounds
+from ..config.checks import read_card_prompt
+from ..config.settings import TextOrChat
 from ..utils.secrets import redact
 
 SECRET = re.compile(r"token|key|secret|password", re.IGNORECASE)
@@ -73,6 +75,7 @@ class PPOConfig:
     global_backward_batch_size: int | None = None
     global_batch_size: int | None = None
     dataset_num_proc: int | None = None
+    model_card_prompt: TextOrChat | None = None
 
     def __post_init__(self) -> None:
         if self.forward_batch_size is not None:
@@ -89,6 +92,7 @@ class PPOConfig:
         }
         self.project_kwargs = folders | self.project_kwargs
         self.optimize_device_cache |= bool(self.optimize_cuda_cache)
+        self.model_card_prompt = read_card_prompt(self.model_card_prompt)
         self._check()
         derive(self, backward_batch_size=self.mini_batch_size * self.gradient_accumulation_steps)
         self.total_ppo_epochs = math.ceil(self.steps / self.batch_size)

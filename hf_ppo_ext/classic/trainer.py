@@ -390,7 +390,7 @@ class PPOTrainer(Objective, Publishable):
         # String settings are left out, since they may be local paths.
         numbers = {name: value for name, value in vars(self.config).items() if isinstance(value, int | float)}
         facts = CardFacts(hyperparameters=numbers | {"kl_penalty": self.config.kl_penalty}, git=self._git)
-        return _unwrapped(self.model), self.tokenizer, facts
+        return _unwrapped(self.model), self.tokenizer, facts.with_prompt(self.config.model_card_prompt)
 
     def create_model_card(self, path: str | os.PathLike, model_name: str | None = None) -> None:
         """Write the policy's card to the folder `path`, with `model_name` as its title."""

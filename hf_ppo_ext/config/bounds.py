@@ -32,6 +32,12 @@ def one_of(*choices: str) -> Bounds:
     return Bounds(f"{', '.join(choices[:-1])} or {choices[-1]}", lambda x: x in choices)
 
 
+def _is_open_chat(chat: Any) -> bool:
+    messages = isinstance(chat, list) and all(isinstance(message, dict) for message in chat)
+    has_texts = messages and all(isinstance(each.get(key), str) for each in chat for key in ("role", "content"))
+    return has_texts and bool(chat) and chat[-1]["role"] == "user"
+
+
 WHOLE, COUNT = at_least(0), at_least(1)
 GROUP = Bounds("an integer of at least 1", lambda x: operator.index(x) > 0)
 FINITE = Bounds("a finite number", math.isfinite)
@@ -44,6 +50,10 @@ UNIT = Bounds("between 0 and 1", lambda x: 0 <= x <= 1)
 DICT = Bounds("a dict, or one written as JSON", lambda x: isinstance(x, dict) or not x)
 IDS = Bounds("one or more token ids", lambda x: x != [] and all(map(WHOLE.holds, as_list(x))))
 TEXTS = Bounds("a list of texts that are not empty", lambda x: all(isinstance(text, str) and text for text in x))
+PROMPT = Bounds(
+    "a text, or a list of messages that each have a `role` and a text as `content`, with the user's message last",
+    lambda x: bool(x.strip()) if isinstance(x, str) else _is_open_chat(x),
+)
 
 # The bounds of fields that TrainingArguments defines
 INHERITED = {

@@ -1,10 +1,12 @@
 """Up-front checks that reject settings that are out of range, contradictory, outdated or without effect on PPO."""
 
+import json
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .bounds import Unset, check_bounds
+from .bounds import PROMPT, Unset, check_bounds
 
 MIN_FIT_EPISODES = 8
 MAX_VLLM_TEMPERATURE = 2
@@ -106,6 +108,17 @@ def check_engine_settings(config: Any, accepts_idle: bool) -> None:
     for name, (acts, condition) in needs.items():
         if not (acts or accepts_idle) and getattr(config, name) != getattr(type(config), name):
             raise ValueError(f"{name} acts only with {condition}. Set that, or remove it.")
+
+
+def read_card_prompt(prompt: Any) -> Any:
+    """Check a `model_card_prompt`, and return it as a text or a list of messages. A flag gives a chat as JSON."""
+    if isinstance(prompt, str) and re.match(r"\s*\[\s*\{", prompt):
+        try:
+            prompt = json.loads(prompt)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"model_card_prompt looks like a chat, but is not valid JSON: {error}.") from error
+    PROMPT.check("model_card_prompt", prompt)
+    return prompt
 
 
 def check_ppo_settings(config: Any) -> None:

@@ -42,8 +42,9 @@ from .transformers4 import Transformers4Fields, apply_older_fields
 
 if TYPE_CHECKING:
     TokenIds = int | list[int]
+    TextOrChat = str | list[dict[str, Any]]
 else:
-    TokenIds = list[int]  # HfArgumentParser takes no such union
+    TokenIds, TextOrChat = list[int], str  # HfArgumentParser takes no such unions
 
 
 TRL_LAMBDA = 0.95
@@ -533,6 +534,11 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
     hub_value_model_id: str | None = setting(
         None, "The critic's Hub repo. If unset, it is `<hub_model_id>-value-model`.", fixed=Fixed.DURING_RUN
     )
+    model_card_prompt: TextOrChat | None = setting(
+        None,
+        "The example prompt in the code of the model cards: a text, a chat, or a chat written as JSON. If unset, the "
+        "cards show a placeholder.",
+    )
     max_shard_size: str = setting("50GB", "The maximum size of one weights file in a saved model.")
 
     # Home-made reward modules
@@ -586,6 +592,7 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
         super().validate()
         if isinstance(self.reward_label, str):
             self.reward_label = [self.reward_label]
+        self.model_card_prompt = checks.read_card_prompt(self.model_card_prompt)
         checks.check_ppo_settings(self)
 
     def choose_lambda(self, has_new_head: bool) -> None:

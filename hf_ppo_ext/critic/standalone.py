@@ -39,7 +39,7 @@ SETTINGS = (
     *WORLD_SETTINGS,
     *("per_device_train_batch_size", "local_rollout_forward_batch_size", "local_rollout_sampling_batch_size"),
     *("max_tokens_per_micro_batch", "bf16", "fp16", "gradient_checkpointing", "fsdp", "fsdp_config", "max_shard_size"),
-    *("push_to_hub", "hub_model_id", "hub_private_repo", "hub_token", "hub_revision"),
+    *("push_to_hub", "hub_model_id", "hub_private_repo", "hub_token", "hub_revision", "model_card_prompt"),
     *(field.name for field in fields(PPOConfig) if "vllm" in field.name and "importance" not in field.name),
 )
 # The arguments of PPOTrainer that affect a fit

@@ -166,6 +166,9 @@ class CriticMetadata:
         prompt_format: The `chat_template_kwargs`, as JSON text, and the `max_prompt_length` of its training.
         response_end: The fields of the `ResponseEnd` of its training.
         reward_weights: The weight of each reward source of its training, by the source's name.
+        reward_descriptions: The first line of the docstring of each reward source that has one, by the source's name.
+        several_turns: Whether an episode of its training could have several turns.
+        model_card_prompt: The prompt that the user chose for the model cards.
     """
 
     # These belong to the weights, so a checkpoint restores them. The others follow the settings of the run.
@@ -179,6 +182,9 @@ class CriticMetadata:
     prompt_format: dict[str, Any] | None = None
     response_end: dict[str, Any] | None = None
     reward_weights: dict[str, float] | None = None
+    reward_descriptions: dict[str, str] | None = None
+    several_turns: bool | None = None
+    model_card_prompt: str | list | None = None
 
     def learnt(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.LEARNT}
@@ -189,7 +195,10 @@ class CriticMetadata:
             setattr(self, name, stored.get(name, getattr(CriticMetadata, name)))
 
     def write_to(self, config: Any) -> None:
-        vars(config).update({name: value for name, value in asdict(self).items() if value is not None})
+        for name, value in asdict(self).items():
+            vars(config).pop(name, None)  # the config of a loaded critic has the values of an earlier run
+            if value is not None:
+                vars(config)[name] = value
 
 
 # What an export adds to the config of the critic's backbone

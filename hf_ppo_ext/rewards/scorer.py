@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,17 @@ def _name_of(source: Any) -> str:
     if isinstance(source, nn.Module):
         return os.path.basename(source_name(source).rstrip("/")) or type(source).__name__
     return trl_utils.get_callable_name(source)
+
+
+def _summary(source: Any) -> str:
+    """Return the first line of the docstring of a function or of an object's class, without secrets."""
+    while isinstance(source, partial):
+        source = source.func
+    text = source.__doc__
+    # A dataclass without a docstring is given its signature as one, and the defaults in it may be private.
+    if not isinstance(text, str) or text.startswith(f"{type(source).__name__}("):
+        return ""
+    return redact(text).strip().partition("\n")[0].strip()
 
 
 def _check_one_each(setting: str, values: Sequence[Any], sources: int) -> None:
@@ -91,8 +103,13 @@ class Scorer:
             elif own_tokenizer is not None:
                 raise ValueError(f"{name} is a function. Give None for it in reward_processing_classes.")
             self.sources[name] = source
-        for name, source in world.reward_sources:
-            self.sources[f"{name}_{len(self.sources)}" if name in self.sources else name] = source
+        summaries = {name: _summary(each) for name, each in self.sources.items() if not isinstance(each, RewardModel)}
+        environments = {type(each).__name__: each for each in world.pool.examples.values()} if world.pool else {}
+        for kind, source in world.reward_sources:
+            name = f"{kind}_{len(self.sources)}" if kind in self.sources else kind
+            self.sources[name], environment = source, environments[kind]
+            summaries[name] = _summary(getattr(environment, "get_reward", environment)) or _summary(environment)
+        self.descriptions = {redact(name): summary for name, summary in summaries.items() if summary}
         self.weights()  # raises if there is not one for each source
         self.has_only_reward_model = len(self.sources) == (reward_model is not None)  # as in TRL's scripts
 

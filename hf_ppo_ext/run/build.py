@@ -26,6 +26,7 @@ from ..saving.exports import Exporter
 from ..update.head_solver import HeadSolver
 from ..update.old_outputs import RolloutEvaluator
 from ..update.statistics import RunStatistics
+from ..utils.secrets import redact
 from ..wrappers.wrapper import PolicyAndValueWrapper
 from .ahead import RolloutsAhead
 from .checks import check_datasets, check_settings_have_parts
@@ -78,6 +79,8 @@ class Run:
                 raise ValueError(
                     "The trainer was built without a KL term, so it has no reference. Start with one above 0."
                 )
+        if isinstance(args.model_card_prompt, list):  # raises now if the cards' code could not format this chat
+            rollouts.encoder.chat_format.encode_prompt(args.model_card_prompt, {}, "model_card_prompt")
         if Fixed.DURING_RUN not in reached:
             args.derive_sizes(None if train_dataset is None else count_rows(train_dataset))
         if "kl_coef" in changed or args.kl_target is None:
@@ -98,6 +101,9 @@ class Run:
         metadata.response_end = asdict(end)
         metadata.prompt_format, metadata.trained_on_chats = rollouts.prompt_format(), rollouts.has_chats
         metadata.reward_weights = rollouts.scorer.weight_by_name()
+        metadata.reward_descriptions = rollouts.scorer.descriptions
+        metadata.several_turns = rollouts.has_turns or (rollouts.world.takes_turns and self.args.max_turns != 1)
+        metadata.model_card_prompt = redact(self.args.model_card_prompt)
 
     def check_training_rows(self, dataset: Any) -> None:
         """Check a `train_dataset` that was assigned after the run was built."""

@@ -43,6 +43,7 @@ class Rollouts:
         self.args, self.world, self.source, self.scorer, self.backend = args, world, source, scorer, backend
         self._encoder, self.policy = encoder, policy
         self.has_chats = False  # whether any prompt so far was a chat
+        self.has_turns = False  # whether any episode so far held tokens that the policy did not write
         self.keeps_states = False  # whether the critic reads the hidden states of sampling
         self.begin_update(0)
 
@@ -89,6 +90,7 @@ class Rollouts:
     def score(self, rollout: Rollout, state: TrainerState, called: FunctionOutputs | None = None) -> Scores:
         """Score the rollout, and release its environments. `called` is given if the functions have run already."""
         self.has_chats |= any(each.prompt.is_chat for each in rollout.episodes)
+        self.has_turns |= any(False in (each.mask or ()) for each in rollout.episodes)
         try:
             if called is None:
                 with self.backend.ranks.together():

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Self
 
 from transformers import TrainingArguments
 
 from ..config import PPOConfig
 from ..config.advice import WHY_REMOVED
+from ..config.checks import read_card_prompt
 from ..config.transformers4 import Transformers4Fields
 from ..reports import CriticFit, CriticReport
 from ..utils.secrets import redact
@@ -22,7 +23,7 @@ CARD_SETTINGS = (
 # A setting is left off the cards if its name contains any of these
 LEFT_OFF_CARDS = (
     *("_path", "_kwargs", "completions", "sample_generations", "value_model", "shard_size", "num_proc"),
-    *("vllm_server", "vllm_group"),
+    *("vllm_server", "vllm_group", "model_card_prompt"),
 )
 
 
@@ -60,6 +61,7 @@ class CardFacts:
         critic_fit: The result of fitting the critic, or None if the critic has been trained since.
         critic_report: The result of measuring the critic, or None if the critic has been trained since.
         resumed_rewards: The rewards that trained a resumed checkpoint, by name, until this run makes an update.
+        prompt: A `model_card_prompt` that takes the place of the one that the critic has recorded.
     """
 
     policy_repo: str | None = None
@@ -83,6 +85,12 @@ class CardFacts:
     critic_report: CriticReport | None = None
     resumed_rewards: dict[str, float] | None = None
     scores_before: dict[str, float | None] = field(default_factory=dict)
+    prompt: str | list | None = None
+
+    def with_prompt(self, model_card_prompt: str | list | None) -> Self:
+        """Check and take a prompt for the cards, unless it is None, and return these facts."""
+        self.prompt = redact(read_card_prompt(model_card_prompt)) or self.prompt
+        return self
 
     def take_settings(self, args: PPOConfig, saved: Mapping[str, Any] | None = None) -> None:
         """Copy the settings that belong on a card from `args`, and note which have their default values.

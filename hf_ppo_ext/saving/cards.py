@@ -15,27 +15,32 @@ from ..modeling.critics import HEAD_FILE
 from ..modeling.loading import find_file, is_hub_id
 from ..reports import TARGET_NAMES
 from ..utils.text import as_code, for_markdown, markdown_table
+from ..utils.version import VERSION
 from .card_facts import CardFacts, score_metric
 from .folders import CARD, GENERATED_CARD_MARKER, is_users_card, write_texts
 from .plots import CALIBRATION_PLOT, TRAINING_CURVE, line_plot
-from .snippets import AdapterBase, ChatSetup, critic_usage, policy_usage, serving_usage, source_arguments
+from .snippets import AdapterBase, Example, critic_usage, policy_usage, serving_usage, source_arguments
+from .uses import critic_uses
 
 CRITIC_KEY = "value_model"  # the metadata field of the policy's card that names the critic's repo
-LIBRARIES = ("hf_ppo_ext", "transformers", "trl", "peft", "accelerate", "datasets", "torch")
+LIBRARIES = ("transformers", "trl", "peft", "accelerate", "datasets", "torch")
 # The label and the explanation of each metric that a card shows
 POLICY_FIGURES = {
     "objective/kl": (
         "KL",
         "How far the policy has moved from its start, in nats per response. Near 0, noise can make it negative.",
     ),
-    "objective/response_length": ("Response length", "The mean, in tokens, at update {step}"),
-    "episode": ("Episodes", "How many responses it was trained on"),
+    "objective/response_length": ("Response length", "The mean number of tokens in a response, at update {step}."),
+    "episode": ("Episodes", "The number of episodes that the model was trained on."),
 }
 CRITIC_FIGURES = {
-    "eval_value_error": ("Error, held out", "Its squared error against what really followed. Lower is better."),
-    "eval_value_constant_error": ("A constant's error, held out", "What guessing the mean would give"),
-    "val/error": ("Error in training", "Its squared error on new episodes, at update {step}. Lower is better."),
-    "val/constant_error": ("A constant's error in training", "What guessing the mean would give there"),
+    "eval_value_error": ("Error, held out", "The critic's squared error on held-out prompts. Lower is better."),
+    "eval_value_constant_error": ("A constant's error, held out", "The error of always predicting the mean."),
+    "val/error": ("Error in training", "The critic's squared error on new episodes, at update {step}."),
+    "val/constant_error": (
+        "A constant's error in training",
+        "The error of always predicting the mean of those episodes.",
+    ),
     "episode": POLICY_FIGURES["episode"],
 }
 
@@ -61,6 +66,7 @@ class TrainingDetails(NamedTuple):
         licence: The base model's licence, as fields of a card's metadata.
         adapter: The settings of the adapter that was trained, if any.
         rewards: The weight of each reward source, by name.
+        reward_descriptions: What some of those sources say about themselves, by name.
     """
 
     base: str
@@ -68,7 +74,9 @@ class TrainingDetails(NamedTuple):
     tags: list[str]
     adapter: dict[str, Any]
     rewards: dict[str, float]
-    chat: ChatSetup | None
+    reward_descriptions: dict[str, str]
+    several_turns: bool
+    example: Example
 
 
 def licence_of(name: str, source: dict[str, Any]) -> dict[str, str]:
@@ -102,7 +110,7 @@ def policy_card(facts: CardFacts, details: TrainingDetails, adapter: AdapterBase
         critic=facts.critic_repo and _link(facts.critic_repo, facts.revision),
         scores=_scores(facts),
         figures=_figures(facts, POLICY_FIGURES),
-        usage=policy_usage(source_arguments(facts.policy_repo, facts.revision), adapter, auto_class, details.chat),
+        usage=policy_usage(source_arguments(facts.policy_repo, facts.revision), adapter, auto_class, details.example),
     )
 
 
@@ -127,10 +135,11 @@ def critic_card(facts: CardFacts, details: TrainingDetails, backbone: type | Non
         _critic_pictures(facts),
         policy=facts.policy_repo and _link(facts.policy_repo, facts.revision),
         limits=", ".join(f"{name} {settings[name]}" for name in ("temperature", "response_length") if name in settings),
-        warning=report.warning if report else is_useless and "this critic is no better than a constant.",
+        warning=report.warning if report else is_useless and "This critic is no better than a constant.",
+        uses=critic_uses(report, details.several_turns),
         figures=_figures(facts, CRITIC_FIGURES),
-        usage=critic_usage(source, backbone, head["offset"], details.chat),
-        serving=backbone is None and serving_usage(source, head["offset"], details.chat),
+        usage=critic_usage(source, backbone, head["offset"], details.example),
+        serving=backbone is None and serving_usage(source, head["offset"], details.example),
         **head | {"fit": fit, "report": report, "source": source, "head_file": backbone and HEAD_FILE},
     )
 
@@ -158,15 +167,23 @@ def _render(
     defaults = {name: value for name, value in facts.hyperparameters.items() if name in facts.defaults}
     values["title"] = for_markdown(facts.model_name or (facts.policy_repo or "PPO policy").split("/")[-1])
     values["chosen"], values["adapter"] = _table(chosen), _table(details.adapter)
-    values["rewards"] = ", ".join(f"{as_code(name)} with weight {weight:g}" for name, weight in details.rewards.items())
+    values["rewards"], values["several_turns"] = _reward_list(details), details.several_turns
     values["folded"] = {
         "Hyperparameters at their defaults": _table(defaults),
         "Final metrics": _table({name: f"{value:.5g}" for name, value in facts.metrics.items()}),
-        "Library versions": _table({name: version(name) for name in LIBRARIES}),
+        "Library versions": _table({"hf_ppo_ext": VERSION} | {name: version(name) for name in LIBRARIES}),
     }
     values |= {"marker": GENERATED_CARD_MARKER, "pictures": pictures, "git": facts.git, "target_names": TARGET_NAMES}
     text = frame.replace("{{ body }}", body.strip())
     return Card(str(ModelCard.from_template(data, template_str=text, table=markdown_table, **values)), pictures)
+
+
+def _reward_list(details: TrainingDetails) -> str:
+    descriptions = {name: f": {for_markdown(text)}" for name, text in details.reward_descriptions.items()}
+    return "\n".join(
+        f"- {as_code(name)} with weight {weight:g}{descriptions.get(name, '')}"
+        for name, weight in details.rewards.items()
+    )
 
 
 def _table(rows: Mapping[str, Any]) -> str:

@@ -1,7 +1,6 @@
 """Exports: models on disk that load without this package."""
 
 import copy
-import json
 import os
 import shutil
 import warnings
@@ -38,7 +37,7 @@ from .card_facts import CardFacts
 from .cards import Card, TrainingDetails, critic_card, licence_of, policy_card
 from .folders import CARD, move_in, replace_model
 from .origins import UNRECORDED, WeightOrigin
-from .snippets import AdapterBase, ChatSetup
+from .snippets import AdapterBase, choose_example
 from .weights import is_finite, write_tensors
 
 
@@ -279,7 +278,9 @@ class Exporter:
     def write_cards(self, folder: Path, facts: CardFacts) -> None:
         """Write the policy's card, and the critic's if that was exported to `folder`. Only one process calls this."""
         policy, auto_class = self.policy, adapter_for(self.policy).auto_class
-        policy_card(facts, self._training_details(policy, policy), _adapter_base(policy), auto_class).write(folder)
+        policy_card(facts, self._training_details(facts, policy, policy), _adapter_base(policy), auto_class).write(
+            folder
+        )
         if self._exports_critic(facts) and (folder / CRITIC_FOLDER).exists():
             self._critic_card(facts).write(folder / CRITIC_FOLDER)
 
@@ -291,23 +292,25 @@ class Exporter:
                 card.write(folder)
         return [CARD, *card.pictures]
 
-    def _training_details(self, model: Model, backbone_owner: Model) -> TrainingDetails:
-        base, metadata, chat = source_name(backbone_owner), self.critic.metadata, None
+    def _training_details(self, facts: CardFacts, model: Model, backbone_owner: Model) -> TrainingDetails:
+        base, metadata = source_name(backbone_owner), self.critic.metadata
         if base not in self._licences:
             self._licences[base] = licence_of(base, self.hub_access)
-        has_format = metadata.trained_on_chats and getattr(self.tokenizer, "chat_template", None)
-        if has_format and metadata.prompt_format and metadata.response_end:
-            keywords = json.loads(metadata.prompt_format["chat_template_kwargs"])
-            chat = ChatSetup(keywords, self.tokenizer.decode(metadata.response_end["chat_ids"][:1]))
-        rewards = metadata.reward_weights or {}
         return TrainingDetails(
-            base, self._licences[base], _tags(model), _adapter_settings_for_card(backbone_owner), rewards, chat
+            base=base,
+            licence=self._licences[base],
+            tags=_tags(model),
+            adapter=_adapter_settings_for_card(backbone_owner),
+            rewards=metadata.reward_weights or {},
+            reward_descriptions=metadata.reward_descriptions or {},
+            several_turns=bool(metadata.several_turns),
+            example=choose_example(facts.prompt or metadata.model_card_prompt, metadata, self.tokenizer),
         )
 
     def _critic_card(self, facts: CardFacts) -> Card:
         return critic_card(
             facts,
-            self._training_details(self.value_model, self.critic.backbone_owner),
+            self._training_details(facts, self.value_model, self.critic.backbone_owner),
             meaning=self.critic.metadata.value_meaning,
             needs_context=bool(self.critic.metadata.needs_context),
             offset=self.critic.metadata.value_offset,

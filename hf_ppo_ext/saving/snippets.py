@@ -1,13 +1,15 @@
 """The example code on a model card, which runs the model without this package."""
 
+import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import transformers
 
-from ..modeling.critics import HEAD_FILE
+from ..modeling.critics import HEAD_FILE, CriticMetadata
 
-TEXT, QUESTION, ANSWER = "The movie was", "What is the capital of France?", "Paris."
+PLACEHOLDER_PROMPT, PLACEHOLDER_RESPONSE = "Your prompt goes here", "A response goes here"
+MAX_NEW_TOKENS = 20  # if the length of the responses in training is unknown
 
 
 def source_arguments(repo: str | None, revision: str | None) -> str:
@@ -31,13 +33,37 @@ class ChatSetup(NamedTuple):
     stop: str
 
 
-def _prompt(chat: ChatSetup | None) -> tuple[str, str]:
+class Example(NamedTuple):
+    """What the code gives to the model. `prompt` is a list of messages if there is a `chat`, and otherwise a text."""
+
+    prompt: str | list
+    chat: ChatSetup | None
+    max_new_tokens: int
+
+
+def choose_example(prompt: str | list | None, metadata: CriticMetadata, tokenizer: Any) -> Example:
+    """Shape the user's prompt, or a placeholder, as in training. For a model of chats, a text is the user's message."""
+    prompt, end = prompt or PLACEHOLDER_PROMPT, metadata.response_end or {}
+    has_template, length = getattr(tokenizer, "chat_template", None), end.get("max_tokens") or MAX_NEW_TOKENS
+    if isinstance(prompt, str):
+        if not (metadata.trained_on_chats and has_template):
+            return Example(prompt, None, length)
+        prompt = [{"role": "user", "content": prompt}]
+    if not has_template:
+        raise ValueError("model_card_prompt is a chat, but no tokenizer with a chat template is saved. Pass a text.")
+    keywords = json.loads(metadata.prompt_format["chat_template_kwargs"]) if metadata.prompt_format else {}
+    stop = tokenizer.decode(end["chat_ids"][:1]) if end else tokenizer.eos_token or ""
+    return Example(prompt, ChatSetup(keywords, stop), length)
+
+
+def _prompt(example: Example) -> tuple[str, str]:
     """Return the code that sets `text` to a prompt, and the code of any keyword that tokenizing `text` needs."""
-    if chat is None:
-        return f'text = "{TEXT}"\n', ""
-    keywords = f", **{chat.keywords!r}" if chat.keywords else ""
+    if example.chat is None:
+        return f"text = {example.prompt!r}\n", ""
+    keywords = f", **{example.chat.keywords!r}" if example.chat.keywords else ""
+    messages = "".join(f"    {message!r},\n" for message in example.prompt)
     return (
-        f'chat = [{{"role": "user", "content": "{QUESTION}"}}]\n'
+        f"chat = [\n{messages}]\n"
         f"text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False{keywords})\n",
         ", add_special_tokens=False",  # the template has already written the special tokens
     )
@@ -63,8 +89,8 @@ def _adapter_usage(source: str, base: AdapterBase, auto_class: str) -> str:
     )
 
 
-def policy_usage(source: str, adapter_base: AdapterBase | None, auto_class: str, chat: ChatSetup | None) -> str:
-    prompt, keyword = _prompt(chat)
+def policy_usage(source: str, adapter_base: AdapterBase | None, auto_class: str, example: Example) -> str:
+    (prompt, keyword), length = _prompt(example), f"max_new_tokens={example.max_new_tokens}"
     tokenizer = f"tokenizer = AutoTokenizer.from_pretrained({source})\n"
     loading = adapter_base and _adapter_usage(source, adapter_base, auto_class)
     if auto_class != "AutoModelForCausalLM":  # other classes have no text-to-text pipeline
@@ -73,28 +99,28 @@ def policy_usage(source: str, adapter_base: AdapterBase | None, auto_class: str,
         return (
             f"{(loading or whole).replace(', pipeline', '')}{tokenizer}{prompt}"
             f'inputs = tokenizer(text, return_tensors="pt", return_token_type_ids=False{keyword})\n'
-            "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))"
+            f"print(tokenizer.decode(model.generate(**inputs, {length})[0]))"
         )
     return (
         (loading or "from transformers import AutoTokenizer, pipeline\n\n")
         + tokenizer
         + f'generator = pipeline("text-generation", model={"model" if loading else source}, tokenizer=tokenizer)\n'
         + prompt
-        + f'print(generator(text, max_new_tokens=20, return_full_text=False{keyword})[0]["generated_text"])'
+        + f'print(generator(text, {length}, return_full_text=False{keyword})[0]["generated_text"])'
     )
 
 
-def critic_usage(source: str, backbone: type | None, offset: float, chat: ChatSetup | None) -> str:
-    (prompt, keyword), added = _prompt(chat), _offset_term(offset)
+def critic_usage(source: str, backbone: type | None, offset: float, example: Example) -> str:
+    (prompt, keyword), added, chat = _prompt(example), _offset_term(offset), example.chat
     if backbone is None:
         value = f'print(critic({{}}{keyword})[0]["score"]{added})'
-        finished = chat and value.format(f"text + {ANSWER!r} + {chat.stop!r}")
+        finished = chat and value.format(f"text + {PLACEHOLDER_RESPONSE!r} + {chat.stop!r}")
         return (
             "from transformers import pipeline\n\n"
             f'critic = pipeline("text-classification", model={source})\n'
             + ("tokenizer = critic.tokenizer\n" if chat else "")
             + f"{prompt}{value.format('text')}"
-            + (f"  # before any response\n{finished}  # after a finished one" if chat else "")
+            + (f"  # before any response\n{finished}  # after a finished response" if chat else "")
         )
     kind = backbone.__name__
     module = "transformers" if hasattr(transformers, kind) else backbone.__module__
@@ -113,9 +139,9 @@ def critic_usage(source: str, backbone: type | None, offset: float, chat: ChatSe
     )
 
 
-def serving_usage(source: str, offset: float, chat: ChatSetup | None) -> str:
+def serving_usage(source: str, offset: float, example: Example) -> str:
     """Return the code that runs the critic on vLLM, which needs a stock classifier."""
-    prompt, keyword = _prompt(chat)
+    prompt, keyword = _prompt(example)
     return (
         "from vllm import LLM, PoolingParams\n\n"
         f'llm = LLM({source}, runner="pooling")\n'

@@ -31,6 +31,7 @@ class Publishable:
         safe_serialization: bool = True,
         push_to_hub: bool = False,
         repo_id: str | None = None,
+        model_card_prompt: str | list | None = None,
         **push_kwargs: Any,
     ) -> Any:
         """Write the language model or its adapter, the value head, a card, and a trainer's tokenizer.
@@ -42,6 +43,7 @@ class Publishable:
             safe_serialization: Must be True, since weights are always saved as safetensors.
             push_to_hub: Whether to push as well, and return the commit.
             repo_id: Where to push. Default: the folder's name.
+            model_card_prompt: The prompt in the model cards' code, as a text or a chat.
             push_kwargs: For `push_to_hub`.
         """
         if not safe_serialization:
@@ -49,11 +51,12 @@ class Publishable:
         if not push_to_hub and (unused := [*push_kwargs, *(["repo_id"] if repo_id else [])]):
             raise TypeError(f"save_pretrained has no use for {unused}. Remove them, or set push_to_hub=True.")
         if exporter := self._exporter(save_value_model, max_shard_size):
-            exporter.export(Path(save_directory), self._export_parts()[2])
+            exporter.export(Path(save_directory), self._export_parts()[2].with_prompt(model_card_prompt))
         if not push_to_hub:
             return None
         name = repo_id or Path(save_directory).absolute().name
-        return self.push_to_hub(name, save_value_model=save_value_model, max_shard_size=max_shard_size, **push_kwargs)
+        push_kwargs |= {"max_shard_size": max_shard_size, "model_card_prompt": model_card_prompt}
+        return self.push_to_hub(name, save_value_model=save_value_model, **push_kwargs)
 
     def push_to_hub(
         self,
@@ -67,6 +70,7 @@ class Publishable:
         save_value_model: bool = False,
         value_repo_id: str | None = None,
         max_shard_size: str = "50GB",
+        model_card_prompt: str | list | None = None,
     ) -> Any:
         """Publish what `save_pretrained` writes, and return the commit on the first process.
 
@@ -79,6 +83,7 @@ class Publishable:
             save_value_model: Whether to publish the critic too.
             value_repo_id: The critic's repo. Default: `<repo_id>-value-model`.
             max_shard_size: The largest size of a weights file.
+            model_card_prompt: The prompt in the model cards' code, as a text or a chat.
         """
         if value_repo_id is not None and not save_value_model:
             raise ValueError("value_repo_id names the critic's repo. Set save_value_model=True to publish it.")
@@ -87,8 +92,8 @@ class Publishable:
         if not (exporter := self._exporter(save_value_model, max_shard_size)):
             return None
         access = {"token": token, "private": private, "revision": revision or branch}
-        critic = value_repo_id or save_value_model
-        return push_without_trainer(exporter, self._export_parts()[2], repo_id, critic, commit_message, **access)
+        critic, facts = value_repo_id or save_value_model, self._export_parts()[2].with_prompt(model_card_prompt)
+        return push_without_trainer(exporter, facts, repo_id, critic, commit_message, **access)
 
     def _exporter(self, with_critic: bool, max_shard_size: str) -> Exporter | None:
         """Return the exporter, or None on a process that has neither files to write nor shards to contribute."""

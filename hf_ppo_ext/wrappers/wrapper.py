@@ -128,7 +128,12 @@ class PolicyAndValueWrapper(nn.Module):
     # Saving without a trainer
 
     def save_pretrained(
-        self, save_directory: str | os.PathLike, processing_class: Any = None, max_shard_size: str = "50GB"
+        self,
+        save_directory: str | os.PathLike,
+        processing_class: Any = None,
+        max_shard_size: str = "50GB",
+        *,
+        model_card_prompt: str | list | None = None,
     ) -> None:
         """Write the policy or its adapter, and the critic to `_value_model/` inside.
 
@@ -136,8 +141,10 @@ class PolicyAndValueWrapper(nn.Module):
             save_directory: The folder.
             processing_class: The tokenizer. Default: the wrapper's tokenizer.
             max_shard_size: The largest size of a weights file.
+            model_card_prompt: The prompt in the model cards' code, as a text or a chat.
         """
-        self._exporter(processing_class, max_shard_size).export(Path(save_directory), CardFacts())
+        facts = CardFacts().with_prompt(model_card_prompt)
+        self._exporter(processing_class, max_shard_size).export(Path(save_directory), facts)
 
     def push_to_hub(
         self,
@@ -149,6 +156,8 @@ class PolicyAndValueWrapper(nn.Module):
         revision: str | None = None,
         processing_class: Any = None,
         max_shard_size: str = "50GB",
+        *,
+        model_card_prompt: str | list | None = None,
     ) -> Any:
         """Publish the policy and the critic, each to a repo of its own.
 
@@ -161,13 +170,14 @@ class PolicyAndValueWrapper(nn.Module):
             revision: The branch.
             processing_class: The tokenizer. Default: the wrapper's tokenizer.
             max_shard_size: The largest size of a weights file.
+            model_card_prompt: The prompt in the model cards' code, as a text or a chat.
 
         Returns:
             The policy's commit.
         """
-        exporter = self._exporter(processing_class, max_shard_size)
+        exporter, facts = self._exporter(processing_class, max_shard_size), CardFacts().with_prompt(model_card_prompt)
         access = {"token": token, "private": private, "revision": revision}
-        return push_without_trainer(exporter, CardFacts(), repo_id, value_repo_id or True, commit_message, **access)
+        return push_without_trainer(exporter, facts, repo_id, value_repo_id or True, commit_message, **access)
 
     def _exporter(self, processing_class: Any, max_shard_size: str) -> Exporter:
         tokenizer = self.processing_class if processing_class is None else processing_class

@@ -8,8 +8,9 @@ from huggingface_hub import HfApi, ModelCard
 from hf_ppo_ext import Critic
 from tests.support import tiny
 
-CHAT = [{"role": "user", "content": "What is the capital of France?"}]
-WORDS = [*tiny.WORDS[:-7], "What", "is", "the", "capital", "of", "France?", "Paris."]
+CHAT = [{"role": "user", "content": "Your prompt goes here"}]
+WORDS = [*tiny.WORDS[:-6], "Your", "prompt", "goes", "here", "A", "response"]
+RESPONSE = "A response goes here"
 
 
 def short(completion_ids, **kwargs):
@@ -41,7 +42,7 @@ def test_they_name_the_rewards_the_scores_before_and_after_and_the_adapters(tmp_
     policy, critic = (card.text for card in cards(tmp_path))
     assert before != after and f"| Held-out prompts | {before:.3g} | {after:.3g} |" in policy
     for text, rank in ((policy, 4), (critic, 2)):
-        assert "`high_tokens` with weight 1, `short` with weight 0.25" in text and f"| `r` | `{rank}` |" in text
+        assert "`high_tokens` with weight 1\n- `short` with weight 0.25" in text and f"| `r` | `{rank}` |" in text
         assert not re.search(r"vllm_|ds3_|tool_timeout|kl_horizon|fp16_opt_level", text) and "`cliprange`" in text
     assert "| `use_rslora` | `True` |" in policy and "nats per response" in policy
 
@@ -80,14 +81,14 @@ def test_a_model_of_chats_gets_snippets_for_chats_that_agree_with_score_and_rank
             names := {},
         )
         texts.append(names["text"])
-    assert texts == ["w9 user What is the capital of France? <eos> w8 assistant "] * 2
-    critic, finished = Critic.from_pretrained(tmp_path), [*CHAT, {"role": "assistant", "content": "Paris."}]
+    assert texts == ["w9 user Your prompt goes here <eos> w8 assistant "] * 2
+    critic, finished = Critic.from_pretrained(tmp_path), [*CHAT, {"role": "assistant", "content": RESPONSE}]
     start, end = map(float, capsys.readouterr().out.split())
     assert critic.score(CHAT) == pytest.approx([start], abs=1e-4) and abs(start - shift) < 5
     values = [
-        critic.rank(CHAT, ["Paris."])[0].value,
+        critic.rank(CHAT, [RESPONSE])[0].value,
         *critic.score(finished, finished=True),
-        *critic.score(CHAT, "Paris.", finished=True),
+        *critic.score(CHAT, RESPONSE, finished=True),
     ]
     assert values == pytest.approx([end] * 3, abs=1e-4) and critic.score(finished) != pytest.approx([end], abs=1e-4)
     with pytest.raises(ValueError, match="finished=True needs `responses`"):

@@ -59,7 +59,7 @@ def test_both_repos_load_and_their_cards_snippets_run(family, adapter, tmp_path,
         capsys.readouterr()
         exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], {})
         assert capsys.readouterr().out.strip()
-    assert "expected return" in card.text
+    assert "estimate of the return" in card.text
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,7 @@ CHANGES = {
     "num_value_epochs": 4,
     "final_value_episodes": (8, using(eval_dataset=None, eval_strategy="no")),
     "save_value_model": True,
+    "model_card_prompt": "w7 w8",
     "max_shard_size": "20KB",
     "max_grad_norm": (0.01, using(**tiny.SGD)),
     "logging_steps": 2,
@@ -142,7 +143,8 @@ def test_a_callbacks_change_acts_as_if_it_had_been_set(name, tmp_path, capsys):
             {key: x for key, x in line.items() if "time" not in key and "second" not in key} for line in evaluations
         ]
         weights = [weight.sum().item() for weight in trainer.model.parameters()]
-        return weights, tiny.logs(trainer), scores, files, len(passes), capsys.readouterr().out.count("│")
+        prompt = [line for line in (folder / "README.md").read_text().splitlines() if line.startswith("text = ")]
+        return weights, tiny.logs(trainer), scores, files, prompt, len(passes), capsys.readouterr().out.count("│")
 
     plain, configured = observe(tmp_path / "plain"), observe(tmp_path / "configured", **{name: value})
     assert observe(tmp_path / "changed", callbacks=changing(**{name: value})) == configured != plain

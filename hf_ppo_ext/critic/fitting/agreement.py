@@ -6,18 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...reports import Agreement, CalibrationBin, Interval
+from ...reports import Agreement, CalibrationBin, Interval, Ranking
 
 RESAMPLES, BINS = 1000, 5
 MIN_CLUSTERS = 30  # resampling fewer prompts than this gives no usable interval, so prefixes are resampled instead
+MAX_RANKED = 1000  # prefixes of one prompt, since all of their pairs are compared
+Z_95 = 1.96
 
 
 class Prefix(NamedTuple):
-    """The critic's value of a prefix, the outcome of each of its continuations, and what identifies its prompt."""
+    """The critic's value of a prefix, the outcomes of its continuations, and the keys of its prompt and text."""
 
     value: float
     outcomes: Sequence[float]
     prompt: Hashable
+    key: Hashable = None
 
 
 def measure_agreement(prefixes: Sequence[Prefix]) -> Agreement:
@@ -56,6 +59,27 @@ def measure_agreement(prefixes: Sequence[Prefix]) -> Agreement:
             CalibrationBin(values[rows].mean().item(), means[rows].mean().item(), len(rows)) for rows in bins
         ),
     )
+
+
+def measure_ranking(prefixes: Sequence[Prefix]) -> Ranking | None:
+    """Measure how often the better of two prefixes of one prompt has the higher value. A tie of values counts half.
+
+    A correlation over all prompts cannot show this: a critic that only knows which prompts are easy has a high one.
+    """
+    by_prompt: dict[Hashable, dict[Hashable, tuple[float, list[float]]]] = {}
+    for each in prefixes:
+        by_prompt.setdefault(each.prompt, {}).setdefault(each.key, (each.value, []))[1].extend(each.outcomes)
+    shares = []
+    for own in by_prompt.values():
+        values, means = np.array([(value, np.mean(outcomes)) for value, outcomes in own.values()])[:MAX_RANKED].T
+        is_better = (means[:, None] > means) & ~np.isclose(means[:, None], means, rtol=1e-6, atol=0)
+        if is_better.any():
+            shares.append((np.sign(values[:, None] - values)[is_better].mean() + 1) / 2)
+    if not shares:
+        return None
+    accuracy, spread = float(np.mean(shares)), Z_95**2 / len(shares)
+    centre, radius = accuracy + spread / 2, math.sqrt(spread * accuracy * (1 - accuracy) + spread**2 / 4)
+    return Ranking(accuracy, ((centre - radius) / (1 + spread), (centre + radius) / (1 + spread)), len(shares))
 
 
 def _resamples(prefixes: Sequence[Prefix]) -> list[np.ndarray]:

@@ -3,19 +3,23 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ...backends.replicated import Backend
 from ...data.datasets import count_rows
-from ...reports import Agreement, CriticReport, Target
+from ...reports import CriticReport, Target
 from ...types import Episode, TokenSequence
 from ...wrappers.wrapper import PolicyAndValueWrapper
-from .agreement import Prefix, measure_agreement
+from .agreement import Prefix, measure_agreement, measure_ranking
 from .examples import Example
 from .sampling import OutcomeSampler, half_length, progress_bar
+
+RANKED_PER_PROMPT = 8  # of the sampled responses, since the critic has to read each one
+
+States = dict[int, tuple[TokenSequence, list[float]]]  # by a number that no other process uses: a prefix, its outcomes
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,11 @@ class CriticEvaluator:
         middle = dict(state(n, half, followed[row * continuations :][:continuations]) for row, n in enumerate(middles))
         ends = [number for number in in_turn[:prefixes] if number in outcomes]
         end = dict(state(number, lengths[number], [outcomes[number].targets[-1].item()]) for number in ends)
-        return self._report(target, continuations, half, start, middle, end)
+        ranked = [n for n, each in outcomes.items() if n % size < RANKED_PER_PROMPT and each.episode.mask is None]
+        halves = dict(state(n, half, [outcomes[n].targets[half].item()]) for n in ranked if lengths[n] > half)
+        wholes = dict(state(n, lengths[n], [outcomes[n].targets[-1].item()]) for n in ranked)
+        places = [self._prefixes(states) for states in (start, middle, end)]
+        return _report(target, continuations, half, places, [self._prefixes(_merged(x)) for x in (halves, wholes)])
 
     def on_examples(self, examples: Sequence[Example]) -> CriticReport:
         """Measure against scored responses. Those that share a prefix are its continuations."""
@@ -75,24 +83,40 @@ class CriticEvaluator:
                     prefix = example.sequence.with_response(response[:tokens])
                     place.setdefault(prefix.key, (prefix, []))[1].append(example.targets[-1])
         shares = [dict([*enumerate(place.values())][ranks.index :: ranks.size]) for place in places]
-        return self._report("score", None, half, *shares)
+        prefixes = [self._prefixes(share) for share in shares]
+        return _report("score", None, half, prefixes, prefixes[1:])
 
-    def _report(self, target: Target, continuations: int | None, half: int, *places: dict) -> CriticReport:
-        start, middle, end = map(self._agreement, places)
-        if start is None or end is None:
-            raise ValueError("Every reward source gave None for the held-out episodes, so there is nothing to measure.")
-        return CriticReport(target, continuations, half, start, middle, end)
-
-    def _agreement(self, states: dict[int, tuple[TokenSequence, list[float]]]) -> Agreement | None:
-        """Compare values with outcomes over all processes. `states` maps a number to a prefix and its outcomes."""
+    def _prefixes(self, states: States) -> list[Prefix]:
+        """Give each state its value, and return those of all processes that have an outcome."""
         values = self.backend.values_of(self.networks, [sequence for sequence, _ in states.values()])
         prefixes = {
-            number: Prefix(value.item(), scored, sequence.prompt_key)
+            number: Prefix(value.item(), scored, sequence.prompt_key, sequence.key)
             for (number, (sequence, outcomes)), value in zip(states.items(), values, strict=True)
             if (scored := [outcome for outcome in outcomes if not math.isnan(outcome)])
         }
-        everyones = self.backend.ranks.merge(prefixes)
-        return measure_agreement([*everyones.values()]) if everyones else None
+        return [*self.backend.ranks.merge(prefixes).values()]
+
+
+def _report(
+    target: Target, continuations: int | None, half: int, places: list[list[Prefix]], ranked: list[list[Prefix]]
+) -> CriticReport:
+    """`places` has the prefixes of the start, the middle and the end, and `ranked` those to order at the last two."""
+    start, middle, end = (
+        replace(measure_agreement(prefixes), ranking=measure_ranking(rivals)) if prefixes else None
+        for prefixes, rivals in zip(places, [[], *ranked], strict=True)
+    )
+    if start is None or end is None:
+        raise ValueError("Every reward source gave None for the held-out episodes, so there is nothing to measure.")
+    return CriticReport(target, continuations, half, start, middle, end)
+
+
+def _merged(states: States) -> States:
+    """Merge the states that have the same prefix, so that the critic reads each prefix once."""
+    numbers: dict[Hashable, int] = {}
+    merged: States = {}
+    for number, (sequence, outcomes) in states.items():
+        merged.setdefault(numbers.setdefault(sequence.key, number), (sequence, []))[1].extend(outcomes)
+    return merged
 
 
 def _after(episode: Episode, tokens: int) -> TokenSequence:
