@@ -25,6 +25,7 @@ PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs"
 BLOCK = re.compile(r"```(\w+)\n(.*?)```", re.DOTALL)
 LANGUAGES = {"python", "diff", "bash", "yaml", "text", "mermaid"}  # the last two are not code
 INLINE_COMMAND = re.compile(r"`((?:\w+=\w+ )?(?:python|pip|pytest|accelerate|torchrun) [^`]+)`")
+TESTED_ELSEWHERE = {"environments.md"}  # its Python runs against the real packages, in a test file of its own
 # Edits that make the snippets quick
 SHORTER = {
     r"max_steps=\d+": "max_steps=2",
@@ -179,7 +180,7 @@ def stand_ins():
 
 
 @pytest.mark.filterwarnings("ignore:.* tool calls failed")  # the stand-in calls a tool of its own
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page not in TESTED_ELSEWHERE])
 def test_the_python_snippets_run(page, stand_ins, tmp_path, monkeypatch):
     if page == "gyms.md":
         pytest.importorskip("gem")

@@ -23,7 +23,7 @@ COUNTS = ("steps", "batch_size", "mini_batch_size", "gradient_accumulation_steps
 
 @dataclass
 class PPOConfig:
-    """The settings of `hf_ppo_ext.classic.PPOTrainer`. docs/classic.md describes each. Sizes are per process."""
+    """The settings of `hf_ppo_ext.classic.PPOTrainer`. docs/classic.md describes them. Sizes are per process."""
 
     exp_name: str = Path(sys.argv[0]).stem
     seed: int = 0
