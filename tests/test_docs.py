@@ -191,7 +191,9 @@ def test_the_python_snippets_run(page, stand_ins, tmp_path, monkeypatch):
             code = re.sub(pattern, shorter, code) if page != "classic.md" else code
         exec(code, names)
     assert len(names) > 3
-    assert page != "tutorial.md" or (repo_exists("tester/sums") and repo_exists("tester/sums-value-model"))
+    if page == "tutorial.md":
+        repo = names["args"].output_dir.replace("outputs", "tester")
+        assert repo_exists(repo) and repo_exists(f"{repo}-value-model")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(words[0] == "hf-ppo" for words in commands(page))])
