@@ -4,6 +4,7 @@ Per-token tensors are `[episodes, tokens]`. Column `t` is the state before respo
 column more than the longest response has tokens. A mask is True where a position counts.
 """
 
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol, Self
@@ -13,6 +14,29 @@ from torch import Tensor
 
 Row = tuple[int, Any]  # a row's index in its dataset, and the row
 STATE_WIDTH = 1024  # a solved head reads at most this many features of a hidden state, which bounds a rollout's memory
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """An image as the models read it. The vision tower is frozen, so all networks and epochs share its features.
+
+    Attributes:
+        picture: The upright RGB image of Pillow.
+        digest: Identifies the pixels.
+        text: What the processor writes in place of the image: its placeholder tokens, and any tokens around them.
+        token_id: The placeholder token. The model replaces the embedding of each placeholder by a feature.
+        placeholders: How many placeholders `text` has.
+        lead: How many tokens of `text` come before the first placeholder.
+        features: The tower's outputs, on the CPU. They are empty while a dataset is only being checked.
+    """
+
+    picture: Any
+    digest: str
+    text: str
+    token_id: int
+    placeholders: int
+    lead: int
+    features: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)
@@ -27,6 +51,7 @@ class Prompt:
         is_decoded: Whether it came as ids, so that `content` is only their text.
         padded_length: Its length with the padding that a dataset or a collator gave it, or 0.
         critic_ids: What the critic reads in place of `ids`, if the row has a `critic_context`.
+        images: The images whose placeholders are in `ids`, in order.
     """
 
     ids: list[int]
@@ -36,6 +61,7 @@ class Prompt:
     is_decoded: bool = False
     padded_length: int = 0
     critic_ids: list[int] | None = None
+    images: Sequence[Image] = ()
 
     @property
     def is_chat(self) -> bool:
@@ -47,13 +73,16 @@ class Prompt:
         """The ids that the critic reads."""
         return self.critic_ids or self.ids
 
-    def model_input(self, response: Sequence[int] = ()) -> "TokenSequence":
-        """Return the policy's input for this prompt and a response so far. It asks for the output after them."""
-        return TokenSequence.after(self.ids, response)
+    def model_input(self, response: Sequence[int] = (), images: Sequence[Image] = ()) -> "TokenSequence":
+        """Return the policy's input for this prompt and a response so far. It asks for the output after them.
 
-    def critic_input(self, response: Sequence[int] = ()) -> "TokenSequence":
+        `images` are those that a tool or a gym has put into the response.
+        """
+        return TokenSequence.after(self.ids, response, (*self.images, *images))
+
+    def critic_input(self, response: Sequence[int] = (), images: Sequence[Image] = ()) -> "TokenSequence":
         """Return the same as `model_input` for the critic, which may read a context first."""
-        return replace(self, ids=self.for_critic).model_input(response)
+        return replace(self, ids=self.for_critic).model_input(response, images)
 
 
 # Why an episode of several turns ended. The first two are its own doing, and the others are the trainer's limits.
@@ -103,6 +132,7 @@ class Episode:
         transcript: Its turns, in a run with tools or a gym.
         is_scored: False if every reward source returned None. It is then left out of both losses.
         states: The policy's hidden state before each token that it chose and after the last, if sampling kept them.
+        images: The images in the replies of tools or a gym, in order. Those of a `last_reply` come last.
     """
 
     prompt: Prompt
@@ -117,6 +147,7 @@ class Episode:
     transcript: Transcript | None = None
     is_scored: bool = True
     states: Tensor | None = None
+    images: Sequence[Image] = ()
 
 
 @dataclass(frozen=True)
@@ -143,6 +174,7 @@ class TokenSequence(NamedTuple):
         values_at: Ascending positions at which to take the value.
         prompt_length: How many of the tokens an encoder-decoder gives to its encoder. None is all.
         cached: The key-value cache from sampling the previous turn, if the engine kept one.
+        images: The episode's images, in order. The last ones may belong to tokens that come after `tokens`.
     """
 
     tokens: list[int]
@@ -150,11 +182,14 @@ class TokenSequence(NamedTuple):
     values_at: Sequence[int] = ()
     prompt_length: int | None = None
     cached: CachedPrefix | None = None
+    images: Sequence[Image] = ()
 
     @classmethod
-    def after(cls, prompt: Sequence[int], response: Sequence[int] = ()) -> "TokenSequence":
+    def after(
+        cls, prompt: Sequence[int], response: Sequence[int] = (), images: Sequence[Image] = ()
+    ) -> "TokenSequence":
         """Return the input that asks for the output after a prompt and its response so far."""
-        return cls([*prompt, *response], (), [len(prompt) + len(response) - 1], len(prompt))
+        return cls([*prompt, *response], (), [len(prompt) + len(response) - 1], len(prompt), None, images)
 
     def extended(self, tokens: Sequence[int]) -> "TokenSequence":
         """Return the input with `tokens` appended to its response."""
@@ -172,10 +207,16 @@ class TokenSequence(NamedTuple):
         first = len(self.prompt) - 1
         return self._replace(logprobs_at=[first + t for t in logprobs], values_at=[first + t for t in values])
 
+    def images_within(self, length: int) -> list[Image]:
+        """Return the images whose placeholders are among the first `length` tokens."""
+        found = self.tokens[:length].count(self.images[0].token_id) if self.images else 0
+        ends = itertools.accumulate(image.placeholders for image in self.images)
+        return [image for image, end in zip(self.images, ends, strict=True) if end <= found]
+
     @property
     def key(self) -> Hashable:
         """Equal for two inputs exactly if a model reads the same in both. Compare keys, and never the tokens."""
-        return tuple(self.tokens), self.prompt_length
+        return tuple(self.tokens), self.prompt_length, *(each.digest for each in self.images_within(len(self.tokens)))
 
     @property
     def prompt_key(self) -> Hashable:
@@ -239,11 +280,11 @@ class Rollout:
         sequences, critic_sequences = [], []
         for episode, *masks in zip(episodes, policy_mask, value_mask, strict=True):
             prompt, wanted = episode.prompt, [mask.nonzero()[:, 0].tolist() for mask in masks]
-            sequences.append(prompt.model_input(episode.response).at_columns(*wanted))
+            sequences.append(prompt.model_input(episode.response, episode.images).at_columns(*wanted))
             if prompt.critic_ids is None:
                 critic_sequences.append(sequences[-1])
             else:
-                critic_sequences.append(prompt.critic_input(episode.response).at_columns(*wanted))
+                critic_sequences.append(prompt.critic_input(episode.response, episode.images).at_columns(*wanted))
         return cls(tuple(episodes), lengths, policy_mask, value_mask, tuple(sequences), tuple(critic_sequences))
 
     def __len__(self) -> int:

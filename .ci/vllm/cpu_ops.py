@@ -68,6 +68,17 @@ def prepare_pos_seq_lens_cpu(requests, starts, computed, positions, lengths):
 
 
 @_op(
+    "(Tensor(a!) positions, Tensor in_prompts, Tensor shifts, Tensor requests, Tensor starts, Tensor prompt_lengths,"
+    " Tensor computed) -> ()"
+)
+def prepare_mrope_positions_cpu(positions, in_prompts, shifts, requests, starts, prompt_lengths, computed):
+    for request, span in _spans(requests, starts):
+        places = computed[request] + torch.arange(span.stop - span.start)
+        own = in_prompts.unflatten(0, (-1, len(positions)))[request][:, places]
+        positions[:, span] = torch.where(places < prompt_lengths[request], own, places + shifts[request])
+
+
+@_op(
     "(Tensor(a!) ids, Tensor requests, Tensor last_ids, Tensor starts, Tensor lengths, Tensor prompt_lengths,"
     " Tensor? drafts, Tensor logit_starts, int num_logits, int new_tokens) -> Tensor"
 )
@@ -104,6 +115,16 @@ def gumbel_sample_cpu(logits, requests, temperatures, seeds, positions, applies_
             probabilities = (logits[row].float() / (temperature if applies_temperature else 1)).softmax(dim=-1)
             tokens[row] = probabilities.multinomial(1, generator=generator)[0]
     return tokens
+
+
+@_op(
+    "(Tensor(a!) logits, Tensor requests, Tensor positions, Tensor num_allowed, Tensor allowed, Tensor num_biased,"
+    " Tensor biased, Tensor biases, Tensor min_lengths, Tensor num_stops, Tensor restores, Tensor stops,"
+    " bool checks) -> ()"
+)
+def apply_logit_bias_cpu(logits, requests, positions, num_allowed, allowed, num_biased, biased, biases, *rest):
+    for row, request in enumerate(requests.tolist()):
+        logits[row, biased[request, : num_biased[request]].long()] += biases[request, : num_biased[request]]
 
 
 # The model's layers

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..data.datasets import read_row
 from ..utils.rows import changed_row
 from ..utils.text import quote
 
@@ -50,4 +51,4 @@ class ChatRows:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return as_chat(self.rows[index], self.system_prompt)
+        return as_chat(read_row(self.rows, index), self.system_prompt)

@@ -51,7 +51,7 @@ def run(arguments: list[str]) -> None:
         dataset = _load(job.dataset_name, job.dataset_train_split, job, None, has_reward)
         name = job.eval_dataset_name
         held_out = name and _load(name, job.dataset_test_split, job, job.max_eval_samples, has_reward)
-    parts |= load_models(model.model_name_or_path, job, model, fitting.args, trains=False)
+    parts |= load_models(model.model_name_or_path, job, model, fitting.args, [dataset, held_out], trains=False)
     facts = fitting.run(parts.pop("model"), dataset, held_out, parts, job.dataset_name)
     if fitting.args.process_index == 0:
         print(*filter(None, [facts.critic_fit, facts.critic_report, f"The critic is in {folder}."]), sep="\n\n")

@@ -17,7 +17,8 @@ from ..config.advice import refuse_old_keywords
 from ..config.bounds import setting
 from ..config.recipes import load_recipe
 from ..data.datasets import count_rows, is_stream
-from ..modeling.loading import as_critic, find_tokenizer, hub_keywords, load_policy, shared_keywords
+from ..modeling.loading import as_critic, hub_keywords, load_policy, shared_keywords
+from ..run.policy import default_processing_class
 from ..run.precision import mixed_dtype
 from ..utils.text import quote
 from .columns import ChatRows, as_chat, parse_renames, renamed
@@ -187,9 +188,9 @@ def find_functions(job: JobArguments) -> dict[str, Any]:
 
 
 def load_models(
-    policy_name: str, job: JobArguments, model: ModelConfig, args: PPOConfig, *, trains: bool
+    policy_name: str, job: JobArguments, model: ModelConfig, args: PPOConfig, datasets: list[Any], *, trains: bool
 ) -> dict[str, Any]:
-    """Load the policy, its tokenizer and any critic, as arguments of `PPOTrainer`."""
+    """Load the policy, its tokenizer or processor, and any critic, as arguments of `PPOTrainer`."""
     source = {
         "revision": model.model_revision,
     } | ({"trust_remote_code": True} if job.trust_remote_code else {})
@@ -207,11 +208,12 @@ def load_models(
         value_adapter = get_peft_config(ModelConfig(**{**vars(model), "use_peft": True, "lora_task_type": "SEQ_CLS"}))
     adapter, keywords = get_peft_config(model), {"trust_remote_code": False, **source, **loading_policy, **extra}
     is_frozen = adapter is not None or not trains
+    policy = load_policy(policy_name, adapted=is_frozen, base_dtype=mixed_dtype(args), **keywords)
+    files = hub_keywords(keywords) | {"trust_remote_code": keywords["trust_remote_code"]}
+    has_replies = bool(job.has_environment or job.tools)
     return {
-        "model": load_policy(policy_name, adapted=is_frozen, base_dtype=mixed_dtype(args), **keywords),
-        "processing_class": find_tokenizer(
-            policy_name, **hub_keywords(keywords), trust_remote_code=keywords["trust_remote_code"]
-        ),
+        "model": policy,
+        "processing_class": default_processing_class(policy_name, policy, datasets, has_replies, **files),
         "peft_config": adapter,
         "value_model": critic,
         "value_peft_config": value_adapter,

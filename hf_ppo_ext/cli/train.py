@@ -60,7 +60,7 @@ def run(arguments: list[str]) -> None:
     with args.main_process_first():
         train_dataset = load_prompts(job.dataset_name, job.dataset_train_split, job, args.dataset_num_proc)
         eval_dataset = load_held_out(job, args)
-    models = load_models(policy_name, job, model, args, trains=True)
+    models = load_models(policy_name, job, model, args, [train_dataset, eval_dataset], trains=True)
     if models["peft_config"] is None and trains_in_half_precision(models["model"]):  # the user gave a 16-bit --dtype
         args.keep_model_dtype = True
     datasets = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}

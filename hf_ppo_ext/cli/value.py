@@ -23,14 +23,16 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("critic", help="the critic's Hub id or folder")
     parser.add_argument("text")
     parser.add_argument("--chat", action="store_true", help="treat the text as a user's message in a chat")
+    parser.add_argument("--image", action="append", help="an image file to put before the text; implies --chat")
     parser.add_argument("--context", help="for a critic that was trained with a critic_context")
     parser.add_argument("--json", action="store_true", help="print the tokens and their values as JSON")
     options = parser.parse_args(arguments)
 
     logging.disable_progress_bar()
     logging.set_verbosity_error()
-    content = [{"role": "user", "content": options.text}] if options.chat else options.text
-    [(tokens, values)] = Critic.from_pretrained(options.critic).token_values([content], context=options.context)
+    content = [{"role": "user", "content": options.text}] if options.chat or options.image else options.text
+    row = {"prompt": content, "images": options.image}
+    [(tokens, values)] = Critic.from_pretrained(options.critic).token_values([row], context=options.context)
     if options.json:
         print(json.dumps({"score": values[-1], "tokens": tokens, "values": values}))
         return

@@ -3,24 +3,28 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from ..data.chats import ChatFormat, row_keywords
 from ..data.context import CONTEXT, context_of, with_context
+from ..data.images import ImageReader, refuse_cut_image
 from ..data.messages import has_prefill, message_text
 from ..data.prompts import PromptEncoder, token_ids
 from ..data.tokenization import check_text, token_texts, truncate
 from ..forward.passes import forward_scores
 from ..forward.runner import Runner
+from ..forward.tower import Tower
 from ..modeling.adapter import adapter_for
 from ..modeling.critics import critic_metadata, refuse_probe
-from ..modeling.loading import as_policy, find_tokenizer, hub_keywords, load_classifier, paired_critic
+from ..modeling.loading import as_policy, hub_keywords, load_classifier, paired_critic
 from ..modeling.parts import Model, Name, has_score_head
 from ..modeling.precision import compute_in_fp32
+from ..modeling.processors import find_processing_class, processor_of, tokenizer_of
 from ..modeling.vocabulary import vocabulary_mismatch
 from ..reports import CriticReport
 from ..sampling.stopping import ResponseEnd, StopStrings, end_of_turn_ids
@@ -71,21 +75,24 @@ class Critic:
 
     Args:
         model: A model with a one-label `score` head.
-        tokenizer: Its tokenizer.
+        tokenizer: Its tokenizer, or its processor if it is to read images.
         batch_size: Sequences in one forward pass.
     """
 
     model: Model
     tokenizer: PreTrainedTokenizerBase
+    processor: ProcessorMixin | None
 
-    def __init__(self, model: Model | Name, tokenizer: PreTrainedTokenizerBase, batch_size: int = 16) -> None:
+    def __init__(
+        self, model: Model | Name, tokenizer: PreTrainedTokenizerBase | ProcessorMixin, batch_size: int = 16
+    ) -> None:
         if isinstance(model, Name):
             loaded = self.from_pretrained(model)
-            model, tokenizer = loaded.model, tokenizer or loaded.tokenizer
+            model, tokenizer = loaded.model, tokenizer or loaded.processor or loaded.tokenizer
         refuse_probe(model)
         if not has_score_head(model) or getattr(model.score, "out_features", 1) != 1:
             raise ValueError("A critic is a model with a one-label `score` head, as save_value_model writes it.")
-        self.model, self.tokenizer = model, tokenizer
+        self.model, self.tokenizer, self.processor = model, tokenizer_of(tokenizer), processor_of(tokenizer)
         self.report: CriticReport | None = None  # from `fit`
         self._runner = Runner(batch_size)
 
@@ -107,7 +114,7 @@ class Critic:
         if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
             raise ValueError(f"{name} holds no exported critic. Train with save_value_model=True.")
         model = load_classifier(name, "critic", **kwargs)
-        if (tokenizer := find_tokenizer(name, **hub_keywords(kwargs))) is None:
+        if (tokenizer := find_processing_class(name, model, None, **hub_keywords(kwargs))) is None:
             raise ValueError(f"{name} has no tokenizer. Use Critic(model, tokenizer).")
         critic = cls(model, tokenizer, batch_size)
         compute_in_fp32(model.score)
@@ -151,7 +158,8 @@ class Critic:
 
         Args:
             texts: One text or chat, or several. A chat that ends with the assistant is a partial response. Each may
-                also be a dataset's row, whose `tools` and `chat_template_kwargs` then shape its `prompt`.
+                also be a dataset's row, whose `tools` and `chat_template_kwargs` then shape its `prompt`. Images
+                go into a chat's image parts, or into a row's `image` or `images`.
             responses: For each, a whole or partial response. An encoder-decoder takes responses only in this way.
             context: For a critic that was trained with a `critic_context`: one for all texts, or one for each.
             finished: Whether each response, or each chat's last message, is whole. It then gets back its stop token,
@@ -198,7 +206,7 @@ class Critic:
         """Order finished responses to one prompt, the best first, by the last value that training gave a target.
 
         Args:
-            prompt: A text or a chat.
+            prompt: A text, a chat or a dataset's row, as for `score`.
             responses: Token ids, or texts. The stop token is added to each text that was not cut off.
             context: As for `score`.
 
@@ -261,7 +269,9 @@ class Critic:
         strings = StopStrings(tuple(end.strings), self.tokenizer) if end.strings else None
         stop_ids = [frozenset(end.chat_ids if _is_chat(prompt) else end.text_ids) for prompt in prompts]
         guidance = Guidance(
-            max_new_tokens, num_candidates, chunk_tokens, temperature, seed, stop_ids, strings, self._has_value_after
+            *(max_new_tokens, num_candidates, chunk_tokens, temperature, seed, stop_ids, strings),
+            self._has_value_after,
+            self._images.token_id,
         )
         responses = guidance.generate(policy, self.model, starts, self._runner.limits.sequences)
         return [self.tokenizer.decode(response, skip_special_tokens=True) for response in responses]
@@ -287,18 +297,34 @@ class Critic:
         ids = sorted(end_of_turn_ids(self.tokenizer, policy))
         return ResponseEnd(ids, ids)
 
+    @cached_property
+    def _images(self) -> ImageReader:
+        if obstacle := adapter_for(self.model).why_no_images:
+            return ImageReader(obstacle=obstacle)
+        if self.processor is None:
+            return ImageReader(obstacle="the critic has no processor. Load one, and call Critic(model, processor)")
+        return ImageReader(self.processor, self.model.config.image_token_id, None, Tower.of(self.model))
+
+    @property
+    def _chat_format(self) -> ChatFormat:
+        keywords = row_keywords(critic_metadata(self.model).prompt_format or {}, "The critic")
+        return ChatFormat(self.tokenizer, keywords, adapter_for(self.model).has_encoder, self._images)
+
     def _encode(self, texts: Sequence[Text], response_lengths: Sequence[int], are_prompts: bool = True) -> list[Prompt]:
         """Tokenize each text as training did, and check that it fits with a response of its length."""
         adapter, stored, sequences = adapter_for(self.model), critic_metadata(self.model).prompt_format or {}, []
-        chat_format = ChatFormat(self.tokenizer, row_keywords(stored, "The critic"), adapter.has_encoder)
+        chat_format = self._chat_format
         encoder = PromptEncoder(chat_format, adapter.vocabulary_size, adapter.context_window, adapter.has_encoder)
         for index, (text, length) in enumerate(zip(texts, response_lengths, strict=True)):
             what, row = f"Text {index}", _row(text)
-            ids = token_ids(chat_format.encode_prompt(row.get("prompt"), row, what), adapter.vocabulary_size, what)
+            prompt = chat_format.read_prompt(row, what)
+            ids = token_ids(prompt.ids, adapter.vocabulary_size, what)
+            self._images.check_placeholders(ids, prompt.images, what)
             # Only prompts are truncated. Any other text may hold a response.
             if are_prompts or (_is_chat(text) and not has_prefill(row["prompt"])):
                 ids = truncate(self.tokenizer, ids, stored.get("max_prompt_length"))
-            prompt = Prompt(ids, row["prompt"])
+                refuse_cut_image(prompt.ids, ids, prompt.images, what)
+            prompt = replace(prompt, ids=ids)
             if critic_metadata(self.model).needs_context:
                 if (context := context_of(row, what)) is None:
                     raise ValueError(f"{what} has no context, and this critic was trained with one. Pass `context`.")
@@ -312,7 +338,7 @@ class Critic:
         return sequences
 
     def _tokenize(self, response: str) -> list[int]:
-        return self.tokenizer.encode(check_text(response, "A response"), add_special_tokens=False)
+        return self._chat_format.encode_response(check_text(response, "A response"))
 
     def _inputs(self, texts: Any, responses: str | Sequence[str] | None, finished: bool = False) -> list[TokenSequence]:
         responses = [responses] if isinstance(responses, str) else responses

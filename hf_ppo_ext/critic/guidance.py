@@ -33,6 +33,7 @@ class Guidance:
     stop_ids: Sequence[frozenset[int]]  # of each prompt
     stop_strings: StopStrings | None
     has_value_after: Callable[[int], bool]  # whether the critic was trained after a whole response of this length
+    banned: int | None  # the placeholder of images
 
     def generate(self, policy: Model, critic: Model, prompts: Sequence[Prompt], batch_size: int) -> list[list[int]]:
         """Return a response to each prompt. A batch has up to `batch_size` candidates, but at least one prompt's."""
@@ -43,6 +44,8 @@ class Guidance:
         responses: list[list[int]] = []
         with torch.no_grad(), ppo_mode(policy), ppo_mode(critic), fp32_logits(policy), blocked_products(policy):
             kinds = [choose_state(model, longest + self.max_new_tokens) for model in (policy, critic)]
+            if any(each.images for each in prompts):  # the positions after an image depend on the family
+                kinds = [DecodingState] * 2
             for model in (model for model, kind in zip((policy, critic), kinds, strict=True) if kind is DecodingState):
                 logger.warning("%s runs without a cache here, which is slow.", type(base_of(model)).__name__)
             for first in range(0, len(prompts), size):
@@ -89,7 +92,7 @@ class Guidance:
         values, running = [0.0] * len(noise), set(range(len(noise)))
         for step, token_noise in enumerate(noise.unbind(dim=1), start=1):
             logits = policy.output()
-            drawn, logprobs = draw(logits, self.temperature, token_noise.to(logits.device))
+            drawn, logprobs = draw(logits, self.temperature, token_noise.to(logits.device), banned=self.banned)
             if not logprobs.isfinite().all():
                 raise FloatingPointError("The policy's logits are not finite. Load it in bf16 or fp32.")
             tokens = drawn.tolist()

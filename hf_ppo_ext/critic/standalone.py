@@ -1,5 +1,6 @@
 """A critic for a policy that PPO does not train."""
 
+import json
 import os
 import warnings
 from collections.abc import Mapping
@@ -9,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from torch import nn
 from transformers import TrainerState
 
 from ..config import PPOConfig
-from ..data.datasets import each_row, is_stream
+from ..data.datasets import each_row, is_stream, read_row
+from ..data.messages import medium_of
 from ..forward.cpu import freed_memory_kept
 from ..modeling.critics import CRITIC_FOLDER
 from ..modeling.loading import is_hub_id, own_name
@@ -27,6 +30,7 @@ from ..saving.git import git_state
 from ..saving.hub import CRITIC_SUFFIX, HubAccess, open_critic_repo
 from ..saving.origins import WeightOrigin
 from ..saving.repos import Repo
+from ..utils.pictures import describe
 from ..utils.rows import PlacedRow, place_of
 from .fitting.fitter import CriticFitter
 from .fitting.settings import FitSettings
@@ -102,6 +106,7 @@ class CriticJob:
         with freed_memory_kept(args.device), ExitStack() as undo:
             undo.callback(run.rollouts.world.close, also_training=True)
             facts.critic_fit = fitter.fit(run.train_dataset, self.fitting)
+            run.describe_for_exports()  # the episodes may have brought images
             files = exporter.export_critic(self.folder, facts)  # before the report, which may fail
             facts.critic_report = None if eval_dataset is None else fitter.evaluate(eval_dataset)
         files += exporter.write_critic_card(self.folder, facts)
@@ -132,12 +137,31 @@ def _refuse_other_model(folder: Path) -> None:
         )
 
 
+class _Rows:
+    """Some rows of a dataset, each with its place in the whole dataset. A row and its images are read on demand."""
+
+    def __init__(self, dataset: Any, indices: list[int]) -> None:
+        self.dataset, self.indices = dataset, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, position: int) -> Any:
+        row = read_row(self.dataset, index := self.indices[position])
+        return PlacedRow(row, place_of(index, row, "the dataset")) if isinstance(row, Mapping) else row
+
+
+def _task_of(row: Any, has_environment: bool) -> str:
+    """Return a text that is equal for rows of the same task: the prompt with its images, or an environment's row."""
+    if isinstance(row, Mapping) and not has_environment:
+        row = [row.get("prompt"), row.get("input_ids"), *(cell for k, cell in row.items() if medium_of(k) == "image")]
+    return xxhash.xxh3_128_hexdigest(json.dumps(row, skipkeys=True, default=describe).encode())
+
+
 def _hold_out_prompts(dataset: Any, seed: int, has_environment: bool) -> tuple[Any, Any]:
-    """Set aside all rows of some prompts, for the report. An environment's task is the whole row."""
-    numbered = () if dataset is None or is_stream(dataset) else each_row(dataset)
-    rows = [PlacedRow(row, place_of(n, row, "the dataset")) if isinstance(row, Mapping) else row for n, row in numbered]
-    by_prompt = not has_environment and all(isinstance(row, Mapping) for row in rows)
-    keys = [repr((row.get("prompt"), row.get("input_ids")) if by_prompt else row) for row in rows]
+    """Set aside all rows of some tasks, for the report."""
+    rows = () if dataset is None or is_stream(dataset) else each_row(dataset)
+    keys = [_task_of(row, has_environment) for _, row in rows]
     if has_environment and len(set(keys)) == 1:  # so the tasks come from the seeds
         return dataset, dataset
     if len(prompts := list(dict.fromkeys(keys))) < MIN_PROMPTS:
@@ -148,5 +172,5 @@ def _hold_out_prompts(dataset: Any, seed: int, has_environment: bool) -> tuple[A
         return dataset, None
     count = min(MAX_HELD_OUT_PROMPTS, int(len(prompts) * HELD_OUT_SHARE))
     held = {prompts[index] for index in np.random.default_rng(seed).permutation(len(prompts))[:count]}
-    pairs = list(zip(rows, keys, strict=True))
-    return [row for row, key in pairs if key not in held], [row for row, key in pairs if key in held]
+    trained, held_out = ([n for n, key in enumerate(keys) if (key in held) == is_held] for is_held in (False, True))
+    return _Rows(dataset, trained), _Rows(dataset, held_out)

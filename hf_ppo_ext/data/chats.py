@@ -8,16 +8,20 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from ..types import Prompt
 from ..utils.text import quote
 from .control_tokens import ControlTokens, Escaper
+from .images import ImageReader, place_images, with_pictures
 from .messages import (
     Chat,
     Message,
+    as_images,
     from_json,
     functions_of,
     has_prefill,
+    image_column,
+    images_in,
     plain_chat,
-    refuse_media_columns,
     without_nulls,
 )
 from .tokenization import added_tokens, check_text, tokenize
@@ -36,29 +40,66 @@ class ChatFormat:
     Attributes:
         keywords: The keywords for the chat template. A row's `chat_template_kwargs` are added to them.
         has_encoder: Whether an encoder reads the prompt, so that the response does not continue it.
+        images: Reads the images of a chat. By default it refuses them.
     """
 
     tokenizer: PreTrainedTokenizerBase
     keywords: Mapping[str, Any] = field(default_factory=dict)
     has_encoder: bool = False
+    images: ImageReader = field(default_factory=ImageReader)
 
     @cached_property
     def control_tokens(self) -> ControlTokens:
         return ControlTokens(self.tokenizer)
 
-    def encode_prompt(self, content: Any, row: Mapping[str, Any], what: str) -> list[int]:
-        """Tokenize a prompt, which is a text or a chat. `what` describes the prompt in error messages."""
-        refuse_media_columns(row, what)
+    @cached_property
+    def _image_tokens(self) -> frozenset[str]:
+        """The tokens that stand for an image, in a rendered chat and for the model."""
+        if self.images.token_id is None:
+            return frozenset()
+        return frozenset(
+            {self.images.processor.image_token, self.tokenizer.convert_ids_to_tokens(self.images.token_id)}
+        )
+
+    @property
+    def kept_as_text(self) -> frozenset[str]:
+        """The control tokens that are tokenized as ordinary text where a user's message spells them."""
+        return self.control_tokens.of_turns | self._image_tokens
+
+    def read_prompt(self, row: Mapping[str, Any], what: str) -> Prompt:
+        """Tokenize a row's `prompt`, which is a text or a chat, and read its images. Errors call the prompt `what`."""
+        content, column = row.get("prompt"), image_column(row, what)
+        columns = {name: cell for name, cell in row.items() if name != "prompt"}
+        if column is not None:
+            self.images.refuse_if_unable(what)
         if content is None or (isinstance(content, str | list) and not content) or str(content).isspace():
             raise ValueError(f"{what} is empty. Remove it, or give it some text.")
+        if isinstance(content, str) and column is not None:
+            raise ValueError(
+                f"{what} is plain text, and an image needs a chat. Write it as [{{'role': 'user', 'content': text}}], "
+                "or give the command --as_chat."
+            )
         if isinstance(content, str):
-            return self._encode_text(check_text(content, what))
+            return Prompt(self._encode_text(check_text(content, what)), content, columns)
         if not isinstance(content, list) or not all(isinstance(m, Mapping) and m.get("role") for m in content):
             raise ValueError(f"{what} must be text or a list of chat messages, but is {quote(content)}.")
-        ids = self.encode(plain_chat(content, what), row, what)
+        chat = plain_chat(content, what)
+        if images_in(chat):
+            self.images.refuse_if_unable(what)
+        beside = [] if column is None else [self.images.read(source, what) for source in as_images(row[column])]
+        chat = self.images.read_chat(place_images(chat, beside, what), what)
+        ids, images = self.encode(chat, row, what), images_in(chat)
         if "tools" in row_keywords(row, what) and "tool" not in str(self.tokenizer.chat_template):
             raise ValueError(f"{what} comes with `tools`, which the chat template leaves out. Remove or rename them.")
-        return ids
+        if column is not None:  # reward functions get pictures, in whichever form the dataset holds them
+            pictures = [image.picture for image in beside]
+            columns[column] = pictures if isinstance(row[column], list | tuple) else pictures[0]
+        return Prompt(ids, with_pictures(chat) if images else content, columns, images=images)
+
+    def encode_response(self, text: str) -> list[int]:
+        """Tokenize a response that a user gives as text. An image token that the text spells stays text."""
+        escaper = Escaper(text)
+        return escaper.tokenize(self.tokenizer, escaper.escape(text, self._image_tokens))
 
     def _encode_text(self, text: str) -> list[int]:
         """Tokenize a plain-text prompt, without an EOS that the tokenizer appends to every text."""
@@ -86,21 +127,23 @@ class ChatFormat:
 
         def apply(messages: Chat, form: Callable[[Message], Message]) -> str:
             try:
-                return self.tokenizer.apply_chat_template([form(message) for message in messages], **keywords)
+                return self.tokenizer.apply_chat_template([_for_template(form(each)) for each in messages], **keywords)
             except Exception as error:
                 raise TemplateError(f"{what} makes the chat template raise {quote(error)}. Change either.") from error
 
         escaper = Escaper(chat)
-        escaped = [escaper.escape(message, self._kept_as_text(message, finished)) for message in chat]
-        return check_text(apply(escaped, _lossless_format(chat, apply, what)), what), escaper
+        escaped = [escaper.escape(message, self._tokens_to_escape(message, finished)) for message in chat]
+        text, images = check_text(apply(escaped, _lossless_format(chat, apply, what)), what), images_in(chat)
+        if (expanded := self.images.expand(text, images) if images else text) is None:
+            raise TemplateError(f"{what} would lose an image: the chat template leaves it out. Change either.")
+        return expanded, escaper
 
-    def _kept_as_text(self, message: Message, finished: bool) -> frozenset[str]:
+    def _tokens_to_escape(self, message: Message, finished: bool) -> frozenset[str]:
         """Return the control tokens to tokenize as ordinary text if they appear in this message."""
-        tokens = self.control_tokens
         # The author of a prompt writes control tokens into its assistant turns on purpose.
         if message["role"] == "assistant" and not finished:
-            return frozenset()
-        return tokens.of_turns | tokens.markup if message["role"] == "tool" else tokens.of_turns
+            return self._image_tokens
+        return self.kept_as_text | self.control_tokens.markup if message["role"] == "tool" else self.kept_as_text
 
 
 def row_keywords(row: Mapping[str, Any], what: str) -> dict[str, Any]:
@@ -124,7 +167,15 @@ def _with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
 
 
 def _as_parts(message: Message) -> Message:
-    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+    content = message["content"]
+    return {**message, "content": content if isinstance(content, list) else [{"type": "text", "text": content}]}
+
+
+def _for_template(message: Message) -> Message:
+    """Empty the message's image parts. A template that prints a list of parts would otherwise print the images."""
+    if not isinstance(message["content"], list):
+        return message
+    return {**message, "content": [{"type": "image"} if "image" in part else part for part in message["content"]]}
 
 
 def _with_json_arguments(message: Message) -> Message:
@@ -144,7 +195,9 @@ def _lossless_format(chat: Chat, apply: Callable, what: str) -> Callable[[Messag
 
     def stand_in(number: int, message: Message) -> Message:
         name = f"message {number}, whose role is {quote(message['role'])}"
-        message = {**message, "content": message["content"] and placeholder(name)}
+        if isinstance(content := message["content"], list):
+            content = [part | {"text": placeholder(name)} if "text" in part else part for part in content]
+        message = {**message, "content": content if isinstance(content, list) else content and placeholder(name)}
         return _with_arguments(message, lambda _: {"key": placeholder(f"a tool call of {name}")})
 
     stand_ins, faults = [stand_in(number, message) for number, message in enumerate(chat)], []

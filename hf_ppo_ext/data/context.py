@@ -26,6 +26,6 @@ def context_of(row: Mapping[str, Any], what: str) -> str | None:
 def with_context(chat_format: ChatFormat, ids: list[int], context: str) -> list[int]:
     """Put the context and a blank line before a prompt's ids, but after a BOS that the tokenizer adds to every text."""
     tokenizer, escaper = chat_format.tokenizer, Escaper(context)
-    own = escaper.tokenize(tokenizer, escaper.escape(f"{context}\n\n", chat_format.control_tokens.of_turns))
+    own = escaper.tokenize(tokenizer, escaper.escape(f"{context}\n\n", chat_format.kept_as_text))
     start = int(added_tokens(tokenizer)[0][:1] == ids[:1])
     return ids[:start] + own + ids[start:]

@@ -3,6 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import datasets
@@ -17,9 +18,11 @@ from ..config import OnPolicyConfig
 from ..distributed.ranks import Ranks
 from ..types import Row
 from ..utils.seeds import global_random_state_kept
+from .messages import has_images, medium_of
 
 # Tokenizing every prompt would hold up the start on a large dataset. The rest are checked as they are drawn.
 MAX_CHECKED_ROWS = 2000
+IMAGE_ROWS_AT_A_TIME = 16
 
 Shuffle = Callable[[int, int, int], np.ndarray]  # gives an order of the rows, from their number, a seed and the epoch
 
@@ -32,9 +35,38 @@ def count_rows(dataset: Any) -> int | None:
     return len(dataset) if hasattr(dataset, "__len__") else None
 
 
+@contextmanager
+def _naming_row(index: int) -> Iterator[None]:
+    """Name the row in an error from reading it. `datasets` decodes a row's images at this point."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, OSError | SyntaxError) and not type(error).__module__.startswith("PIL"):
+            raise
+        raise ValueError(f"Row {index} of the dataset cannot be read: {error}. Repair or remove it.") from error
+
+
+def read_row(dataset: Any, index: int) -> Any:
+    with _naming_row(index):
+        return dataset[index]
+
+
+def each_row(dataset: Any) -> Iterator[Row]:
+    if not is_stream(dataset):
+        yield from ((index, read_row(dataset, index)) for index in range(len(dataset)))
+        return
+    rows, end = iter(dataset), object()
+    for index in itertools.count():
+        with _naming_row(index):
+            row = next(rows, end)
+        if row is end:
+            return
+        yield index, row
+
+
 def starts_with_chat(dataset: Any) -> bool:
     """Tell whether the first prompt is a chat. A stream is not read."""
-    row = None if dataset is None or is_stream(dataset) else dataset[0]
+    row = None if dataset is None or is_stream(dataset) else read_row(dataset, 0)
     return isinstance(row, Mapping) and "input_ids" not in row and isinstance(row.get("prompt"), list)
 
 
@@ -42,23 +74,39 @@ def column_names(dataset: Any) -> list[str]:
     """Return the names of the first row's columns. A stream is not read, but may know its columns."""
     if dataset is None or is_stream(dataset):
         return list(getattr(dataset, "column_names", None) or ())
-    return list(row) if isinstance(row := dataset[0], Mapping) else []
+    return list(row) if isinstance(row := read_row(dataset, 0), Mapping) else []
 
 
-def each_row(dataset: Any) -> Iterator[Row]:
-    return enumerate(dataset) if is_stream(dataset) else ((index, dataset[index]) for index in range(len(dataset)))
+def rows_to_check(dataset: Any) -> Iterator[list[Row]]:
+    """Yield all rows of a small dataset, or the shortest and longest rows of a large dataset. A stream gives none.
 
-
-def rows_to_check(dataset: Any) -> list[Row]:
-    """Pick all rows of a small dataset, or the shortest and longest rows of a large dataset. A stream gives none."""
-    if is_stream(dataset):
-        return []
-    indices = np.arange(len(dataset))
-    if len(dataset) > MAX_CHECKED_ROWS:
+    The rows come in batches, so that only a few images are in memory at a time.
+    """
+    indices = np.arange(0 if is_stream(dataset) else len(dataset))
+    if len(indices) > MAX_CHECKED_ROWS:
         sizes = _prompt_sizes(dataset)
         ranked = indices if sizes is None else np.argsort(sizes, kind="stable")
         indices = np.sort(np.concatenate([ranked[: MAX_CHECKED_ROWS // 2], ranked[-MAX_CHECKED_ROWS // 2 :]]))
-    return [(index, dataset[index]) for index in indices.tolist()]
+    batch, with_images = [], 0
+    for index in indices.tolist():
+        batch.append((index, read_row(dataset, index)))
+        with_images += has_images(batch[-1][1])
+        if with_images == IMAGE_ROWS_AT_A_TIME or index == indices[-1]:
+            yield batch
+            batch, with_images = [], 0
+
+
+def shows_images(dataset: Any) -> bool:
+    """Tell whether the rows that are checked have an image. For a stream, tell whether it has a column for images."""
+    if dataset is None or isinstance(dataset, str):
+        return False
+    if isinstance(dataset, Mapping):
+        return any(map(shows_images, dataset.values()))
+    if isinstance(dataset, datasets.IterableDataset) and dataset.column_names is None:  # as after `map`
+        return any("image" in map(medium_of, row) or has_images(row) for _, row in each_row(dataset.take(1)))
+    if is_stream(dataset):
+        return "image" in map(medium_of, column_names(dataset))
+    return any(has_images(row) for rows in rows_to_check(dataset) for _, row in rows)
 
 
 def _prompt_sizes(dataset: Any) -> Any:
@@ -96,7 +144,7 @@ class _Indexed(torch.utils.data.Dataset):
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> Row:
-        return index, self.dataset[index]
+        return index, read_row(self.dataset, index)
 
 
 def _own_share(rows: Iterable[Any], args: OnPolicyConfig, ranks: Ranks) -> Iterator[Any]:
@@ -146,7 +194,7 @@ class _Endless(IterableDataset):
             if hasattr(self.dataset, "set_epoch"):
                 self.dataset.set_epoch(epoch)
             row = None
-            for row in enumerate(self.dataset):
+            for row in each_row(self.dataset):
                 yield row
             if row is None:
                 raise ValueError("train_dataset yields no rows. It must be a stream that can be read again.")

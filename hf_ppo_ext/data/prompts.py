@@ -14,7 +14,8 @@ from ..utils.text import quote
 from ..utils.user_code import private_copy
 from .chats import ChatFormat
 from .context import context_of, with_context
-from .messages import refuse_media, refuse_media_columns
+from .images import refuse_cut_image
+from .messages import has_images, image_column, refuse_media
 from .tokenization import MAX_CHARACTERS, added_tokens, truncate
 
 MEDIA_INPUTS = ("pixel_values", "input_features", "input_values")
@@ -58,7 +59,10 @@ def read_mask(mask: Any, length: int, what: str) -> list[bool] | None:
 
 def _refuse_media_inputs(batch: Mapping[str, Any]) -> None:
     if name := next((name for name in batch if name.startswith(MEDIA_INPUTS)), None):
-        raise ValueError(f"data_collator gives `{name}`, and the policy reads only text. Leave it out of the batch.")
+        raise ValueError(
+            f"data_collator gives `{name}`, which the trainer does not take from a batch. Leave it out. For images, "
+            "remove the collator, and give each row a chat as its `prompt` and an `image` column."
+        )
 
 
 class CollatedRow(dict):
@@ -88,6 +92,10 @@ class PromptEncoder:
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self.chat_format.tokenizer
+
+    def with_images(self, **changes: Any) -> "PromptEncoder":
+        """Return the encoder with other fields in its `ImageReader`."""
+        return replace(self, chat_format=replace(self.chat_format, images=replace(self.chat_format.images, **changes)))
 
     def positions_needed(self, prompt: int, response: int) -> int:
         """Return how much of the context window a prompt and a response of these lengths take."""
@@ -119,9 +127,7 @@ class PromptEncoder:
         """Make a prompt from token ids, which may be padded."""
         padded = token_ids(ids, None, what)
         ids = token_ids(self._without_padding(padded, mask), self.vocabulary_size, what)
-        prompt = self._truncated_prompt(
-            ids, self.tokenizer.decode(ids, skip_special_tokens=True), what, response_length
-        )
+        prompt = self._fitted(Prompt(ids, self.tokenizer.decode(ids, skip_special_tokens=True)), what, response_length)
         return replace(prompt, padded_length=min(len(padded), self.max_length or len(padded)))
 
     def report_truncation(self, prompts: Sequence[Prompt]) -> None:
@@ -149,20 +155,25 @@ class PromptEncoder:
         return [{key: batch[key][index] for key in kept} for index in range(len(rows))]
 
     def _encode_row(self, row: Mapping, inputs: Mapping, what: str) -> Prompt:
-        is_chat = isinstance(row.get("prompt"), list)
         if "input_ids" in inputs:
-            refuse_media(row["prompt"] if is_chat else [], what)
-            refuse_media_columns(row, what)
+            refuse_media(row["prompt"] if isinstance(row.get("prompt"), list) else [], what)
+            if image_column(row, what) or has_images(row):
+                self.chat_format.images.refuse_if_unable(what)
+                raise ValueError(
+                    f"{what} has an image and `input_ids`, and the trainer has to tokenize a prompt with images "
+                    "itself. Remove the `input_ids` or the data_collator, and give a chat as the `prompt`."
+                )
             prompt = self.from_ids(inputs["input_ids"], what, inputs.get("attention_mask"))
             prompt = replace(prompt, content=row.get("prompt") or prompt.content, is_decoded=not row.get("prompt"))
+            prompt = replace(prompt, columns={name: cell for name, cell in row.items() if name != "prompt"})
         elif "prompt" in row:
-            ids = self.chat_format.encode_prompt(row["prompt"], row, what)
-            prompt = self._truncated_prompt(token_ids(ids, self.vocabulary_size, what), row["prompt"], what)
+            prompt = self.chat_format.read_prompt(row, what)
+            prompt = self._fitted(replace(prompt, ids=token_ids(prompt.ids, self.vocabulary_size, what)), what)
         else:
             raise ValueError(
                 f"{what} is missing: it needs a `prompt` or `input_ids` column, but has {quote(list(row))}."
             )
-        return self.add_context(replace(prompt, columns={k: cell for k, cell in row.items() if k != "prompt"}), what)
+        return self.add_context(prompt, what)
 
     def add_context(self, prompt: Prompt, what: str, response_length: int | None = None) -> Prompt:
         """Return the prompt with its `critic_ids` set, if its row has a `critic_context`."""
@@ -195,13 +206,15 @@ class PromptEncoder:
         start = real[0] - (added_tokens(self.tokenizer)[0] == [pad]) if real[0] > 1 else 0
         return ids[start : real[-1] + 1 if real[-1] < len(ids) - 2 else None]
 
-    def _truncated_prompt(self, ids: list[int], content: Any, what: str, response_length: int | None = None) -> Prompt:
-        """Truncate `ids` to `max_length`, and raise if a response would then not fit the context window."""
-        kept = truncate(self.tokenizer, ids, self.max_length)
+    def _fitted(self, prompt: Prompt, what: str, response_length: int | None = None) -> Prompt:
+        """Truncate the prompt to `max_length`, and raise if a response would then not fit the context window."""
+        self.chat_format.images.check_placeholders(prompt.ids, prompt.images, what)
+        kept = truncate(self.tokenizer, prompt.ids, self.max_length)
+        refuse_cut_image(prompt.ids, kept, prompt.images, what)
         response_length = response_length or self.response_length
         if self.context_window is not None and self.positions_needed(len(kept), response_length) > self.context_window:
             raise ValueError(
                 f"{what} has {len(kept)} tokens. With a response of {response_length}, that is past the context "
                 f"window of {self.context_window}. Set max_prompt_length, or lower response_length."
             )
-        return Prompt(kept, content, truncated=len(kept) < len(ids))
+        return replace(prompt, ids=kept, truncated=len(kept) < len(prompt.ids))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from ..distributed.tensors import full_shape, whole, whole_state, without_zero3
+from ..distributed.tensors import full_shape, is_partitioned, whole, whole_state, without_zero3
 from ..modeling.adapter import adapter_for
 from ..modeling.copies import merged_copy, whole_copy
 from ..modeling.critics import (
@@ -44,9 +44,11 @@ class CriticNetwork(ABC):
         backbone_owner: The model whose hidden states are the critic's features.
         own_networks: The transformers that the critic adds to the policy's.
         is_trained: Whether the critic has a value loss. Otherwise it learns only when its head is solved for.
+        may_get_images: Whether the run has a processor.
     """
 
     is_trained = True
+    may_get_images = False
     backbone_owner: Model
     own_networks: list[Model]
 
@@ -125,8 +127,11 @@ class CriticNetwork(ABC):
     # Copies. Every process must call these.
 
     @abstractmethod
-    def export(self, keep: bool) -> Model:
-        """Return a model on the CPU that stock transformers can load. A process that does not `keep` it gets None."""
+    def export(self, keep: bool, with_tower: bool = False) -> Model:
+        """Return a model on the CPU that stock transformers can load. A process that does not `keep` it gets None.
+
+        `with_tower` adds the policy's vision tower, whose features the critic has read in training.
+        """
 
     @abstractmethod
     def unsharded_copy(self) -> Model | None:
@@ -147,7 +152,14 @@ class SeparateCritic(CriticNetwork):
         return trained[0] if len(trained) == 1 else None
 
     def features(self, sequences: Sequence[TokenSequence]) -> Tensor:
-        return forward_backbone(self.model, sequences)
+        return forward_backbone(self._reader(sequences), sequences)
+
+    def _reader(self, sequences: Sequence[TokenSequence]) -> Model:
+        """Return the model that runs the backbone. A critic has no tower, so for images it borrows the policy's."""
+        # Under ZeRO-3, a process without an image has to take the same path as the others.
+        must_match = self.may_get_images and any(map(is_partitioned, self.model.parameters()))
+        needs_wrapper = must_match or any(each.images for each in sequences)
+        return (needs_wrapper and adapter_for(self.policy).around(self.backbone)) or self.model
 
     def _apply_head(self, features: Tensor) -> Tensor:
         return apply_head(self.model, features)
@@ -167,7 +179,8 @@ class SeparateCritic(CriticNetwork):
         return outputs._replace(values=self.values(critic_inputs))
 
     def padded_values(self, inputs: dict[str, Any], policy_output: Any) -> Tensor:
-        return self._apply_head(adapter_for(self.model).run_backbone(inputs)[0])
+        reader = adapter_for(self.policy).around(self.backbone) if "pixel_values" in inputs else self.model
+        return self._apply_head(adapter_for(reader).run_backbone(inputs)[0])
 
     def offset(self) -> float:
         bias = getattr(self.head, "bias", None)
@@ -176,7 +189,13 @@ class SeparateCritic(CriticNetwork):
     def set_offset(self, offset: float, overwrite: Overwrite) -> None:
         self.metadata.value_offset += offset - self.offset()
 
-    def export(self, keep: bool) -> Model:
+    def export(self, keep: bool, with_tower: bool = False) -> Model:
+        critic = self._export_without_tower(keep)
+        if with_tower and (policy := merged_copy(self.policy, keep=keep, in_fp32=True)) is not None:
+            return critic_on(critic, critic.score.weight.detach(), tower_of=policy)
+        return critic
+
+    def _export_without_tower(self, keep: bool) -> Model:
         is_plain = isinstance(self.model, BackboneCritic) or is_stock_classifier(self.model)
         if isinstance(base_of(self.model), PreTrainedModel | BackboneCritic) and not is_plain:
             owner = merged_copy(self.model, keep=keep, in_fp32=base_of(self.model) is not self.model)
@@ -228,10 +247,10 @@ class HeadOnPolicy(CriticNetwork):
     def set_offset(self, offset: float, overwrite: Overwrite) -> None:
         overwrite(self.model.summary.bias, torch.tensor([offset]))
 
-    def export(self, keep: bool) -> Model:
+    def export(self, keep: bool, with_tower: bool = False) -> Model:
         weight, self.metadata.value_offset = whole(self.model.summary.weight), self.offset()
         owner = merged_copy(self.policy, keep=keep, in_fp32=base_of(self.policy) is not self.policy)
-        return critic_on(owner, weight) if keep else None
+        return critic_on(owner, weight, owner if with_tower else None) if keep else None
 
     def unsharded_copy(self) -> Model:
         with without_zero3():

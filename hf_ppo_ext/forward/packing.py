@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..modeling.adapter import adapter_for
 from ..modeling.longrope import split_at_switch
-from ..modeling.parts import Model
+from ..modeling.parts import Model, on_device
 from ..types import TokenSequence
 from .attention import lengths_mask, takes_varlen
 
@@ -30,7 +30,7 @@ class PackedBatch:
         ]
         if not adapter.is_fast:
             inputs, self.starts = adapter.pad(self.sequences)
-            self.inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
+            self.inputs = on_device(inputs, self.device)
             return
         lengths = [sequence.length for sequence in self.sequences]
         self.starts = list(itertools.accumulate(lengths[:-1], initial=0))

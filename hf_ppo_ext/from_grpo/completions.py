@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..data.messages import transcript_text
+from ..data.messages import as_content, transcript_text
 from ..distributed.ranks import Ranks
 from ..reporting.completions import Record
 from ..reporting.tables import as_json_value, of_one_type
@@ -57,7 +57,7 @@ def print_table(records: list[Record], step: int) -> None:
 
 def _as_text(column: str, cell: Any) -> str:
     if column in OWN_COLUMNS and isinstance(cell, list):
-        return transcript_text([each | {"content": str(each.get("content") or "")} for each in cell])
+        return transcript_text([each | {"content": as_content(each.get("content") or "") or ""} for each in cell])
     return f"{cell:.4g}" if isinstance(cell, float) else "" if cell is None else str(cell)
 
 

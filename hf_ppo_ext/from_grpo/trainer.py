@@ -86,7 +86,7 @@ class PPOTrainer(WithGRPOAttributes):
                 override(args, "model_init_kwargs", {**keywords, "quantization_config": quantization_config})
             super().__init__(
                 args,
-                getattr(processing_class, "tokenizer", processing_class),  # a processor holds one
+                processing_class,
                 model,
                 train_dataset=train_dataset,
                 value_model=value_model,

@@ -3,6 +3,7 @@
 Other code calls `adapter_for(model)`, and never looks at a model's type. A new kind of model is a subclass here.
 """
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,10 +13,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel, PreTrainedModel
 
-from ..distributed.tensors import without_zero3
-from ..types import TokenSequence
+from ..distributed.tensors import is_partitioned, without_zero3
+from ..types import Image, TokenSequence
 from .longrope import longrope_switch
 from .parts import Model, base_of, has_score_head
+from .vision import TEXT_ONLY, image_inputs, why_no_images
 
 # Families whose tokens interact only through transformers' attention functions, and whose logits are the scaled
 # `cap(head(backbone))`. The tests compare each with its own forward pass. Other families run on padded batches, through
@@ -59,8 +61,17 @@ class ModelAdapter:
         return self.backbone
 
     def unused_parts(self) -> list[nn.Module]:
-        """List the modules that get no gradient from text, such as a vision tower."""
+        """List the modules that no training pass runs, such as a vision tower."""
         return []
+
+    @property
+    def why_no_images(self) -> str | None:
+        """Why the model cannot read images, with the remedy. None if it can."""
+        return TEXT_ONLY
+
+    def around(self, language_model: Model) -> Model | None:
+        """Return a model in which `language_model` reads images from this model's tower, or None if it cannot."""
+        return None
 
     def freeze_what_must_not_move(self) -> None:
         """Freeze the unused parts, which weight decay would change, and any weight that loading would reset."""
@@ -142,7 +153,12 @@ class ModelAdapter:
 
     # Running
 
-    def pad(self, sequences: Sequence[TokenSequence]) -> tuple[dict[str, Tensor], list[int]]:
+    @property
+    def has_plain_backbone(self) -> bool:
+        """Whether the backbone is known to return the states that the head reads, as its `last_hidden_state`."""
+        return _is_stock(self.backbone) and self.backbone.get_output_embeddings() is None
+
+    def pad(self, sequences: Sequence[TokenSequence]) -> tuple[dict[str, Any], list[int]]:
         """Make a right-padded row of each sequence.
 
         Returns:
@@ -155,14 +171,14 @@ class ModelAdapter:
             inputs["position_ids"] = (mask.cumsum(dim=1) - 1) * mask
         return inputs, list(range(0, ids.numel(), ids.shape[1]))
 
-    def generation_inputs(self, sequences: Sequence[TokenSequence]) -> dict[str, Tensor]:
+    def generation_inputs(self, sequences: Sequence[TokenSequence]) -> dict[str, Any]:
         """Return the inputs with which the model's `generate` continues each response."""
         ids, mask = _padded([each.tokens for each in sequences], side="left")
         return {"input_ids": ids, "attention_mask": mask}
 
     def run_backbone(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
         """Run the backbone, and return its `[rows, width, hidden]` states and its whole output."""
-        is_stock = _is_stock(self.backbone) and self.backbone.get_output_embeddings() is None
+        is_stock = self.has_plain_backbone
         options = {"use_cache": False, "return_dict": True, "output_hidden_states": not is_stock}
         output = self.backbone(**{**inputs, **options})
         return output.last_hidden_state if is_stock else self.last_hidden_states(output), output
@@ -173,7 +189,7 @@ class ModelAdapter:
 
 
 class MultimodalAdapter(ModelAdapter):
-    """A language model inside a wrapper with a vision or audio tower. Passes go through the wrapper, on text alone."""
+    """A language model inside a wrapper with a vision or audio tower. Passes get features, and skip the tower."""
 
     auto_class = "AutoModelForImageTextToText"
 
@@ -192,6 +208,62 @@ class MultimodalAdapter(ModelAdapter):
             return [] if module in used else [part for child in module.children() for part in unused(child)]
 
         return unused(self.base)
+
+    @property
+    def wrapper(self) -> Model:
+        """The module that holds the tower and the backbone, and no head."""
+        backbone = self.backbone
+        return next(module for module in self.base.modules() if backbone in module.children())
+
+    @property
+    def why_no_images(self) -> str | None:
+        return why_no_images(self.base.config)
+
+    @property
+    def tower(self) -> Model:
+        """The wrapper without its language model."""
+        return self._wrapper_with(None)
+
+    def around(self, language_model: Model) -> Model | None:
+        config: Any = getattr(language_model, "config", None)
+        if self.why_no_images or type(config) is not type(self.config) or config.hidden_size != self.config.hidden_size:
+            return None
+        view = self._wrapper_with(language_model)
+        view.config = copy.copy(view.config)
+        view.config.text_config = config
+        return view
+
+    def _wrapper_with(self, language_model: Model | None) -> Model:
+        """Return a shallow copy of the wrapper, which shares every module but the language model with it."""
+        wrapper, own = self.wrapper, self.backbone
+        view = object.__new__(type(wrapper))
+        modules = {name: language_model if part is own else part for name, part in wrapper._modules.items()}
+        vars(view).update(vars(wrapper), _modules=modules)
+        return view
+
+    def pad(self, sequences: Sequence[TokenSequence]) -> tuple[dict[str, Any], list[int]]:
+        inputs, starts = super().pad(sequences)
+        return self._with_images(inputs, [x for each in sequences for x in each.images_within(each.length)]), starts
+
+    def generation_inputs(self, sequences: Sequence[TokenSequence]) -> dict[str, Any]:
+        images = [image for each in sequences for image in each.images_within(len(each.tokens))]
+        return self._with_images(super().generation_inputs(sequences), images)
+
+    def _with_images(self, inputs: dict[str, Any], images: Sequence[Image]) -> dict[str, Any]:
+        if not images:
+            return inputs
+        return inputs | image_inputs(self.wrapper, inputs["input_ids"], images, self.backbone.device)
+
+    def run_backbone(self, inputs: Mapping[str, Any]) -> tuple[Tensor, Any]:
+        # ZeRO-3 needs every process to call the same modules in the same order, with or without an image.
+        must_match = is_partitioned(next(self.backbone.parameters())) and not self.why_no_images
+        if not (must_match or {"mm_encoder_outputs", "pixel_values"} & inputs.keys()):
+            return super().run_backbone(inputs)
+        outputs, wrapper = [], self.wrapper
+        # The wrapper may drop parts of the backbone's output. Its own hooks belong to the policy, so skip those.
+        with self.backbone.register_forward_hook(lambda _module, _inputs, output: outputs.append(output)):
+            type(wrapper).forward(wrapper, **{**inputs, "use_cache": False, "return_dict": True})
+        return outputs[0].last_hidden_state, outputs[0]
 
 
 class EncoderDecoderAdapter(ModelAdapter):

@@ -16,7 +16,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, PreTrainedMo
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from ..distributed.tensors import full_shape, without_zero3
-from .adapter import adapter_for
+from .adapter import ModelAdapter, adapter_for
 from .parts import Model, base_of, is_quantized
 from .precision import compute_in_fp32
 
@@ -102,7 +102,12 @@ def empty_classifier(backbone: Model) -> Model | None:
         classifier = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)](config)
     head = getattr(classifier, "score", None)
     has_plain_head = isinstance(head, nn.Linear) and head.bias is None
-    return classifier if has_plain_head and isinstance(backbone, type(adapter_for(classifier).backbone)) else None
+    return classifier if has_plain_head and isinstance(backbone, type(_body(classifier))) else None
+
+
+def _body(critic: Model) -> Model:
+    """Return the module below the critic's head. In a multimodal critic, that module also holds the tower."""
+    return ModelAdapter(critic).backbone
 
 
 def critic_from(backbone: Model, state: Mapping[str, Tensor], weight: Tensor) -> Model:
@@ -110,14 +115,19 @@ def critic_from(backbone: Model, state: Mapping[str, Tensor], weight: Tensor) ->
     critic = empty_classifier(backbone)
     if critic is None:
         critic = BackboneCritic(empty_like(backbone), weight)
-    assign(adapter_for(critic).backbone, state)
+    assign(_body(critic), state)
     critic.score.weight = nn.Parameter(weight.detach())
     return _in_one_dtype(critic)
 
 
-def critic_on(owner: Model, weight: Tensor | None = None) -> Model:
-    """Build a critic from the backbone of `owner`, without copying it. Its head has `weight`, or zeros."""
+def critic_on(owner: Model, weight: Tensor | None = None, tower_of: Model | None = None) -> Model:
+    """Build a critic from the backbone of `owner`, without copying it. Its head has `weight`, or zeros.
+
+    Given a multimodal model as `tower_of`, the critic also holds that model's vision tower.
+    """
     backbone = adapter_for(owner).standalone_backbone()
+    if tower_of is not None:
+        backbone = adapter_for(tower_of).around(backbone)
     if weight is None:
         weight = torch.zeros(1, adapter_for(owner).lm_head.in_features, dtype=backbone.dtype)
     if empty_classifier(backbone) is None:
@@ -136,11 +146,16 @@ def _in_one_dtype(critic: Model) -> Model:
     return critic.eval()
 
 
+def stock_type(model: Model) -> Any:
+    """Return the class that the model had before FSDP2 replaced it with a subclass."""
+    return next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch.distributed"))
+
+
 def empty_like(model: Model, config: Any = None) -> Model:
     """Build a model of the same class without weights, from `config` or a copy of its own."""
     if isinstance(model, BackboneCritic):
         return BackboneCritic(empty_like(model.model, config), torch.empty(1, full_shape(model.score.weight)[1]))
-    kind = next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch.distributed"))
+    kind = stock_type(model)
     with without_zero3(), init_empty_weights(include_buffers=False):
         return kind(copy.deepcopy(model.config) if config is None else config, **without_pooler(kind))
 
@@ -163,6 +178,7 @@ class CriticMetadata:
         needs_context: Whether the critic was trained with a `critic_context`.
         fits: How often `fit_critic` has run on the critic.
         trained_on_chats: Whether any prompt of its training was a chat.
+        trained_on_images: Whether any episode of its training had an image.
         prompt_format: The `chat_template_kwargs`, as JSON text, and the `max_prompt_length` of its training.
         response_end: The fields of the `ResponseEnd` of its training.
         reward_weights: The weight of each reward source of its training, by the source's name.
@@ -172,13 +188,14 @@ class CriticMetadata:
     """
 
     # These belong to the weights, so a checkpoint restores them. The others follow the settings of the run.
-    LEARNT: ClassVar = ("value_offset", "value_meaning", "needs_context", "fits")
+    LEARNT: ClassVar = ("value_offset", "value_meaning", "needs_context", "fits", "trained_on_images")
 
     value_offset: float = 0.0
     value_meaning: Meaning | None = None
     needs_context: bool | None = None
     fits: int = 0
     trained_on_chats: bool | None = None
+    trained_on_images: bool | None = None
     prompt_format: dict[str, Any] | None = None
     response_end: dict[str, Any] | None = None
     reward_weights: dict[str, float] | None = None

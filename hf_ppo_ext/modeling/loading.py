@@ -129,8 +129,10 @@ def load_classifier(name: str, role: str, *, new_head: bool = False, **keywords:
     head_file = find_file(name, HEAD_FILE, source)
     if head_file and vars(config).pop(BACKBONE_IN_PARENT, False):
         policy = load_policy(os.path.dirname(os.path.abspath(name)), **keywords).merge_and_unload()
-        critic = critic_on(policy.requires_grad_(True), load_file(head_file)["score.weight"].to(policy.device))
+        weight, has_tower = load_file(head_file)["score.weight"], adapter_class(config) is MultimodalAdapter
+        critic = critic_on(policy.requires_grad_(True), weight.to(policy.device), policy if has_tower else None)
         vars(critic.config).update({key: vars(config)[key] for key in EXPORTED_KEYS & vars(config).keys()})
+        critic.config.get_text_config().pad_token_id = config.pad_token_id
         return critic
     if head_file and "score.weight" in (head := load_file(head_file)):
         kind = _stock_class(config, config.architectures[0])

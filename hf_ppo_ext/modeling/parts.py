@@ -1,7 +1,8 @@
 """Helpers for models that do not depend on their family."""
 
 import os
-from typing import Protocol, TypeAlias
+from collections.abc import Mapping
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from peft import PeftModel
@@ -28,6 +29,11 @@ def has_score_head(model: Model) -> bool:
     base = base_of(model)
     has_backbone = isinstance(base, PreTrainedModel) or hasattr(base, getattr(base, "base_model_prefix", ""))
     return has_backbone and hasattr(base, "score")
+
+
+def on_device(inputs: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    """Move the tensors among a model's inputs to `device`."""
+    return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
 
 
 def is_compiled(model: Model) -> bool:

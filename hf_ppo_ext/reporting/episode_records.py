@@ -15,9 +15,10 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..algorithm.advantages import at_last_token, discounted_returns, move_to_unmasked
-from ..data.messages import functions_of, message_text, reasoning_of
+from ..data.messages import functions_of, images_in, message_text, reasoning_of
 from ..data.tokenization import token_texts
 from ..types import Episode, Rollout, RolloutEvaluation, Scores
+from ..utils.pictures import thumbnail
 from ..utils.secrets import REDACTED, redact
 from .completions import Record
 from .tables import as_json_value
@@ -105,7 +106,7 @@ class JudgedRollout:
             "outcome": self.returns[row, start].item(),
             "info": _as_text(episode.transcript and episode.transcript.info),
             "extra": _as_text(extra),
-            **_without_secrets(texts, spans),
+            **_with_thumbnails(_without_secrets(texts, spans), episode),
             "values": per_token(old.values),
             "advantages": per_token(self.advantages),
             "logprobs": per_token(old.logprobs),
@@ -157,6 +158,19 @@ def _response_messages(
     roles = ("assistant" if chosen[span.start] else "environment" for span in spans)
     texts = (tokenizer.decode(episode.response[span], skip_special_tokens=True) for span in spans)
     return [_message({"role": role, "content": text}) for role, text in zip(roles, texts, strict=True)]
+
+
+def _with_thumbnails(texts: Record, episode: Episode) -> Record:
+    """Give each message its `images`, as `data:` URIs with spaces between them. Masking secrets would corrupt those."""
+    chats = {"prompt": episode.prompt.content, "messages": episode.transcript and episode.transcript.messages}
+
+    def images(chat: Any, place: int) -> str:
+        return " ".join(map(thumbnail, images_in(chat[place : place + 1]))) if isinstance(chat, list) else ""
+
+    return texts | {
+        name: [message | {"images": images(chat, place)} for place, message in enumerate(texts[name])]
+        for name, chat in chats.items()
+    }
 
 
 def _without_secrets(texts: Record, spans: Sequence[slice]) -> Record:

@@ -4,11 +4,13 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from ..utils.pictures import describe
+
 
 def as_json_value(value: Any) -> Any:
     """Return `value` as plain numbers, texts, lists and dicts. Any other object becomes its text."""
     return json.loads(
-        json.dumps(value, skipkeys=True, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
+        json.dumps(value, skipkeys=True, default=lambda x: x.tolist() if hasattr(x, "tolist") else describe(x))
     )
 
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..data.chats import ChatFormat, TemplateError
 from ..data.control_tokens import Escaper
-from ..data.messages import Chat, has_prefill, message_text, plain_chat, transcript_text
+from ..data.messages import Chat, has_prefill, images_in, message_text, text_chat, transcript_text
 from ..data.tokenization import added_tokens, extend_text, tokenize, truncate
 from ..forward.packing import embeddable
 from ..forward.passes import forward_scores
@@ -172,7 +172,7 @@ class RewardModel:
     def check(self, prompt: Prompt) -> None:
         """Raise if the model's chat template cannot take this prompt with an answer."""
         if isinstance(prompt.content, list) and not self.reads_ids and self.tokenizer.chat_template is not None:
-            chat = plain_chat(prompt.content, what := self._name_prompt(prompt))
+            chat = text_chat(prompt.content, what := self._name_prompt(prompt))
             answer = [] if has_prefill(chat) else [{"role": "assistant", "content": "?"}]
             self.chat_format.render(chat + answer, prompt.columns, what, finished=True)
 
@@ -188,7 +188,8 @@ class RewardModel:
             prompt = whole[: len(content.rstrip())]
             return self._tokenize_text(prompt, whole[len(prompt) :], ended_in_eos)
         assert isinstance(completion, list)
-        chat = plain_chat(content, what := self._name_prompt(episode.prompt))
+        chat = text_chat(content, what := self._name_prompt(episode.prompt))
+        completion = [each | {"content": message_text(each)} if images_in([each]) else each for each in completion]
         if has_prefill(chat):
             prefill = chat.pop()
             if episode.transcript is None:  # a transcript's first message has the prefill already

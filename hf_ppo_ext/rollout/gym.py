@@ -1,4 +1,4 @@
-"""Environments that answer each turn, with Gymnasium's `reset` and `step` on text."""
+"""Environments that answer each turn, with Gymnasium's `reset` and `step` on text and images."""
 
 import math
 import sys
@@ -13,9 +13,9 @@ from transformers import PreTrainedTokenizerBase
 from ..data.chats import PLACEHOLDER, ChatFormat
 from ..data.context import CONTEXT
 from ..data.control_tokens import THREE_TURNS
-from ..data.messages import Chat, message_text, refuse_media
+from ..data.messages import Chat, Content, as_content, images_in, joined, message_text, refuse_media
 from ..data.responses import ResponseReader
-from ..data.tokenization import MAX_CHARACTERS, valid_unicode
+from ..data.tokenization import MAX_CHARACTERS
 from ..types import Ending, Prompt, Row
 from ..utils.rows import changed_row, place_of
 from ..utils.seeds import Purpose, Seed, as_integer
@@ -78,7 +78,7 @@ class GymSource(TurnSource):
             if result is None:
                 raise TimeoutError(f"{call.name} did not return. {_timeout_advice(request)}")
             observation, info = result
-            chat = _first_chat(index, row, request.dataset, _checked_text(observation, call.name))
+            chat = _first_chat(index, row, request.dataset, _observed(request, observation, call.name))
             hidden = {CONTEXT: info[CONTEXT]} if CONTEXT in (info or {}) else {}
             rows.append((index, changed_row(row, {**row, **hidden, "prompt": chat, "environments": environment})))
         return request.encoder.encode(rows, request.dataset)
@@ -107,18 +107,23 @@ class GymSource(TurnSource):
         terminated = _checked_flag(terminated, "terminated", call.name)
         truncated = _checked_flag(truncated, "truncated", call.name) and not terminated
         if truncated and request.args.gamma < 1:
-            dialogue.last_reply = self._last_reply(request, dialogue, _checked_text(observation, call.name))
+            self._keep_last_reply(request, dialogue, _observed(request, observation, call.name))
         if ending := _ending(request, dialogue, terminated, truncated):
             dialogue.end(ending, is_interrupted=not (terminated or truncated))
             return []
-        return [{"role": "user", "content": _checked_text(observation, call.name)}]
+        return [{"role": "user", "content": _observed(request, observation, call.name)}]
 
-    def _last_reply(self, request: RolloutRequest, dialogue: Dialogue, observation: str) -> list[int]:
-        """Return the tokens of a truncated episode's last observation, or as much of its end as the model can read."""
-        reply = [{"role": "user", "content": observation[-(MAX_CHARACTERS // 8) :]}]  # escaping can lengthen the text
-        tokens, window = self._reply_tokens(request, dialogue, reply), request.encoder.context_window
-        excess = len(dialogue.prompt.for_critic) + len(dialogue.tokens) + len(tokens) - window if window else 0
-        return tokens[max(0, excess) :]
+    def _keep_last_reply(self, request: RolloutRequest, dialogue: Dialogue, observation: Content) -> None:
+        """Keep the tokens of a truncated episode's last observation, or as much of its end as the model can read."""
+        window = request.encoder.context_window or sys.maxsize
+        room = window - len(dialogue.prompt.for_critic) - len(dialogue.tokens)
+        reply = [{"role": "user", "content": observation}]
+        if (images := images_in(reply)) and len(tokens := self._reply_tokens(request, dialogue, reply)) <= room:
+            dialogue.last_reply, dialogue.images = tokens, dialogue.images + images
+            return
+        text = message_text(reply[0])[-(MAX_CHARACTERS // 8) :]  # escaping can lengthen the text
+        tokens = self._reply_tokens(request, dialogue, [{"role": "user", "content": text}])
+        dialogue.last_reply = tokens[max(0, len(tokens) - room) :]
 
     def _reply_tokens(self, request: RolloutRequest, dialogue: Dialogue, reply: Chat) -> list[int]:
         tokenizer = request.encoder.tokenizer
@@ -161,10 +166,14 @@ def _gym_seed(seed: Seed, purpose: Purpose) -> int:
     return as_integer(seed) >> (PURPOSE_BITS + 1) << PURPOSE_BITS | int(purpose)
 
 
-def _checked_text(observation: Any, what: str) -> str:
-    if not isinstance(observation, str):
-        raise ValueError(f"{what} gave the observation {quote(observation)}. Wrap it so that observations are text.")
-    return valid_unicode(observation)
+def _observed(request: RolloutRequest, observation: Any, call: str) -> Content:
+    """Check an observation, and return it as a message's content, with its images read."""
+    if (content := as_content(observation)) is None:
+        raise ValueError(
+            f"{call} gave the observation {quote(observation)}. Wrap it so that observations are text, PIL images, "
+            "or lists of parts."
+        )
+    return request.encoder.chat_format.images.read_content(content, f"The observation of {call}")
 
 
 def _as_python(value: Any) -> Any:
@@ -192,7 +201,7 @@ def _checked_flag(flag: Any, name: str, what: str) -> bool:
     return bool(value)
 
 
-def _first_chat(index: int, row: Any, dataset: str, observation: str) -> Chat:
+def _first_chat(index: int, row: Any, dataset: str, observation: Content) -> Chat:
     """Put the first observation after the row's prompt. It joins the user's last message, since roles alternate."""
     what = f"The prompt in {place_of(index, row, dataset)}"
     prompt = (row.get("prompt") or []) if isinstance(row, Mapping) and "input_ids" not in row else None
@@ -202,7 +211,7 @@ def _first_chat(index: int, row: Any, dataset: str, observation: str) -> Chat:
     if not chat or chat[-1].get("role") != "user":
         chat = [*chat, {"role": "user", "content": ""}]
     refuse_media(chat, what)
-    content = "\n\n".join(filter(None, [message_text(chat[-1]), observation]))
+    content = joined(chat[-1].get("content"), observation, separator="\n\n")
     return [*chat[:-1], {**chat[-1], "content": content}]
 
 

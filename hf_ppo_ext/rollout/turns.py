@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.messages import Chat
+from ..data.images import with_pictures
+from ..data.messages import Chat, images_in, message_text
 from ..data.tokenization import MAX_CHARACTERS
 from ..sampling.engine import Completion
-from ..types import CachedPrefix, Ending, Episode, Prompt, Transcript
+from ..types import CachedPrefix, Ending, Episode, Image, Prompt, Transcript
 from ..utils.seeds import Purpose, Seed
 from .request import RolloutRequest
 from .sources import EpisodeSource
@@ -33,6 +34,7 @@ class Dialogue:
         ending: Why the episode ended, or None while it goes on. `Transcript` explains this field and the next three.
         cached: The engine's key-value cache of the tokens so far.
         states: For each turn, the policy's hidden state before each token and after the last, if the engine kept them.
+        images: The images of the replies.
     """
 
     prompt: Prompt
@@ -53,6 +55,7 @@ class Dialogue:
     info: dict[str, float] | None = None
     cached: CachedPrefix | None = None
     states: list[Tensor] = field(default_factory=list)
+    images: list[Image] = field(default_factory=list)
     _lead: list[int] | None = None
 
     @property
@@ -88,7 +91,8 @@ class Dialogue:
         self.cached = turn.cached and replace(turn.cached, length=min(turn.cached.length, known))
 
     def add_reply(self, messages: Chat, tokens: list[int]) -> None:
-        self.messages += messages
+        self.messages += with_pictures(messages)
+        self.images += images_in(messages)
         self.tokens += tokens
         self.logprobs += [0.0] * len(tokens)
         self.mask += [False] * len(tokens)
@@ -119,7 +123,10 @@ class TurnSource(EpisodeSource, ABC):
 
     @abstractmethod
     def _replies(self, request: RolloutRequest, dialogues: Sequence[Dialogue]) -> list[Chat]:
-        """Add each dialogue's latest turn to its `messages` and act on it. Return a reply for each, or end it."""
+        """Add each dialogue's latest turn to its `messages` and act on it. Return a reply for each, or end it.
+
+        The image parts of a reply hold what `ImageReader` has read.
+        """
 
     @abstractmethod
     def _reply_tokens(self, request: RolloutRequest, dialogue: Dialogue, reply: Chat) -> list[int]:
@@ -141,6 +148,7 @@ class TurnSource(EpisodeSource, ABC):
                 "mask": each.mask,
                 "transcript": each.transcript(),
                 "states": each.episode_states(),
+                "images": each.images,
             }
             episodes.append(sampler.episode(request, each.prompt, each.tokens, torch.tensor(each.logprobs), **parts))
         return episodes
@@ -161,7 +169,7 @@ class TurnSource(EpisodeSource, ABC):
                         self._answer(request, dialogue, reply)
 
     def _sample_turns(self, request: RolloutRequest, dialogues: Sequence[Dialogue], length: int) -> None:
-        inputs = [each.prompt.model_input(each.tokens)._replace(cached=each.cached) for each in dialogues]
+        inputs = [each.prompt.model_input(each.tokens, each.images)._replace(cached=each.cached) for each in dialogues]
         seeds = [(*each.seed, each.turns) if each.turns else each.seed for each in dialogues]
         are_chats = [each.prompt.is_chat for each in dialogues]
         turns = self.sampler.generate(request, inputs, are_chats, seeds, length, keeps_cache=True)
@@ -171,7 +179,7 @@ class TurnSource(EpisodeSource, ABC):
 
     def _answer(self, request: RolloutRequest, dialogue: Dialogue, reply: Chat) -> None:
         """Append the reply, or end the episode if it would leave the policy no room."""
-        room, characters = _room(request, dialogue), sum(len(message["content"]) for message in reply)
+        room, characters = _room(request, dialogue), sum(len(message_text(message)) for message in reply)
         if characters < min(room * MAX_CHARACTERS_PER_TOKEN, MAX_CHARACTERS // 8):  # escaping can lengthen the text
             tokens = self._reply_tokens(request, dialogue, reply)
             if len(tokens) < room:

@@ -31,6 +31,7 @@ from ..wrappers.wrapper import PolicyAndValueWrapper
 from .ahead import RolloutsAhead
 from .checks import check_datasets, check_settings_have_parts
 from .devices import apply_checkpointing, apply_liger, choose_engine
+from .images import choose_tower
 from .load import LoadedParts
 from .policy import choose_reference
 from .rollouts import Rollouts
@@ -80,7 +81,7 @@ class Run:
                     "The trainer was built without a KL term, so it has no reference. Start with one above 0."
                 )
         if isinstance(args.model_card_prompt, list):  # raises now if the cards' code could not format this chat
-            rollouts.encoder.chat_format.encode_prompt(args.model_card_prompt, {}, "model_card_prompt")
+            rollouts.encoder.chat_format.read_prompt({"prompt": args.model_card_prompt}, "model_card_prompt")
         if Fixed.DURING_RUN not in reached:
             args.derive_sizes(None if train_dataset is None else count_rows(train_dataset))
         if "kl_coef" in changed or args.kl_target is None:
@@ -95,11 +96,13 @@ class Run:
         """Tell the exporter what to write, and record with the critic how its prompts and responses are shaped."""
         rollouts, metadata = self.rollouts, self.networks.critic.metadata
         self.exporter.with_critic, self.exporter.max_shard_size = self.args.save_value_model, self.args.max_shard_size
-        end = rollouts.stops.response_end(self.networks.processing_class)
+        end = rollouts.stops.response_end(rollouts.encoder.tokenizer)
         if isinstance(rollouts.world, Gym):
             end = replace(end, is_turn=True, max_tokens=self.args.max_turn_length or end.max_tokens)
         metadata.response_end = asdict(end)
         metadata.prompt_format, metadata.trained_on_chats = rollouts.prompt_format(), rollouts.has_chats
+        if rollouts.has_images:
+            metadata.trained_on_images = True
         metadata.reward_weights = rollouts.scorer.weight_by_name()
         metadata.reward_descriptions = rollouts.scorer.descriptions
         metadata.several_turns = rollouts.has_turns or (rollouts.world.takes_turns and self.args.max_turns != 1)
@@ -143,11 +146,16 @@ class Run:
 def assemble_run(loaded: LoadedParts, trainers_accelerator: Accelerator | None = None) -> Run:
     """Build the run on Trainer's accelerator. Without a Trainer, the run gets an accelerator of its own."""
     args, networks, world, scorer = loaded.args, loaded.networks, loaded.world, loaded.scorer
-    policy, critic, tokenizer = networks.policy, networks.value_model, networks.processing_class
+    policy, critic, tokenizer = networks.policy, networks.value_model, loaded.encoder.tokenizer
     judges = [source.model for source in scorer.models]
     accelerator = trainers_accelerator or _own_accelerator(args)
     backend = choose_backend(accelerator, args, [policy, critic, *judges, loaded.ref_model])
-    exporter = Exporter(policy, critic, tokenizer, backend.ranks, args.save_value_model, args.max_shard_size)
+    encoder = loaded.encoder
+    if encoder.chat_format.images.obstacle is None:
+        encoder = encoder.with_images(tower=choose_tower(policy, backend))
+    exporter = Exporter(
+        policy, critic, networks.processing_class, backend.ranks, args.save_value_model, args.max_shard_size
+    )
     exporter.hub_access = hub_keywords(shared_keywords(args.model_init_kwargs))
     exporter.critic_origin = loaded.critic_origin
     solver = HeadSolver(networks, backend, loaded.head_may_be_new)
@@ -161,9 +169,10 @@ def assemble_run(loaded: LoadedParts, trainers_accelerator: Accelerator | None =
     for frozen in dict.fromkeys(each for each in (reference, *judges) if each is not None):
         backend.place_frozen(frozen)
 
-    sampler, timer = Sampler(choose_engine(policy, tokenizer, backend, args), backend.ranks), PhaseTimer()
+    sampler, timer = Sampler(choose_engine(policy, encoder.chat_format, backend, args), backend.ranks), PhaseTimer()
     source = world.source(sampler) if loaded.rollout_func is None else FunctionSource(sampler, loaded.rollout_func)
-    rollouts = Rollouts(args, world, source, scorer, loaded.encoder, policy, backend)
+    rollouts = Rollouts(args, world, source, scorer, encoder, policy, backend)
+    rollouts.has_images = encoder.chat_format.images.has_checked_any
     rollouts.has_chats = world.takes_turns or starts_with_chat(loaded.train_dataset)
     set_seed(args.seed + args.process_index)  # for users' functions that draw random numbers
     run = Run(

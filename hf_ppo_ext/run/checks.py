@@ -77,7 +77,7 @@ def check_rows(
     encoder: PromptEncoder, world: World, judges: Sequence[RewardModel], rows: Sequence[Row], dataset: str
 ) -> None:
     """Raise if a row cannot be a prompt, for the policy or for a reward model. Nothing is sampled."""
-    prompts = encoder.encode(world.shown_rows(rows, dataset), dataset)
+    prompts = encoder.with_images(tower=None).encode(world.shown_rows(rows, dataset), dataset)
     by_roles = {tuple(m.get("role") for m in each.content): each for each in prompts if isinstance(each.content, list)}
     for judge, prompt in itertools.product(judges, by_roles.values()):
         judge.check(prompt)
@@ -98,4 +98,5 @@ def check_datasets(
             continue
         if count_rows(dataset) == 0:
             raise ValueError(f"{name} has no rows.")
-        check(rows_to_check(dataset), name)
+        for rows in rows_to_check(dataset):
+            check(rows, name)

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Sequence
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 from transformers.integrations.liger import apply_liger_kernel
 
 from ..backends.replicated import Backend
 from ..config import PPOConfig
+from ..data.chats import ChatFormat
 from ..forward.packing import describe_path
 from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model, base_of
@@ -60,9 +61,7 @@ def apply_checkpointing(args: PPOConfig, networks: PolicyAndValueWrapper) -> Non
         networks.activation_checkpointing_enable(settings, **options)
 
 
-def choose_engine(
-    policy: Model, tokenizer: PreTrainedTokenizerBase, backend: Backend, args: PPOConfig
-) -> RolloutEngine:
+def choose_engine(policy: Model, chat_format: ChatFormat, backend: Backend, args: PPOConfig) -> RolloutEngine:
     """Start the sampling engine that `args` asks for, and log how the policy's forward passes will run."""
     builtin = BuiltinEngine(policy, backend, args.local_rollout_sampling_batch_size)
     if not backend.needs_wrapping:
@@ -75,4 +74,6 @@ def choose_engine(
         raise ValueError("vLLM and continuous batching serve no encoder-decoder. Leave both off.")
     if not args.use_vllm:
         return ContinuousBatchingEngine(policy, backend, args)
-    return (VLLMServerEngine if args.vllm_mode == "server" else ColocatedVLLMEngine)(policy, tokenizer, backend, args)
+    if args.vllm_mode == "server":
+        return VLLMServerEngine(policy, chat_format.tokenizer, backend, args)
+    return ColocatedVLLMEngine(policy, chat_format.tokenizer, backend, args, chat_format.images.processor)

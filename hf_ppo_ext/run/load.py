@@ -11,9 +11,11 @@ from ..config import PPOConfig
 from ..data.chats import ChatFormat
 from ..data.context import CONTEXT
 from ..data.datasets import column_names, count_rows
+from ..data.images import ImageReader
 from ..data.prompts import PromptEncoder
 from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model, base_of
+from ..modeling.processors import processor_of, tokenizer_of
 from ..rewards.scorer import Scorer
 from ..rollout.gym import Gym
 from ..rollout.tools.toolbox import Toolbox
@@ -26,6 +28,7 @@ from ..wrappers.wrapper import PolicyAndValueWrapper
 from .checks import check_datasets, check_rows, check_settings_have_parts, check_wiring, check_world, training_rows
 from .critic import choose_critic, critic_origin, describe_critic, load_critic, why_second_network
 from .devices import use_one_device
+from .images import image_reader
 from .policy import adapt_policy, check_adapters, check_reference, open_policy
 from .precision import settle_precision
 from .rollouts import encoder_for
@@ -82,9 +85,15 @@ def load_parts(
     set_seed(args.seed)
 
     # Check what can be checked before an adapter is put into the user's model.
-    policy, head, tokenizer = open_policy(
-        model, processing_class, args, is_frozen=peft_config is not None or not trains_policy
+    policy, head, processing_class = open_policy(
+        model,
+        processing_class,
+        args,
+        [train_dataset, eval_dataset],
+        is_frozen=peft_config is not None or not trains_policy,
+        has_replies=bool(as_list(tools) or environment_factory or gym_factory),
     )
+    tokenizer, processor = tokenizer_of(processing_class), processor_of(processing_class)
     value_model = load_critic(value_model, args, adapted=value_peft_config is not None)
     may_be_new = value_model is None or getattr(base_of(value_model), "may_have_new_head", False)
     use_one_device(args, [policy, value_model])
@@ -98,7 +107,11 @@ def load_parts(
     StopRules(tokenizer, policy, args)  # raises if the stop settings do not fit the model
     check_world(world, data_collator, policy, rollout_func)
     readers = [policy, value_model, ref_model, *(source.model for source in scorer.models if source.reads_ids)]
-    encoder = replace(_prompt_encoder(tokenizer, readers, data_collator, world, args), takes_context=head is None)
+    images = image_reader(
+        processor, policy, peft_config, value_model, ref_model, scorer.models, rollout_func is not None
+    )
+    encoder = _prompt_encoder(tokenizer, images, readers, data_collator, world, args)
+    encoder = replace(encoder, takes_context=head is None)
     check_datasets(
         partial(check_rows, encoder_for(encoder, args), world, scorer.models), train_dataset, eval_dataset, args
     )
@@ -111,7 +124,7 @@ def load_parts(
     critic = choose_critic(value_model, head, adapters, policy, tokenizer, scorer.models, args, need is not None)
     policy = adapt_policy(policy, peft_config, args) if trains_policy else policy.requires_grad_(False)
     settle_precision(policy, critic, args)
-    networks = PolicyAndValueWrapper(policy, critic, tokenizer)
+    networks = PolicyAndValueWrapper(policy, critic, processing_class)
     parts = ref_model, world, scorer, encoder, rollout_func, train_dataset, router_coef
     return LoadedParts(args, networks, *parts, origin, may_be_new, description)
 
@@ -138,11 +151,13 @@ def _choose_world(tools: Any, environment_factory: Any, gym_factory: Any, tokeni
     return Gym(gym_factory, tokenizer)
 
 
-def _prompt_encoder(tokenizer: Any, readers: list, collator: Any, world: World, args: PPOConfig) -> PromptEncoder:
+def _prompt_encoder(
+    tokenizer: Any, images: ImageReader, readers: list, collator: Any, world: World, args: PPOConfig
+) -> PromptEncoder:
     """Build an encoder of prompts that fit all `readers` of the policy's ids. The first reader is the policy."""
     adapters = [adapter_for(model) for model in readers if model is not None]
     window = min(filter(None, [*(each.context_window for each in adapters), args.vllm_max_model_length]), default=None)
-    chat_format = ChatFormat(tokenizer, world.template_keywords, adapters[0].has_encoder)
+    chat_format = ChatFormat(tokenizer, world.template_keywords, adapters[0].has_encoder, images)
     return PromptEncoder(
         chat_format, adapters[0].vocabulary_size, window, all(a.has_encoder for a in adapters), collator
     )

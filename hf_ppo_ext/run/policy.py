@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from peft import PeftConfig, PeftModel, get_peft_model
@@ -9,6 +10,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import PreTrainedTokenizerBase
 
 from ..config import PPOConfig
+from ..data.datasets import shows_images
 from ..modeling.adapter import adapter_for, refuse_unsupported_peft, refuse_unsupported_policy
 from ..modeling.copies import frozen_snapshot, shares_weights
 from ..modeling.loading import (
@@ -21,15 +23,16 @@ from ..modeling.loading import (
 )
 from ..modeling.parts import Model, Name, base_of, has_trainable_weights, is_quantized
 from ..modeling.precision import should_widen, widen
+from ..modeling.processors import find_processing_class, tokenizer_of
 from ..modeling.vocabulary import vocabulary_mismatch
 from ..wrappers.value_head import PreTrainedModelWrapper, ValueHead
 from .precision import mixed_dtype
 
 
 def open_policy(
-    model: Any, tokenizer: PreTrainedTokenizerBase, args: PPOConfig, *, is_frozen: bool
+    model: Any, processing_class: Any, args: PPOConfig, datasets: Sequence[Any], *, is_frozen: bool, has_replies: bool
 ) -> tuple[Model, ValueHead | None, Any]:
-    """Return the language model, the value head that shares its backbone if there is one, and the tokenizer."""
+    """Return the language model, the value head that shares its backbone if there is one, and the processing class."""
     if model is None:
         raise ValueError("Pass the policy as `model`: a language model or its id.")
     keywords = args.model_init_kwargs if isinstance(args.model_init_kwargs, dict) else {}
@@ -43,12 +46,24 @@ def open_policy(
         model, head = model.pretrained_model, model.v_head
     refuse_unsupported_policy(model)
 
-    if tokenizer is None:
+    if processing_class is None:
         source = {**hub_keywords(keywords), "trust_remote_code": keywords.get("trust_remote_code")}
-        tokenizer = find_tokenizer(name or "", **source) or find_tokenizer(source_name(model), **source)
-    if not hasattr(tokenizer, "get_vocab"):
-        raise ValueError("Pass the policy's text tokenizer as `processing_class`.")
-    return model, head, tokenizer
+        found = (
+            default_processing_class(each, model, datasets, has_replies, **source)
+            for each in (name or "", source_name(model))
+        )
+        processing_class = next(filter(None, found), None)
+    if not hasattr(tokenizer_of(processing_class), "get_vocab"):
+        raise ValueError("Pass the policy's tokenizer or processor as `processing_class`.")
+    return model, head, processing_class
+
+
+def default_processing_class(
+    name: str, policy: Model, datasets: Sequence[Any], has_replies: bool, **source: Any
+) -> Any:
+    """Load the policy's tokenizer, or its processor if `datasets` have images or if tools or a gym may give some."""
+    has_images = not adapter_for(policy).why_no_images and any(map(shows_images, datasets))
+    return find_processing_class(name, policy, has_images or (None if has_replies else False), **source)
 
 
 def check_adapters(policy: Model, peft_config: Any, value_peft_config: Any, args: PPOConfig, trains: bool) -> None:

@@ -25,6 +25,7 @@ from ..types import Rollout, Row, Scores
 from ..utils.secrets import refuse_secrets
 from ..utils.seeds import Purpose, Seed, global_random_state_seeded
 from .checks import check_rows
+from .images import setting_obstacle
 
 
 class Rollouts:
@@ -44,6 +45,7 @@ class Rollouts:
         self._encoder, self.policy = encoder, policy
         self.has_chats = False  # whether any prompt so far was a chat
         self.has_turns = False  # whether any episode so far held tokens that the policy did not write
+        self.has_images = False  # whether any episode so far, on any process, had an image
         self.keeps_states = False  # whether the critic reads the hidden states of sampling
         self.begin_update(0)
 
@@ -91,6 +93,8 @@ class Rollouts:
         """Score the rollout, and release its environments. `called` is given if the functions have run already."""
         self.has_chats |= any(each.prompt.is_chat for each in rollout.episodes)
         self.has_turns |= any(False in (each.mask or ()) for each in rollout.episodes)
+        if self._encoder.chat_format.images.tower is not None and not self.has_images:
+            self.has_images = bool(self.backend.ranks.max(any(each.images for each in rollout.sequences)))
         try:
             if called is None:
                 with self.backend.ranks.together():
@@ -164,9 +168,10 @@ class Rollouts:
 
 
 def encoder_for(encoder: PromptEncoder, args: PPOConfig) -> PromptEncoder:
-    """Return the encoder with the config's lengths and template keywords."""
+    """Return the encoder with the config's lengths and template keywords, and with its obstacle to images."""
     own = args.chat_template_kwargs if isinstance(args.chat_template_kwargs, dict) else {}
     chat_format = replace(encoder.chat_format, keywords={**encoder.chat_format.keywords, **own})
-    return replace(
+    encoder = replace(
         encoder, chat_format=chat_format, response_length=args.response_length, max_length=args.max_prompt_length
     )
+    return encoder.with_images(obstacle=chat_format.images.obstacle or setting_obstacle(args))

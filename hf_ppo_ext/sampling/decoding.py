@@ -1,6 +1,7 @@
 """Token-by-token decoding of a batch of prompts: a lean loop of our own, or the model's `generate`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from torch.nn import functional
 from transformers import GenerationConfig
 
 from ..modeling.adapter import adapter_for
-from ..modeling.parts import Model, base_of
-from ..types import CachedPrefix, TokenSequence
+from ..modeling.parts import Model, base_of, on_device
+from ..types import STATE_WIDTH, CachedPrefix, TokenSequence
 from ..utils.overrides import overriding
 from .engine import NO_FILTERS, Completion, Filters, SamplingParams, cut_at_stops
 from .states import DecodingState, PackedCacheState
@@ -22,14 +23,17 @@ DROP_SHARE = 1 / 8
 SYNC_INTERVAL = 8
 
 
-def draw(logits: Tensor, temperature: float, noise: Tensor, filters: Filters = NO_FILTERS) -> tuple[Tensor, Tensor]:
+def draw(
+    logits: Tensor, temperature: float, noise: Tensor, filters: Filters = NO_FILTERS, banned: int | None = None
+) -> tuple[Tensor, Tensor]:
     """Draw one token per row from `softmax(logits / temperature)`, and return it with its log-probability.
 
     This is inverse transform sampling in two stages. The first column of `noise` picks a block of the vocabulary, and
     the second picks a token in that block. Two stages keep the cumulative sums short and precise, and are several times
     faster than `torch.multinomial`.
 
-    `filters` limit which tokens can be drawn. The log-probability ignores them, as it does in training.
+    `filters` limit which tokens can be drawn, and the token `banned` never is. The log-probability ignores both, as it
+    does in training.
     """
     rows, size = logits.shape
     shifted = functional.pad(logits.float(), (0, -size % DRAW_BLOCK), value=-torch.inf)
@@ -37,7 +41,10 @@ def draw(logits: Tensor, temperature: float, noise: Tensor, filters: Filters = N
     weights = shifted.exp().view(rows, -1, DRAW_BLOCK)
     block_weights = weights.sum(dim=2)
     total = block_weights.sum(dim=1)
-    if filters != NO_FILTERS:
+    if banned is not None:
+        allowed = shifted.index_fill(1, torch.tensor([banned], device=logits.device), -torch.inf)
+        weights = allowed.sub_(allowed.amax(dim=1, keepdim=True)).exp_().view_as(weights)
+    if filters != NO_FILTERS or banned is not None:
         weights = _filtered(weights.flatten(1), filters).view_as(weights)
         block_weights = weights.sum(dim=2)
     block = _inverse_cdf(block_weights, noise[:, 0])
@@ -101,7 +108,7 @@ def decode_stepwise(
             states[index, step - 1] = state.hidden
         if step > length:
             break
-        drawn, drawn_logprobs = draw(logits, params.temperature, noise[index, step - 1], params.filters)
+        drawn, drawn_logprobs = draw(logits, params.temperature, noise[index, step - 1], params.filters, params.banned)
         tokens[index, step - 1], logprobs[index, step - 1] = drawn, drawn_logprobs
         if step == length + lag:
             break
@@ -129,9 +136,7 @@ def decode_stepwise(
         logits = state.output()
     cached |= state.prefixes(dict(enumerate(rows))) if keeps_cache else {}
     completions = cut_at_stops(zip(tokens.tolist(), logprobs.tolist(), strict=True), params)
-    if states is not None:
-        kept_states = (states[row, : len(each.tokens) + 1].to("cpu", copy=True) for row, each in enumerate(completions))
-        completions = [each._replace(states=own) for each, own in zip(completions, kept_states, strict=True)]
+    completions = completions if states is None else _with_states(completions, states)
     return [completion._replace(cached=cached.get(row)) for row, completion in enumerate(completions)]
 
 
@@ -139,30 +144,46 @@ def decode_with_generate(
     policy: Model, sequences: Sequence[TokenSequence], noise: Tensor, params: SamplingParams, *, synced: bool
 ) -> list[Completion]:
     """Sample through the model's `generate`, which manages the cache, but force the tokens that `draw` picks."""
-    device = next(policy.parameters()).device
-    inputs = {name: tensor.to(device) for name, tensor in adapter_for(policy).generation_inputs(sequences).items()}
+    adapter = adapter_for(policy)
+    inputs = on_device(adapter.generation_inputs(sequences), next(policy.parameters()).device)
     drawn: list[tuple[Tensor, Tensor]] = []
+    states: list[Tensor] = []
+    # The state after a response's last token needs one more pass, so with states a row ends one step later.
+    lag = int(params.keeps_states and adapter.has_plain_backbone and not (adapter.has_encoder or adapter.rope_switch))
 
     def force_drawn_token(_ids: Tensor, logits: Tensor) -> Tensor:
-        drawn.append(draw(logits, params.temperature, noise[:, len(drawn)].to(logits.device), params.filters))
+        own_noise = noise[:, min(len(drawn), params.max_tokens - 1)].to(logits.device)
+        drawn.append(draw(logits, params.temperature, own_noise, params.filters, params.banned))
         return torch.full_like(logits, -torch.inf).scatter_(1, drawn[-1][0][:, None], 0)
 
-    def at_stop_string(ids: Tensor, _scores: Any, **_: Any) -> Tensor:
-        return ids.new_tensor([params.stops(row, len(row)) for row in ids[:, -len(drawn) :].tolist()]).bool()
+    def has_stopped(ids: Tensor, _scores: Any, **_: Any) -> Tensor:
+        length = len(drawn) - lag
+        return ids.new_tensor([length and params.stops(row, length) for row in ids[:, -len(drawn) :].tolist()]).bool()
+
+    def keep_state(_backbone: Any, _inputs: Any, output: Any) -> None:
+        states.append(output.last_hidden_state[:, -1, :STATE_WIDTH].clone())
 
     # Hide the checkpoint's generation config, or `generate` would apply settings such as its repetition penalty.
-    with overriding() as override:
+    with overriding() as override, adapter.backbone.register_forward_hook(keep_state) if lag else nullcontext():
         override(base_of(policy), "generation_config", GenerationConfig())
         base_of(policy).generate(
             **inputs,
             logits_processor=[force_drawn_token],
-            stopping_criteria=[at_stop_string] if params.stop_strings else None,
-            max_new_tokens=params.max_tokens,
-            eos_token_id=list(params.stop_ids) or None,
+            stopping_criteria=[has_stopped] if params.stop_strings or lag else None,
+            max_new_tokens=params.max_tokens + lag,
+            eos_token_id=None if lag else list(params.stop_ids) or None,
             pad_token_id=0,
             do_sample=False,
             use_cache=True,
             synced_gpus=synced,
         )
-    tokens, logprobs = (torch.stack(column, dim=1) for column in zip(*drawn, strict=True))
-    return cut_at_stops(zip(tokens.tolist(), logprobs.tolist(), strict=True), params)
+    tokens, logprobs = (torch.stack(column, dim=1) for column in zip(*drawn[: params.max_tokens], strict=True))
+    completions = cut_at_stops(zip(tokens.tolist(), logprobs.tolist(), strict=True), params)
+    # A model that goes round its backbone's `forward`, as OPT does, gives no states.
+    return _with_states(completions, torch.stack(states, dim=1)) if states else completions
+
+
+def _with_states(completions: Sequence[Completion], states: Tensor) -> list[Completion]:
+    """Give each completion its share of the `[rows, steps, width]` hidden states."""
+    own = (states[row, : len(each.tokens) + 1].to("cpu", copy=True) for row, each in enumerate(completions))
+    return [each._replace(states=rows) for each, rows in zip(completions, own, strict=True)]

@@ -36,6 +36,7 @@ class SamplingParams:
         grouped: Whether prompts repeat, so that it saves time to prefill each distinct prompt only once.
         keeps_cache: Whether to return each response's key-value cache, because another turn will follow.
         keeps_states: Whether to return the policy's hidden states, if the engine has them.
+        banned: The placeholder of images. A response that had this token would be taken to hold an image.
     """
 
     max_tokens: int
@@ -46,6 +47,7 @@ class SamplingParams:
     grouped: bool = False
     keeps_cache: bool = False
     keeps_states: bool = False
+    banned: int | None = None
 
     def stops(self, tokens: list[int], length: int) -> bool:
         """Tell whether a response ends after the first `length` of `tokens`."""

@@ -15,7 +15,7 @@ from ..forward.packing import PackedBatch
 from ..forward.passes import forward_scores, logits_at
 from ..modeling.adapter import adapter_for
 from ..modeling.critics import apply_head
-from ..modeling.parts import Model, base_of, compute_dtype, has_score_head
+from ..modeling.parts import Model, base_of, compute_dtype, has_score_head, on_device
 from ..types import STATE_WIDTH, CachedPrefix, TokenSequence
 
 
@@ -197,7 +197,7 @@ class ModelCacheState(DecodingState):
         )
         inputs = adapter.generation_inputs(sequences)
         inputs.pop("decoder_start_token_id", None)
-        self.inputs: dict[str, Any] = {name: tensor.to(device) for name, tensor in inputs.items()}
+        self.inputs = on_device(inputs, device)
         output = self._run()
         self.cache_name, self.cache = next(item for item in output.items() if isinstance(item[1], Cache))
         if adapter.has_encoder:

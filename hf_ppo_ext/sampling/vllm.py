@@ -6,6 +6,7 @@ import math
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from ..backends.replicated import Backend
 from ..config import PPOConfig
 from ..config.checks import VLLM_SETTINGS
+from ..data.images import unexpanded
 from ..modeling.loading import source_name, source_revision
 from ..modeling.parts import Model, base_of
 from ..types import TokenSequence
@@ -27,6 +29,7 @@ from ..utils.overrides import overriding
 from ..utils.seeds import Seed, global_random_state_kept, global_random_state_seeded
 from .engine import Completion, SamplingParams, cut_at_stops
 
+LOWEST_BIAS = -100  # the lowest that vLLM accepts for a logit
 MAX_SEQUENCES = 256  # how many sequences one vLLM instance decodes at a time
 MAX_PROMPTS, MAX_STOP_STRINGS = 1024, 4  # the most that a server accepts in one request
 MIN_TRL = "1.20"  # earlier versions give a process other prompts' completions, and merge LoRA into the frozen base
@@ -39,7 +42,7 @@ VLLM_NAMES = {
     }
 }
 # After the first sync, vLLM samples a few short continuations of this text, and the policy scores them.
-PROBE_TEXT, PROBE_SAMPLES, PROBE_TOKENS = "Once upon a", 16, 8
+PROBE_TEXT, PROBE_SAMPLES, PROBE_PARAMS = "Once upon a", 16, SamplingParams(max_tokens=8, temperature=1.0)
 MAX_PROBE_GAP = 0.25  # the mean gap between their log-probabilities, well above what 16-bit rounding causes
 
 
@@ -93,15 +96,12 @@ class VLLMEngine(ABC):
     ) -> list[Completion]:
         """Sample from the weights that vLLM holds now."""
 
-    def _check_agreement(self) -> None:
+    def _check_agreement(self, start: TokenSequence | None = None, params: SamplingParams = PROBE_PARAMS) -> None:
         """Raise unless vLLM gives the policy's log-probabilities. vLLM skips some unknown weights without an error."""
-        prompt = self.tokenizer.encode(PROBE_TEXT)[:4] or [0]
-        inputs, seeds = [TokenSequence.after(prompt)] * PROBE_SAMPLES, [(row,) for row in range(PROBE_SAMPLES)]
-        samples = self._sample(inputs, SamplingParams(PROBE_TOKENS, temperature=1.0), seeds)
-        sequences = [
-            TokenSequence(prompt + tokens, range(len(prompt) - 1, len(prompt) + len(tokens) - 1), (), len(prompt))
-            for tokens, *_ in samples
-        ]
+        start = start or TokenSequence.after(self.tokenizer.encode(PROBE_TEXT)[:4] or [0])
+        prompt = TokenSequence.after(start.tokens, images=start.images)
+        samples = self._sample([prompt] * PROBE_SAMPLES, params, [(row,) for row in range(PROBE_SAMPLES)])
+        sequences = [prompt.with_response(tokens).at_columns(range(len(tokens))) for tokens, *_ in samples]
         expected = torch.cat(self.backend.logprobs(self.policy, sequences, temperature=1.0))
         gap = (torch.cat([each.logprobs for each in samples]) - expected).abs().mean().item()
         with self.backend.ranks.together():
@@ -132,10 +132,13 @@ class ColocatedVLLMEngine(VLLMEngine):
 
     remedy = "Try vllm_model_impl='transformers', or drop use_vllm."
 
-    def __init__(self, policy: Model, tokenizer: PreTrainedTokenizerBase, backend: Backend, args: PPOConfig) -> None:
+    def __init__(
+        self, policy: Model, tokenizer: PreTrainedTokenizerBase, backend: Backend, args: PPOConfig, processor: Any
+    ) -> None:
         super().__init__(policy, tokenizer, backend)
         from trl.generation import vllm_generation
 
+        self.processor, self._has_checked_images = processor, processor is None
         self.group_size = args.vllm_tensor_parallel_size
         self._folder = tempfile.TemporaryDirectory(prefix="hf-ppo-vllm-")
         sequences = (args.local_rollout_sampling_batch_size or MAX_SEQUENCES) * self.group_size
@@ -164,10 +167,24 @@ class ColocatedVLLMEngine(VLLMEngine):
         self.tokenizer.save_pretrained(folder)
         dtype = str(self.backend.compute_dtype(self.policy)).removeprefix("torch.")
         keywords: dict[str, Any] = {"model": folder, "tokenizer": folder, "dtype": dtype, "load_format": "dummy"}
-        if config.get_text_config() is not config and source_name(model):
+        if self.processor is not None:
+            self.processor.save_pretrained(folder)
+        elif config.get_text_config() is not config and source_name(model):
             # vLLM also loads a multimodal model's processor, which only the model's repo or folder has.
             keywords |= {"model": source_name(model), "revision": source_revision(model), "hf_config_path": folder}
         return keywords
+
+    def generate(
+        self, inputs: Sequence[TokenSequence], params: SamplingParams, seeds: Sequence[Seed]
+    ) -> list[Completion]:
+        """Sample. vLLM runs a vision tower of its own, so its first image is checked against the policy too."""
+        self.sync()
+        with_image = next((each for each in inputs if each.images), None)
+        if not self._has_checked_images and self.backend.ranks.max(with_image is not None):
+            length = min(params.max_tokens, PROBE_PARAMS.max_tokens)
+            self._check_agreement(with_image, replace(PROBE_PARAMS, max_tokens=length))
+            self._has_checked_images = True
+        return self._sample(inputs, params, seeds)
 
     def _sample(
         self, inputs: Sequence[TokenSequence], params: SamplingParams, seeds: Sequence[Seed]
@@ -176,12 +193,18 @@ class ColocatedVLLMEngine(VLLMEngine):
         generation.temperature, generation.max_completion_length = params.temperature, params.max_tokens
         generation.top_k, generation.top_p, generation.min_p = params.filters
         generation.generation_kwargs = _stops(params)
+        if self.processor is not None:
+            generation.generation_kwargs["logit_bias"] = {base_of(self.policy).config.image_token_id: LOWEST_BIAS}
+        prompts = [unexpanded(each, self.processor) if each.images else each.tokens for each in inputs]
+        pictures = [[image.picture for image in each.images] or None for each in inputs]
         # The processes that share one tensor-parallel copy must draw the same numbers, so they agree on a seed.
         first = ranks.index - ranks.index % self.group_size
         group_seeds = ranks.gather(list(seeds[:1]))[first : first + self.group_size]
         seed = min(itertools.chain(*group_seeds), default=(0,))
         with global_random_state_seeded(self.backend.accelerator.device, seed):
-            _, responses, logprobs, *_ = generation.generate([each.tokens for each in inputs], None, 1)
+            read, responses, logprobs, *_ = generation.generate(prompts, pictures if any(pictures) else None, 1)
+        if any(each.images and list(ids) != each.tokens for each, ids in zip(inputs, read, strict=True)):
+            raise RuntimeError("vLLM writes other tokens for an image than the processor does. Drop use_vllm.")
         return _completions(responses, logprobs, params)
 
 

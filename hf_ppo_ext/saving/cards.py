@@ -97,11 +97,12 @@ def policy_card(facts: CardFacts, details: TrainingDetails, adapter: AdapterBase
         details = details._replace(rewards=facts.resumed_rewards)
     datasets = [name if is_hub_id(name) else os.path.basename(name.rstrip("/")) for name in facts.datasets]
     metadata = {"library_name": "peft" if adapter else "transformers", CRITIC_KEY: facts.critic_repo}
+    task = "image-text-to-text" if details.example.shows_image else "text-generation"
     return _render(
         "policy.md",
         facts,
         details,
-        _metadata(facts, details._replace(base=base), pipeline_tag="text-generation", **metadata),
+        _metadata(facts, details._replace(base=base), pipeline_tag=task, **metadata),
         _training_curve(facts, "objective/scores", "mean score"),
         is_adapter=adapter is not None,
         base=is_hub_id(base) and _link(base),  # a local path does not belong on a card
@@ -124,7 +125,8 @@ def critic_card(facts: CardFacts, details: TrainingDetails, backbone: type | Non
     source = source_arguments(facts.critic_repo, facts.critic_revision or facts.revision)
     skill = facts.metrics.get("eval_value_skill", facts.metrics.get("val/skill", 1))
     is_useless = skill <= 0 if fit is None else fit.error >= fit.constant_error
-    task = "text-classification" if backbone is None else None
+    is_text_classifier = backbone is None and not details.example.shows_image
+    task = "text-classification" if is_text_classifier else None
     return _render(
         "critic.md",
         facts,
@@ -139,7 +141,7 @@ def critic_card(facts: CardFacts, details: TrainingDetails, backbone: type | Non
         uses=critic_uses(report, details.several_turns),
         figures=_figures(facts, CRITIC_FIGURES),
         usage=critic_usage(source, backbone, head["offset"], details.example),
-        serving=backbone is None and serving_usage(source, head["offset"], details.example),
+        serving=is_text_classifier and serving_usage(source, head["offset"], details.example),
         **head | {"fit": fit, "report": report, "source": source, "head_file": backbone and HEAD_FILE},
     )
 

@@ -136,7 +136,7 @@ class Checkpoints:
         exporter, ranks = self.exporter, self.ranks
         if not round_trips(exporter.policy):
             write_tensors(exporter.policy, folder, ranks)
-        if not is_stock_classifier(exporter.value_model):
+        if not is_stock_classifier(exporter.value_model) or exporter.critic_has_tower:
             write_tensors(exporter.value_model, folder / CRITIC_FOLDER, ranks)
         elif not (folder / CRITIC_FOLDER).exists():
             exporter.write_critic(folder / CRITIC_FOLDER)

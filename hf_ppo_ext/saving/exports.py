@@ -13,7 +13,7 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from peft import PeftModel
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from ..distributed.ranks import Ranks
 from ..distributed.tensors import whole, whole_state
@@ -27,9 +27,11 @@ from ..modeling.critics import (
     HEAD_FILE,
     empty_classifier,
     has_stock_head,
+    stock_type,
 )
 from ..modeling.loading import source_name, source_revision
 from ..modeling.parts import Model, base_of, has_score_head
+from ..modeling.processors import processor_of, tokenizer_of
 from ..utils.overrides import overriding
 from ..utils.secrets import redact
 from .bases import find_revision, needs_merging, sample_base
@@ -147,6 +149,7 @@ class Exporter:
     """Writes the policy and the critic. Every process must call these methods, since weights may be sharded.
 
     Attributes:
+        processing_class: The tokenizer or the processor, or None.
         with_critic: Whether to export the critic as a standalone model. A newly fitted critic is exported anyway.
         with_head: Whether to save the value head of a shared backbone next to the policy's weights.
         critic_origin: Where the critic's weights came from, which decides whether its repo may be public.
@@ -154,7 +157,7 @@ class Exporter:
 
     policy: Model
     value_model: Model
-    tokenizer: PreTrainedTokenizerBase
+    processing_class: Any
     ranks: Ranks
     with_critic: bool
     max_shard_size: str
@@ -164,6 +167,7 @@ class Exporter:
 
     def __post_init__(self) -> None:
         self._licences: dict[str, dict[str, str]] = {}
+        self.tokenizer, self.processor = tokenizer_of(self.processing_class), processor_of(self.processing_class)
         _check_shard_size(self.max_shard_size)
         self.base_samples = sample_base(self.policy)
         if needs_merging(self.policy):
@@ -188,10 +192,20 @@ class Exporter:
                 f"The critic cannot be exported for transformers: {self._export_obstacle}. "
                 "Use another critic, or turn save_value_model off. Checkpoints keep it either way."
             )
-        if not self._export_obstacle:
-            backbone = adapter_for(owner).standalone_backbone()
-            # The class of the exported backbone, if the critic cannot be exported as a classifier
-            self._bare_backbone = type(backbone) if empty_classifier(backbone) is None else None
+        self._wrapper = self.processor and adapter_for(self.policy).around(self.critic.backbone)
+
+    @property
+    def critic_has_tower(self) -> bool:
+        """Whether the critic has learnt from images, and so is exported with the policy's vision tower."""
+        return self._wrapper is not None and bool(self.critic.metadata.trained_on_images)
+
+    def _exported_backbone(self) -> Model:
+        return self._wrapper if self.critic_has_tower else adapter_for(self.critic.backbone_owner).standalone_backbone()
+
+    def _bare_backbone(self) -> type | None:
+        """Return the class of the exported backbone, or None if the critic is exported as a classifier."""
+        backbone = self._exported_backbone()
+        return stock_type(backbone) if empty_classifier(backbone) is None else None
 
     def refuse_own_base(self, place: str | Path) -> None:
         """Raise if the policy is an adapter, and `place` is the folder or repo of its base model."""
@@ -240,8 +254,8 @@ class Exporter:
             if not self.ranks.writes:
                 return
             (folder / CARD).unlink(missing_ok=True)  # PEFT writes a blank card, which would pass for the user's
-            if self.tokenizer is not None:
-                self.tokenizer.save_pretrained(folder)
+            if self.processing_class is not None:
+                self.processing_class.save_pretrained(folder)
             if head:
                 save_file(head, folder / HEAD_FILE)
             for name, text in (texts or {}).items():
@@ -255,7 +269,7 @@ class Exporter:
         """Write the critic as a standalone model with its tokenizer, and without a card."""
         if self.critic.is_trained and not self.critic.own_networks:  # for AutoModelForCausalLMWithValueHead to load
             write_tensors(self.value_model, folder, self.ranks)
-        critic = self._head_alone() if omits_backbone else self.critic.export(keep=self.ranks.writes)
+        critic = self._head_alone() if omits_backbone else self.critic.export(self.ranks.writes, self.critic_has_tower)
         with self.ranks.together():
             if not self.ranks.writes:
                 return
@@ -265,13 +279,14 @@ class Exporter:
             vars(config).pop("auto_map", None)  # an exported critic needs no remote code
             self.critic.metadata.write_to(config)
             if (tokenizer := self._critic_tokenizer()) is not None:
-                config.pad_token_id = tokenizer.pad_token_id
-                tokenizer.save_pretrained(folder)
+                config.pad_token_id = config.get_text_config().pad_token_id = tokenizer.pad_token_id
+                self._with_processor(tokenizer).save_pretrained(folder)
             critic.save_pretrained(folder, max_shard_size=self.max_shard_size)
 
     def _head_alone(self) -> "_HeadAlone":
         head: Any = self.value_model.summary
-        self.critic.metadata.value_offset, config = self.critic.offset(), copy.deepcopy(self.critic.backbone.config)
+        self.critic.metadata.value_offset = self.critic.offset()
+        config = copy.deepcopy((self._wrapper if self.critic_has_tower else self.critic.backbone).config)
         vars(config)[BACKBONE_IN_PARENT] = True
         return _HeadAlone(config, whole(head.weight))
 
@@ -304,7 +319,9 @@ class Exporter:
             rewards=metadata.reward_weights or {},
             reward_descriptions=metadata.reward_descriptions or {},
             several_turns=bool(metadata.several_turns),
-            example=choose_example(facts.prompt or metadata.model_card_prompt, metadata, self.tokenizer),
+            example=choose_example(
+                facts.prompt or metadata.model_card_prompt, metadata, self.tokenizer, self.critic_has_tower
+            ),
         )
 
     def _critic_card(self, facts: CardFacts) -> Card:
@@ -315,7 +332,7 @@ class Exporter:
             needs_context=bool(self.critic.metadata.needs_context),
             offset=self.critic.metadata.value_offset,
             pads_with_eos=self.tokenizer is not None and self._critic_pad_token() == self.tokenizer.eos_token,
-            backbone=self._bare_backbone,
+            backbone=self._bare_backbone(),
         )
 
     def _critic_pad_token(self) -> str | None:
@@ -324,6 +341,14 @@ class Exporter:
         candidates = (tokenizer.pad_token, tokenizer.unk_token, tokenizer.bos_token)
         usable = (token for token in candidates if token and tokenizer.convert_tokens_to_ids(token) < size)
         return next((token for token in usable if token != tokenizer.eos_token), tokenizer.eos_token)
+
+    def _with_processor(self, tokenizer: Any) -> Any:
+        """Return the processor around the critic's tokenizer, or that tokenizer alone if the critic reads no images."""
+        if not self.critic_has_tower:
+            return tokenizer
+        processor = copy.copy(self.processing_class)
+        processor.tokenizer = tokenizer
+        return processor
 
     def _critic_tokenizer(self) -> Any:
         if self.tokenizer is None:

@@ -125,6 +125,7 @@ class WithCheckpoints(WithOptimizer):
         return changes.run_state(record["run"])
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self._run.describe_for_exports()  # the latest rollout may have brought the first chat or image
         run, owners = self._run, (*self.callback_handler.callbacks, self.control)
         stateful = [each for each in owners if isinstance(each, ExportableState)]
         self.state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks

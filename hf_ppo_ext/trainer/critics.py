@@ -64,8 +64,8 @@ class WithCritics(TrainerBase):
         super()._follow_settings()
 
     def _new_network(self, adapter: PeftConfig | None = None) -> Model:
-        policy, args = self.model.policy, self.args
-        network = choose_critic(None, None, (None, adapter), policy, self.processing_class, [], args, True)
+        policy, args, tokenizer = self.model.policy, self.args, self._run.rollouts.encoder.tokenizer
+        network = choose_critic(None, None, (None, adapter), policy, tokenizer, [], args, True)
         settle_precision(policy, network, args)
         apply_liger(args, [network])
         return network

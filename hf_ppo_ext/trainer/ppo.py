@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from peft import PeftConfig
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase, TrainerCallback
+from transformers import PreTrainedTokenizerBase, ProcessorMixin, TrainerCallback
 from trl.trainer import utils as trl_utils
 
 from ..algorithm.advantages import at_last_token, generalized_advantages, length_adaptive_lambda, move_to_unmasked
@@ -53,11 +53,11 @@ class PPOTrainer(WithStepLoop):
 
     Args:
         args: The settings.
-        processing_class: The policy's tokenizer. Default: the one stored with the policy.
+        processing_class: The policy's tokenizer, or for images its processor. Default: what is stored with the policy.
         model: The policy: a language model, with or without a value head.
         ref_model: The reference of the KL penalty. Default: the policy as it is now.
         reward_model: A sequence classifier, or a module with `base_model_prefix` and `score`.
-        train_dataset: Rows with `input_ids`, or with a `prompt` of text or chat messages.
+        train_dataset: Rows with `input_ids`, or with a `prompt` of text or chat messages, and any `images`.
         value_model: The critic. Default: a copy of the reward model if that shares the tokenizer, else a probe
             on the policy's hidden states.
         data_collator: Makes `input_ids`, and optionally `attention_mask`, from a list of rows.
@@ -71,13 +71,13 @@ class PPOTrainer(WithStepLoop):
         value_peft_config: An adapter to put on the critic.
         tools: Functions, sync or async, that the policy may call. They need type hints and a docstring.
         environment_factory: Builds an environment, whose public methods are tools, or is a dict of such factories.
-        gym_factory: Builds an environment that answers each turn, with Gymnasium's `reset` and `step` on text.
+        gym_factory: Builds an environment that answers each turn, with Gymnasium's `reset` and `step`.
     """
 
     def __init__(
         self,
         args: PPOConfig | None = None,
-        processing_class: PreTrainedTokenizerBase | None = None,
+        processing_class: PreTrainedTokenizerBase | ProcessorMixin | None = None,
         model: Model | PreTrainedModelWrapper | Name | None = None,
         ref_model: Model | Name | None = None,
         reward_model: Model | ScoreModule | Name | None = None,

@@ -118,7 +118,7 @@ class RolloutEvaluator:
     def _last_values(self, rollout: Rollout) -> Tensor:
         """Return the value of the state in which each truncated episode was left, and 0 for the other episodes."""
         states = {
-            row: each.prompt.critic_input(each.response + each.transcript.last_reply)
+            row: each.prompt.critic_input(each.response + each.transcript.last_reply, each.images)
             for row, each in enumerate(rollout.episodes)
             if each.transcript and each.transcript.last_reply is not None
         }

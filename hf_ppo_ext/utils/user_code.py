@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from .pictures import is_picture
+
 FAILURES = (Exception, SystemExit, asyncio.CancelledError)  # generated code that a function runs may call `exit`
 
 
@@ -22,7 +24,7 @@ def as_list(value: Any) -> list[Any]:
 
 
 def private_copy(value: Any) -> Any:
-    """Copy nested containers and arrays. Other objects, such as clients and environments, stay the same ones."""
+    """Copy nested containers, arrays and images. Other objects, such as clients and environments, are not copied."""
     if isinstance(value, dict):
         copied = copy.copy(value)
         copied.update({key: private_copy(item) for key, item in value.items()})
@@ -31,7 +33,7 @@ def private_copy(value: Any) -> Any:
         return type(value)(item if type(item) is int else private_copy(item) for item in value)
     if isinstance(value, Tensor):
         return value.clone()
-    return value.copy() if isinstance(value, np.ndarray) else value
+    return value.copy() if isinstance(value, np.ndarray) or is_picture(value) else value
 
 
 class EventLoop:

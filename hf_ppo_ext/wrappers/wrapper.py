@@ -19,6 +19,7 @@ from ..modeling import loading
 from ..modeling.adapter import adapter_for
 from ..modeling.keywords import current_keywords
 from ..modeling.parts import Model, Name, base_of, block_names
+from ..modeling.processors import find_processing_class, processor_of, tokenizer_of
 from ..saving.card_facts import CardFacts
 from ..saving.cards import CRITIC_KEY
 from ..saving.exports import Exporter
@@ -32,7 +33,7 @@ class PolicyAndValueWrapper(nn.Module):
     Args:
         policy: A language model, its id or its folder.
         value_model: A critic with a `score` head, its id or its folder, or a value head on the policy's backbone.
-        processing_class: The tokenizer to save with them.
+        processing_class: The tokenizer or the processor to save with them.
     """
 
     def __init__(self, policy: Model | Name, value_model: Model | Name, processing_class: Any = None) -> None:
@@ -43,7 +44,7 @@ class PolicyAndValueWrapper(nn.Module):
         self.config = copy.deepcopy(policy.config)  # Trainer modifies this config
         if processing_class is not None:  # otherwise Trainer would align the special tokens itself, with a warning
             names = ("bos_token_id", "eos_token_id", "pad_token_id")
-            tokens = {name: getattr(processing_class, name) for name in names}
+            tokens = {name: getattr(tokenizer_of(processing_class), name) for name in names}
             for config in (self.config, self.config.get_text_config()):
                 vars(config).update(tokens)  # `setattr` would refuse None in some configs
         self._no_split_modules = block_names(policy, value_model)
@@ -54,6 +55,7 @@ class PolicyAndValueWrapper(nn.Module):
         known = vars(self).get("_critic")
         if known is None or known.policy is not self.policy or known.model is not self.value_model:
             self._critic = critic_network(self.policy, self.value_model)
+            self._critic.may_get_images = processor_of(self.processing_class) is not None
         return self._critic
 
     @property
@@ -202,7 +204,10 @@ class PolicyAndValueWrapper(nn.Module):
         named = None if value_model_name_or_path is None else os.fspath(value_model_name_or_path)
         critic_name, revision = _find_critic(name, named, source)
         critic = loading.load_classifier(critic_name, "critic", **{**kwargs, "revision": revision})
-        return cls(loading.load_policy(name, **kwargs), critic, loading.find_tokenizer(name, **source))
+        has_tower = not adapter_for(critic).why_no_images
+        return cls(
+            loading.load_policy(name, **kwargs), critic, find_processing_class(name, critic, has_tower, **source)
+        )
 
 
 def _find_critic(name: str, named: str | None, source: dict[str, Any]) -> tuple[str, str | None]:

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from hf_ppo_ext.backends.replicated import Backend
 from tests.support import distributed_job as job
-from tests.support import extensions, gyms, processes, tiny, tools, uneven_shards_job
+from tests.support import extensions, gyms, processes, tiny, tools, uneven_shards_job, vision
 
 # The scenarios stop at another token than EOS.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Responses run on past an EOS token")]
@@ -252,3 +252,10 @@ def test_from_grpo_on_two_processes_equals_one(name, folder):
     weights, rewards = once(job.from_grpos_script, "ddp", folder)
     for own_weights, own_rewards in (rank["from_grpo"] for rank in launched(name, folder)):
         assert tiny.distance(own_weights, weights) < 1e-4 and own_rewards == pytest.approx(rewards, abs=1e-5)
+
+
+def test_images_on_only_one_process_train_as_on_a_single_process(backend, ranks, tmp_path):
+    for critic, (weights, metrics, saved) in zip(({}, tiny.NETWORK), ranks[0]["images"], strict=True):
+        expected = vision.uneven_images(tmp_path, critic)
+        assert tiny.distance(weights, expected[0]) < 1e-4 and tiny.distance(saved, expected[2]) < 1e-4
+        assert metrics == pytest.approx(expected[1], abs=1e-4)

@@ -11,7 +11,7 @@ import pytest
 from hf_ppo_ext import PPOTrainer
 from hf_ppo_ext.cli.main import main
 from hf_ppo_ext.reporting import viewer
-from tests.support import gyms, tiny, tools
+from tests.support import gyms, tiny, tools, vision
 
 MARKUP = "</script><img/src=x/onerror=alert(1)><!--<script>$script&amp;"  # one word, so that it can be a token
 
@@ -192,3 +192,14 @@ def test_a_gyms_episode_shows_each_turn_with_its_reward_in_a_narrow_window(opene
     assert rewards == pytest.approx(best["turn_rewards"], rel=1e-2)
     assert page.get_by_text("observation", exact=True).count() == len(rewards) - 1
     assert page.locator("html").evaluate("html => html.scrollWidth") == 360
+
+
+@pytest.mark.slow
+def test_the_page_shows_thumbnails_and_follows_a_prompt_with_its_image(opened, tmp_path):
+    rows = [{"prompt": vision.chat(vision.picture(seed, (400, 200)), "w7")} for seed in range(4)]
+    vision.trained(tmp_path, train_dataset=rows)
+    page = opened(tmp_path)
+    image = page.locator("#chat img")
+    assert image.evaluate("async (img) => (await img.decode(), [img.naturalWidth, img.naturalHeight])") == [192, 96]
+    page.click("#follow")
+    assert page.inner_text("#scope") == "One prompt · 2 episodes" and page.locator("#list img").count() == 2

@@ -79,8 +79,8 @@ def test_an_earlier_call_has_its_own_arguments_once(rows, tmp_path):
         ("qwen3", {"prompt": [{"role": "user", "content": [{"type": "file"}]}]}, "Give it a `content`"),
         ("qwen3", {"prompt": call("{oops")}, "`arguments` that are not valid JSON"),
         ("qwen3", {"prompt": GO, "chat_template_kwargs": "thinking=false"}, "Give a dict, or its JSON"),
-        ("qwen3", {"prompt": GO, "image": object()}, "column `image`"),
-        ("qwen3", {"prompt": "go", "Images": [object()]}, "column `Images`"),
+        ("qwen3", {"prompt": GO, "image": object()}, "has an image"),
+        ("qwen3", {"prompt": "go", "Images": [object()]}, "has an image"),
         ("qwen3", {"input_ids": [7], "video": "a.mp4"}, "column `video`"),
         ("qwen3", {"prompt": "\ud83d"}, "half of a surrogate pair"),
         ("qwen3", {"prompt": [{"role": "user", "content": "\ud83d"}]}, "half of a surrogate pair"),
@@ -153,7 +153,7 @@ def test_a_spelled_token_keeps_its_spaces_under_sentencepiece():
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<eos>", chat_template="{{ messages[0].content }}<eos>"
     )
-    ids = ChatFormat(tokenizer).encode_prompt([{"role": "user", "content": "a<eos>b"}], {}, "It")
+    ids = ChatFormat(tokenizer).read_prompt({"prompt": [{"role": "user", "content": "a<eos>b"}]}, "It").ids
     assert tokenizer.decode(ids) == "a<eos>b<eos>" and ids.count(tokenizer.eos_token_id) == 1
 
 

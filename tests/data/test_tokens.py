@@ -115,7 +115,7 @@ def test_a_rows_template_keywords_win_over_the_configs(tmp_path):
 
 def test_images_for_the_policy_are_refused_and_others_reach_the_reward(tmp_path):
     content = [{"type": "image"}, {"type": "text", "text": "w7"}]
-    with pytest.raises(ValueError, match="row 0 of train_dataset has image content"):
+    with pytest.raises(ValueError, match="row 0 of train_dataset has an image, but the model reads only text"):
         tiny.trainer(tmp_path, train_dataset=[{"prompt": [{"role": "user", "content": content}]}])
     rows = [{"prompt": "w7", "pixel_values": torch.ones(3, 2, 2)}]
     with pytest.raises(ValueError, match="`pixel_values`"):

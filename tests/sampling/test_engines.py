@@ -76,6 +76,12 @@ def test_weights_that_vllm_skips_stop_the_run(alone):
 
 
 @with_vllm
+def test_vllm_sees_the_images_of_prompts_and_of_a_gym(alone):
+    assert alone["images"]["prompts"] + alone["images"]["gym"] == pytest.approx([0] * 6, abs=1e-3)
+    assert "vLLM disagrees with the policy" in alone["images"]["skipped"]
+
+
+@with_vllm
 def test_a_vllm_server_for_two_processes(tmp_path):
     with server_job.serving(tiny.store(engine_job.policy(seed=1), tmp_path / "other-weights")) as url:
         first, second = run_job(processes.torchrun, server_job, tmp_path, url)

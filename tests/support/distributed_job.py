@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from hf_ppo_ext import AutoModelForCausalLMWithValueHead, PPOTrainer, from_grpo
 from hf_ppo_ext.distributed.tensors import whole_state
-from tests.support import architectures, extensions, gyms, tiny, tools
+from tests.support import architectures, extensions, gyms, tiny, tools, vision
 
 
 def zero(stage, optimizer_block):
@@ -386,6 +386,10 @@ if __name__ == "__main__":
     results["value_epochs"] = extra_value_epochs(backend, folder)
     results["ahead"] = one_step_ahead(backend, folder)
     results["tools"] = tools.uneven_turns(folder, **BACKENDS[backend](False))
+    results["images"] = [
+        vision.uneven_images(folder / f"{backend}-images", critic, **BACKENDS[backend](False))
+        for critic in ({}, tiny.NETWORK)
+    ]
     if backend in ("ddp", "zero3"):
         results["from_grpo"] = from_grpos_script(backend, folder)
     if backend == "zero2":

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, Idefics3ImageProcessor
 
 from hf_ppo_ext import Critic
 from hf_ppo_ext.sampling.vllm import VLLM_NAMES
-from tests.support import distributed_job, tiny, tools
+from tests.support import distributed_job, tiny, tools, vision
 
 VLLM_ON_A_CPU = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -113,11 +113,37 @@ def gaps(folder, **settings):
     return tiny.column(trainer, "sampling/logprob_gap_max")
 
 
+def with_images(folder, **settings):
+    """The gaps on mixed prompts and in a gym, and the error when vLLM misses the projector's weights."""
+    settings["vllm_max_model_length"] = 90
+    gym = {"gym_factory": vision.Slideshow, "train_dataset": None, "max_turn_length": 3, "response_length": 60}
+
+    def parts(family):
+        model, processor = vision.policy(family, wide=True), vision.processor(family)
+        if family == "idefics3":  # vLLM resizes with torchvision, which rounds otherwise than Pillow
+            processor.image_processor = Idefics3ImageProcessor(**processor.image_processor.to_dict())
+        # vLLM's log-probabilities leave out the placeholder, which a random model finds likely.
+        model.lm_head.register_forward_hook(lambda _, inputs, logits: logits - 100 * (torch.arange(32) == vision.IMAGE))
+        return {"model": model, "processing_class": processor, "train_dataset": vision.mixed_rows()} | settings
+
+    seen = {"prompts": gaps(folder, **parts("idefics3")), "gym": gaps(folder, **parts("qwen3_vl") | gym)}
+    trainer = tiny.trainer(folder, **parts("idefics3"))
+    generation = tiny.sampler(trainer).engine.generation
+    weights = generation._iter_named_params
+    generation._iter_named_params = lambda: (each for each in weights() if "connector" not in each[0])
+    try:
+        trainer.train()
+    except RuntimeError as error:
+        seen["skipped"] = str(error)
+    return seen
+
+
 def alone(folder, repo, **settings):
     """The scenarios for one process. `repo` holds the policy on its branch `trained`."""
     # The first model is a mixture of experts, since vLLM sets up its process groups only once.
     seen = {"revision": gaps(folder, model=repo, model_init_kwargs={"revision": "trained"}, **settings)}
     seen |= {"tools": with_tools(folder / "run", **settings), "pooling": critic_by_pooling(folder / "pooling")}
+    seen["images"] = with_images(folder, **settings)
     # With a checkpoint at hand, vLLM could read the experts from there, and so agree with the policy at first.
     settings["model"] = tiny.store(policy("mixtral", intermediate_size=64), folder / "mixtral")
     seen["mixtral"] = gaps(folder, **settings)

@@ -120,4 +120,4 @@ def _merged(states: States) -> States:
 
 
 def _after(episode: Episode, tokens: int) -> TokenSequence:
-    return episode.prompt.critic_input(episode.response[:tokens])
+    return episode.prompt.critic_input(episode.response[:tokens], episode.images)

@@ -46,7 +46,7 @@ class Example(NamedTuple):
         columns = [*(column for column, is_state in enumerate(mask) if is_state and column >= skipped), len(mask)]
         if (targets == targets[0]).all():
             columns = sorted({*columns, *(column + 1 for column in columns[:-1])})
-        sequence = episode.prompt.critic_input(episode.response).at_columns(values=columns)
+        sequence = episode.prompt.critic_input(episode.response, episode.images).at_columns(values=columns)
         return cls(sequence, targets[columns].tolist(), origin, episode.prompt.critic_ids is not None)
 
 
@@ -54,7 +54,7 @@ def scored_examples(
     dataset: Any, name: str, encoder: PromptEncoder, end: ResponseEnd, use_context: bool
 ) -> list[Example]:
     """Read rows of a prompt, a response and its score. The score is the target at every position."""
-    examples, tokenizer = [], encoder.tokenizer
+    examples = []
     for index, row in each_row(dataset):
         what, [prompt] = f"The example in {place_of(index, row, name)}", encoder.encode([(index, row)], name)
         prompt = prompt if use_context else replace(prompt, critic_ids=None)
@@ -62,7 +62,7 @@ def scored_examples(
         text = check_text(_response_text(response, what), what)
         if not isinstance(score, Real) or not math.isfinite(score):
             raise ValueError(f"{what} has the score {quote(score)}. Give a finite number, or remove the row.")
-        ids = end.finished(tokenizer.encode(text, add_special_tokens=False, verbose=False), text, prompt.is_chat)
+        ids = end.finished(encoder.chat_format.encode_response(text), text, prompt.is_chat)
         ids = token_ids(ids, encoder.vocabulary_size, f"The response in {place_of(index, row, name)}")
         length = encoder.positions_needed(len(prompt.for_critic), len(ids))
         if length > (encoder.context_window or length):

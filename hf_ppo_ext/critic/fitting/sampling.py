@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ...config import PPOConfig
-from ...data.datasets import is_stream
+from ...data.datasets import each_row, is_stream, read_row
 from ...run.rollouts import Rollouts
 from ...types import Episode, Rollout, Row
 from ...utils.seeds import Purpose, global_random_state_seeded
@@ -42,9 +42,9 @@ def draw_rows(dataset: Any, count: int, rng: np.random.Generator) -> Iterator[Ro
     """Yield `count` rows, and repeat no row until all have been used. A stream keeps its order."""
     if not is_stream(dataset):
         indices = np.resize(rng.permutation(len(dataset)), count if len(dataset) else 0).tolist()
-        yield from ((index, dataset[index]) for index in indices)
+        yield from ((index, read_row(dataset, index)) for index in indices)
     else:
-        yield from itertools.islice(itertools.cycle(enumerate(dataset)), count)
+        yield from itertools.islice(itertools.cycle(each_row(dataset)), count)
 
 
 @dataclass(frozen=True)

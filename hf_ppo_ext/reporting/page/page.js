@@ -30,7 +30,7 @@ const ORDERS = {
 
 const state = {
   step: steps.at(-1) ?? null, // null lists all steps
-  prompt: null, // the text of the prompt that is being followed
+  prompt: null, // the `taskOf` the prompt that is being followed
   listed: [], // the episodes that pass the filters, in order
   rows: ROWS, // how many of them the list shows
   episode: null, // the open episode
@@ -81,6 +81,9 @@ const callsOf = (message) =>
 const textOf = (messages) =>
   messages.flatMap((each) => [each.reasoning, each.content, ...callsOf(each)]).filter(Boolean).join("\n");
 const promptOf = (episode) => (episode.promptText ??= textOf(episode.prompt));
+const imagesOf = (message) => (message.images ?? "").split(" ").filter((uri) => uri.startsWith("data:image/jpeg;"));
+/** Two prompts with the same text are the same task only if their images are the same too. */
+const taskOf = (episode) => (episode.task ??= [promptOf(episode), ...episode.prompt.flatMap(imagesOf)].join("\n"));
 const searchable = (episode) => (episode.allText ??= `${promptOf(episode)}\n${textOf(episode.messages)}`.toLowerCase());
 const endingOf = (ending) => ENDINGS[ending] ?? ending;
 
@@ -146,7 +149,7 @@ function moveStep(by) {
 function toggleFollowing() {
   if (!state.episode) return;
   if (state.prompt !== null) return goToStep(state.episode.step);
-  Object.assign(state, { step: null, prompt: promptOf(state.episode) });
+  Object.assign(state, { step: null, prompt: taskOf(state.episode) });
   for (const id of ["search", "ending", "split"]) $(id).value = "";
   filterList();
 }
@@ -156,7 +159,7 @@ function filterList() {
   const [text, ending, split] = [$("search").value.toLowerCase(), $("ending").value, $("split").value];
   const key = ORDERS[prompt === null ? $("order").value : "Earliest"];
   state.listed = episodes
-    .filter((each) => (step === null || each.step === step) && (prompt === null || promptOf(each) === prompt))
+    .filter((each) => (step === null || each.step === step) && (prompt === null || taskOf(each) === prompt))
     .filter((each) => (!ending || each.ending === ending) && (!split || each.split === split))
     .filter((each) => !text || searchable(each).includes(text))
     .sort((a, b) => key(a) - key(b));
@@ -181,7 +184,9 @@ function drawRow(episode) {
     `gap ${signed(gap(episode))}`,
   ];
   const said = textOf(episode.messages.filter((message) => message.role === "assistant"));
+  const [src] = episode.prompt.flatMap(imagesOf);
   const row = element("button", "row", [
+    src && Object.assign(new Image(), { src, alt: "" }),
     element("span", "quiet", element("b", "", number(episode.score)), element("span", "", dotted(notes))),
     element("span", "quiet", episode.prompt.at(-1)?.content.slice(0, 200)),
     element("span", "", said.slice(0, 200)),
@@ -283,10 +288,15 @@ function bubble(kind, labels, ...content) {
   return element("div", `message ${kind}`, heading, ...content);
 }
 
+function drawImages(message) {
+  const images = imagesOf(message).map((src) => Object.assign(new Image(), { src, alt: "An image that the model saw" }));
+  return images.length > 0 && element("div", "images", images);
+}
+
 function drawMessage(message, label = message.role === "text" ? "prompt" : message.role) {
   const text = element("div", "text", [message.reasoning, message.content].filter(Boolean).join("\n\n"));
-  if (message.role === "tool") return bubble("result", [`result of ${message.name || "a tool"}`], text);
-  return bubble("", [label], text, drawCalls(message));
+  if (message.role === "tool") return bubble("result", [`result of ${message.name || "a tool"}`], drawImages(message), text);
+  return bubble("", [label], drawImages(message), text, drawCalls(message));
 }
 
 function drawResponse(episode, scale) {

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...data.messages import message_text, refuse_media
-from ...data.tokenization import valid_unicode
+from ...data.images import ImageReader, ImagesRefused
+from ...data.messages import Content, Message, as_content
 from ...utils.seeds import Seed
 from ...utils.user_code import FAILURES, private_copy
 from ..calls import Call, Caller, Failure
@@ -25,7 +25,7 @@ class ToolResult(NamedTuple):
     """The answer to a call. `error` says why it failed, and `timed_out` that it did not finish."""
 
     name: str
-    content: str
+    content: Content
     error: str | None = None
     timed_out: bool = False
 
@@ -34,11 +34,11 @@ class ToolResult(NamedTuple):
         return cls(name, str({"error": reason}), reason, timed_out)
 
     @property
-    def message(self) -> dict[str, str]:
+    def message(self) -> Message:
         return {"role": "tool", "name": self.name, "content": self.content}
 
 
-def run_tools(caller: Caller, calls: Sequence[Sequence[ToolCall]]) -> list[list[ToolResult]]:
+def run_tools(caller: Caller, calls: Sequence[Sequence[ToolCall]], images: ImageReader) -> list[list[ToolResult]]:
     """Return the results of each episode's calls, which run in their order."""
     results: list[list[ToolResult]] = [[] for _ in calls]
     for place in range(max(map(len, calls), default=0)):
@@ -56,25 +56,21 @@ def run_tools(caller: Caller, calls: Sequence[Sequence[ToolCall]]) -> list[list[
                 continue
             results[row].append(ToolResult.failed(UNKNOWN, reason))
         for (row, (name, _)), output in zip(due.items(), caller.run([call for _, call in due.values()]), strict=True):
-            results[row].append(_result(name, output, caller.timeout))
+            results[row].append(_result(name, output, caller.timeout, images))
     return results
 
 
-def _result(name: str, output: Any, timeout: float | None) -> ToolResult:
+def _result(name: str, output: Any, timeout: float | None, images: ImageReader) -> ToolResult:
     if not isinstance(output, Failure):
         try:
-            return ToolResult(name, _as_text(output))
+            content = as_content(output)
+            return ToolResult(
+                name, images.read_content(str(output) if content is None else content, f"{name}'s result")
+            )
+        except ImagesRefused:  # no call could ever succeed, so the user has to know
+            raise
         except FAILURES as error:
             output = Failure(error)
     if output.error is None:
         return ToolResult.failed(name, f"{name} timed out after {timeout} seconds.", timed_out=True)
     return ToolResult.failed(name, f"{type(output.error).__name__}: {output.error}")
-
-
-def _as_text(output: Any) -> str:
-    """Write a tool's output as text that a tokenizer can read. A list of content parts gives their texts."""
-    parts = output if isinstance(output, list) else []
-    if parts and all(isinstance(p, Mapping) and p.get("type") in ("text", "image") and p["type"] in p for p in parts):
-        refuse_media([{"content": parts}], "The tool's output")
-        output = message_text({"content": parts})
-    return valid_unicode(str(output))

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import get_json_schema
 
-from ...data.messages import Chat, message_text, refuse_media
+from ...data.messages import Chat, as_content, joined, refuse_media
 from ...types import Episode, Prompt, Row
 from ...utils.rows import changed_row, place_of
 from ...utils.text import quote
@@ -68,7 +68,7 @@ class Toolbox(World):
         names = self._checked_names(rows, dataset)
         return [(n, self._shown(row, self._examples[name])) for (n, row), name in zip(rows, names, strict=True)]
 
-    def _shown(self, row: Mapping[str, Any], environment: Any, observation: str | None = None) -> dict[str, Any]:
+    def _shown(self, row: Mapping[str, Any], environment: Any, observation: Any = None) -> dict[str, Any]:
         cells = {**row, "prompt": _extended(row.get("prompt", EMPTY_PROMPT), observation)}
         cells |= {"tools": schemas} if (schemas := self.schemas_of(environment)) else {}
         return changed_row(row, cells | ({} if environment is None else {"environments": environment}))
@@ -151,7 +151,8 @@ class ToolSource(TurnSource):
     def _replies(self, request: RolloutRequest, dialogues: Sequence[Dialogue]) -> list[Chat]:
         args, pool = request.args, self.toolbox.pool
         caller = Caller(self.toolbox.loop, args.tool_timeout or None, args.tools_in_threads)
-        results = run_tools(caller, [self._read_calls(request, dialogue) for dialogue in dialogues])
+        calls = [self._read_calls(request, dialogue) for dialogue in dialogues]
+        results = run_tools(caller, calls, request.encoder.chat_format.images)
         for dialogue, own in zip(dialogues, results, strict=True):
             dialogue.calls += len(own)
             dialogue.errors += [result.error for result in own if result.error]
@@ -201,12 +202,17 @@ def _schemas(tools: Sequence[Callable]) -> list[dict]:
 
 def _extended(prompt: Any, observation: Any) -> Any:
     """Append an observation to a text, or to a chat's last message."""
-    if not isinstance(observation, str | None):
-        raise ValueError(f"An environment's `reset` must return text or None, but gave {quote(observation)}.")
-    if not observation:
+    content = "" if observation is None else as_content(observation)
+    if content is None:
+        raise ValueError(
+            f"An environment's `reset` must return text, a PIL image, parts or None, but gave {quote(observation)}."
+        )
+    if not content:
         return prompt
     if not isinstance(prompt, list):
-        return (prompt or "") + observation
+        if not isinstance(content, str):
+            raise ValueError(f"An environment's `reset` gave an image, so the prompt {quote(prompt)} must be a chat.")
+        return (prompt or "") + content
     *earlier, last = prompt or EMPTY_PROMPT
     refuse_media([last], "A prompt")
-    return [*earlier, {**last, "content": message_text(last) + observation}]
+    return [*earlier, {**last, "content": joined(last.get("content"), content)}]

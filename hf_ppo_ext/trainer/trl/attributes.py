@@ -27,7 +27,9 @@ def trl_attributes(run: Run) -> dict[str, Any]:
         **dict.fromkeys(("ref_model", "ref_policy"), reference),
         "reward_model": reward_models[0].model if reward_models else None,
         "is_peft_model": isinstance(policy, PeftModel),
-        "stop_token_id": run.networks.processing_class.eos_token_id if args.stop_token == "eos" else args.stop_token_id,
+        "stop_token_id": run.rollouts.encoder.tokenizer.eos_token_id
+        if args.stop_token == "eos"
+        else args.stop_token_id,
         "train_dataset_len": count_rows(run.train_dataset),
         "local_dataloader_batch_size": args.local_batch_size,
         "model_adapter_name": args.model_adapter_name,

@@ -115,7 +115,7 @@ async def sleeps(a, b):
         (tools.MALFORMED, tools.add, "malformed"),
         (ADD, named_add(lambda a, b: a / 0), "ZeroDivisionError"),
         (ADD, named_add(exits), "SystemExit: 3"),
-        (ADD, named_add(lambda a, b: [{"type": "image", "image": None}]), "reads only text"),
+        (ADD, named_add(lambda a, b: [{"type": "audio", "audio": None}]), "audio content"),
         (ADD, named_add(lambda a, b: threading.Event().wait(30)), "timed out after 0.1"),
         (ADD, named_add(sleeps), "timed out after 0.1"),
     ],
