@@ -5,6 +5,7 @@
     python examples/benchmark.py --gpu              # bf16, a random model of Qwen2.5-0.5B's shape, no download
     python examples/benchmark.py --no_trl --baseline ../other-checkout
     python examples/benchmark.py --critics          # the default critic against no critic, and against GRPO
+    python examples/benchmark.py images             # SmolVLM-256M on new images in each update, against GRPO
     python examples/benchmark.py judge --slow_judge # max_staleness=1 against 0, with a reward function that waits
 
 Each trainer has a process of its own, on the CPU unless --gpu. They take turns update by update, so that a machine's
@@ -35,6 +36,7 @@ from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     PreTrainedTokenizerFast,
@@ -50,6 +52,7 @@ HALF_BILLION = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_he
 # This package makes glibc keep freed memory while it trains on a CPU. These do the same for any trainer.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 REPORT = "report "
+IMAGE_GROUP = 4  # responses to each image
 EOS, EOS_SPREAD = 2, 4.0  # its id, and the standard deviation of its logit
 
 
@@ -69,6 +72,7 @@ WORKLOADS = {
     "lora": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", [9, 13, 16, 21, 29, 41, 65, 117], 4, 24, 2, lora=True),
     "vocab": Workload(SMALL, RAGGED * 2, 8, 64, 1),
     "judge": Workload(SMALL | {"vocab_size": 20_000, "hidden_size": 128}, RAGGED * 2, 8, 16, 4),
+    "images": Workload("HuggingFaceTB/SmolVLM-256M-Instruct", [0] * 8, 8, 8, 1, lora=True),
 }
 GPU_WORKLOADS = {
     "chat": Workload(HALF_BILLION | {"tie_word_embeddings": True}, RAGGED * 4, 8, 128, 2, gpu=True),
@@ -191,6 +195,19 @@ def rule_inputs(workload, config_class, folder, updates, **settings):
     return inputs | {"reward_funcs": rule}
 
 
+def image_inputs(workload, updates):
+    """What both trainers get for `images`. No image comes twice, so that we gain nothing from earlier rollouts."""
+    from images import make_dataset, small_processor
+
+    return {
+        "model": load(workload, AutoModelForImageTextToText),
+        "processing_class": small_processor(),
+        "reward_funcs": rule,
+        "train_dataset": make_dataset(updates * len(workload.prompt_lengths) // IMAGE_GROUP, random.Random(0)),
+        "peft_config": LoraConfig(r=16, target_modules=r".*text_model.*\.[qv]_proj", task_type="CAUSAL_LM"),
+    }
+
+
 def run_ours(workload, folder, updates, engine):
     from hf_ppo_ext import PPOConfig, PPOTrainer
 
@@ -202,7 +219,13 @@ def run_ours(workload, folder, updates, engine):
             phases = {"sample": logs["time/sample"], "score": logs["time/score"] + logs["time/appraise"]}
             self.report({"update": self.end - self.start, "peak": peak_gib()} | phases)
 
-    if engine in CRITICS:
+    if workload is WORKLOADS["images"]:
+        sizes = {"per_device_train_batch_size": workload.micro_batch, "response_length": workload.response}
+        sizes |= {"num_generations": IMAGE_GROUP, "num_ppo_epochs": workload.epochs, "max_steps": updates}
+        quiet = {"num_sample_generations": 0, "save_strategy": "no", "disable_tqdm": True}
+        args = PPOConfig(folder, kl_coef=0.0, stop_token="none", use_cpu=True, **sizes, **quiet)
+        inputs = image_inputs(workload, updates) | {"args": args}
+    elif engine in CRITICS:
         inputs = rule_inputs(workload, PPOConfig, folder, updates, **CRITICS[engine])
     else:
         inputs = trainer_inputs(workload, PPOConfig, folder, updates, **ENGINES[engine])
@@ -217,13 +240,19 @@ def run_grpo(workload, folder, updates):
             if state.global_step % workload.epochs == 0:
                 self.report({"update": now() - self.start, "peak": peak_gib(), "sample": math.nan, "score": math.nan})
 
-    episodes, tokenizer = len(workload.prompt_lengths), load_tokenizer(workload)
-    sizes = {"per_device_train_batch_size": workload.micro_batch, "num_generations": min(8, episodes)}
+    episodes, has_images = len(workload.prompt_lengths), workload is WORKLOADS["images"]
+    group = IMAGE_GROUP if has_images else min(8, episodes)
+    sizes = {"per_device_train_batch_size": workload.micro_batch, "num_generations": group}
     sizes |= {"gradient_accumulation_steps": episodes // workload.micro_batch, "num_iterations": workload.epochs}
     sizes |= {"max_completion_length": workload.response, "max_steps": updates * workload.epochs}
     quiet = {"save_strategy": "no", "disable_tqdm": True, "gradient_checkpointing": False}
     lengths = {} if workload.gpu else {"generation_kwargs": {"min_new_tokens": workload.response}}
     args = GRPOConfig(folder, temperature=0.7, bf16=workload.gpu, use_cpu=not workload.gpu, **sizes, **quiet, **lengths)
+    if has_images:
+        inputs = image_inputs(workload, updates)
+        GRPOTrainer(args=args, **inputs, callbacks=[Turns(inputs)]).train()
+        return
+    tokenizer = load_tokenizer(workload)
     prompts = random_prompts(changing_lengths(workload, updates) if workload.gpu else workload.prompt_lengths)
     texts, policy = tokenizer.batch_decode(list(prompts["input_ids"])), load_policy(workload)
     judge = load(workload, AutoModelForSequenceClassification, num_labels=1) if workload.gpu else rule
@@ -391,7 +420,7 @@ def main():
         if options.critics:
             rivals["no critic"], options.engines = ("no critic", None), ["probe"]
             options.workloads = options.workloads or (["chat"] if options.gpu else ["short", "lora"])
-        elif not options.no_trl:
+        elif not options.no_trl and options.workloads != ["images"]:
             rivals["TRL 1.12"] = "trl", options.trl_path or folder
             if options.trl_path is None:
                 install = ["install", "-q", "--no-deps", "--target", folder, "trl==1.12.0"]
@@ -401,8 +430,9 @@ def main():
         print(f"{hardware}. Seconds: the median and range of {options.updates - 1} updates after the first.\n")
         print(f"workload  trainer   {'update':24} sample  score  peak GiB")
         for name in options.workloads or (["chat"] if options.gpu else [name for name in WORKLOADS if name != "judge"]):
+            own_rivals = {"GRPO": ("grpo", None)} if name == "images" else rivals  # TRL 1.12's PPO takes no images
             for engine in options.engines or (installed if on_cuda else ["builtin"]):
-                compare(name, engine, rivals, options)
+                compare(name, engine, own_rivals, options)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from hf_ppo_ext import PPOConfig
 from hf_ppo_ext.cli import train
 from hf_ppo_ext.cli.job import find_functions
 from hf_ppo_ext.cli.main import main
-from tests.support import settings_page, tiny, tools
+from tests.support import settings_page, tiny, tools, vision
 from tests.support.processes import ROOT
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -172,6 +172,7 @@ def stand_ins():
     for name, model, tokenizer in (
         ("distilbert/distilgpt2", tiny.policy(), tiny.tokenizer()),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", tiny.policy(max_position_embeddings=1024), tiny.tokenizer()),
+        ("HuggingFaceTB/SmolVLM-256M-Instruct", vision.policy("idefics3"), vision.processor("idefics3")),
         ("Qwen/Qwen3-0.6B", tiny.policy(max_position_embeddings=1024), calling),
         ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", tiny.classifier(**labels), tiny.tokenizer()),
     ):
@@ -191,6 +192,8 @@ def test_the_python_snippets_run(page, stand_ins, tmp_path, monkeypatch):
             code = re.sub(pattern, shorter, code) if page != "classic.md" else code
         exec(code, names)
     assert len(names) > 3
+    if page == "images.md":
+        vision.trained("outputs/gym", gym_factory=names["Colours"], train_dataset=None, reward_funcs=None)
     if page == "tutorial.md":
         repo = names["args"].output_dir.replace("outputs", "tester")
         assert repo_exists(repo) and repo_exists(f"{repo}-value-model")
