@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch.utils._pytree import tree_leaves
+
 from ..utils.pictures import is_picture
 from ..utils.text import quote
 
@@ -28,7 +30,7 @@ def _is_image_part(part: Any) -> bool:
 
 def _plain_part(part: Any) -> dict[str, Any]:
     if not _is_image_part(part):
-        return {"type": "text", "text": part if isinstance(part, str) else part.get("text") or ""}
+        return {"type": "text", "text": part.get("text") or "" if isinstance(part, Mapping) else str(part)}
     if isinstance(part, Mapping):
         inline = part.get("base64") and f"data:,{part['base64']}"
         part = next((part[key] for key in IMAGE_KEYS if part.get(key) is not None), inline)
@@ -52,19 +54,24 @@ def joined(*contents: Any, separator: str = "") -> Content:
     return parts if any("image" in part for part in parts) else "".join(part["text"] for part in parts)
 
 
+def _is_part(item: Any) -> bool:
+    """Tell a content part from other data in a list. A part has a `type`, and holds its medium under a usual key."""
+    kind = item.get("type") if isinstance(item, Mapping) else None
+    keys = IMAGE_KEYS if kind in ("image", "image_url") else [kind] if kind in ("text", *REFUSED_MEDIA) else []
+    return is_picture(item) or any(key in item for key in keys)
+
+
 def as_content(output: Any) -> Content | None:
     """Return what a tool or an environment gave as a message's content, or None unless it is text, images or parts."""
-    parts = output if isinstance(output, list) else [output]
-    if any(isinstance(part, Mapping) and part.get("type") in REFUSED_MEDIA and part["type"] in part for part in parts):
-        refuse_media([{"content": parts}], "The output")
-
-    def is_part(part: Any) -> bool:
-        kind = part.get("type") if isinstance(part, Mapping) and isinstance(output, list) else None
-        holds_image = kind in ("image", "image_url") and any(key in part for key in IMAGE_KEYS)
-        return is_picture(part) or holds_image or (kind == "text" and isinstance(part.get("text"), str))
-
-    has_parts = any(map(is_part, parts)) and all(isinstance(part, str) or is_part(part) for part in parts)
-    return joined(output) if has_parts or isinstance(output, str) else None
+    if isinstance(output, str) or is_picture(output):
+        return joined(output)
+    items = output if isinstance(output, list) else []
+    if any(map(_is_part, items)) and all(isinstance(item, str) or _is_part(item) for item in items):
+        refuse_media([{"content": items}], "The output")
+        return joined(items)
+    if any(map(is_picture, tree_leaves(output))):
+        raise ValueError(f"{quote(output)} holds an image among other data. Return a list of images and texts.")
+    return None
 
 
 def images_in(chat: Sequence[Any]) -> list[Any]:

@@ -10,6 +10,7 @@ import transformers
 from packaging.version import Version
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+from transformers import BatchFeature
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ..types import Image
@@ -40,7 +41,7 @@ def why_no_images(config: Any) -> str | None:
 def encode_image(wrapper: Model, inputs: Mapping[str, Any]) -> dict[str, Any]:
     """Run the tower and the projector on a processor's outputs for one image, and return the features on the CPU."""
     taken = inspect.signature(wrapper.get_image_features).parameters
-    pixels = tree_map_only(Tensor, lambda x: x.to(wrapper.device), {k: x for k, x in inputs.items() if k in taken})
+    pixels = BatchFeature({name: x for name, x in inputs.items() if name in taken}).to(wrapper.dtype).to(wrapper.device)
     output = wrapper.get_image_features(**pixels, return_dict=True)
     # The tower's own hidden states are many times larger, and no language model reads them.
     kept = {name: output.get(name) for name in ("pooler_output", "deepstack_features")} | {GRID: inputs.get(GRID)}

@@ -250,3 +250,12 @@ def test_newlines_around_an_image_merge_as_in_the_processor_and_are_taken_apart_
     assert {pieces.index("\n" * count) for count in (2, 3, 4)} <= {*prompt.ids}
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
     assert unexpanded(prompt.model_input([7]), processor) == [*processor.tokenizer.encode(text), 7]
+
+
+def test_trls_loader_and_a_users_loop_refuse_images_since_they_would_drop_them(tmp_path):
+    trainer = vision.trainer(tmp_path)
+    with pytest.raises(ValueError, match="TRL's loaders give only token ids"):
+        next(iter(trainer.dataloader))
+    for query, response in (([7, vision.IMAGE], [8]), ([7], [vision.IMAGE])):
+        with pytest.raises(ValueError, match="image token without an image"):
+            trainer.step([query], [response], [1.0])

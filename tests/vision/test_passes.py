@@ -5,8 +5,9 @@ import copy
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers import BitsAndBytesConfig
 
-from hf_ppo_ext import Critic
+from hf_ppo_ext import AutoModelForCausalLMWithValueHead, Critic
 from hf_ppo_ext.modeling.adapter import adapter_for
 from hf_ppo_ext.modeling.vision import IMAGE_FAMILIES
 from tests.support import tiny, vision
@@ -133,3 +134,33 @@ def test_the_balancing_loss_of_experts_counts_the_images(tmp_path):
 
     ours, plain = loss(0)
     assert ours == pytest.approx(plain.aux_loss.item(), rel=1e-3) and ours != loss(1)[0]
+
+
+@pytest.mark.parametrize("family", [*vision.MAIN, pytest.param("4-bit", marks=pytest.mark.slow)])
+def test_an_adapter_trains_on_a_base_of_few_bits(family, tmp_path):
+    keywords = {"dtype": "bfloat16"}
+    if family == "4-bit":
+        pytest.importorskip("bitsandbytes")
+        family, keywords = "gemma3", {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
+    vision.policy(family).save_pretrained(base := str(tmp_path / "base"))
+    settings = {"model_init_kwargs": keywords, "peft_config": tiny.lora(), "save_value_model": True}
+    trainer = vision.trained(tmp_path, family, model=base, **settings)
+    assert max(tiny.column(trainer, "val/ratio_deviation")) < 0.2 and tiny.column(trainer, "objective/kl")[-1] != 0
+    trainer.save_model()
+    seen = vision.observing(trainer)
+    trainer.evaluate(vision.mixed_rows())
+    saved = Critic(Critic.from_pretrained(tmp_path).model, trainer.processing_class)
+    assert saved.score(vision.mixed_chats()) == pytest.approx(seen[0][1].values[:, 0].tolist(), abs=0.05)
+
+
+@pytest.mark.parametrize("kind", ["shared", "context"])
+def test_a_shared_backbone_and_a_critic_with_a_context_see_the_image(kind, tmp_path):
+    rows = [row | ({"critic_context": "w12"} if kind == "context" else {}) for row in vision.mixed_rows()]
+    model = vision.policy("smolvlm")
+    model = AutoModelForCausalLMWithValueHead(model) if kind == "shared" else model
+    trainer = vision.trained(tmp_path, model=model, train_dataset=rows, save_value_model=True)
+    trainer.save_model()
+    seen = vision.observing(trainer)
+    trainer.evaluate(rows)
+    values = seen[0][1].values[:, 0].tolist()
+    assert Critic.from_pretrained(tmp_path).score(rows) == pytest.approx(values, abs=1e-5) and values[0] != values[3]

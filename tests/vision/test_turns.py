@@ -139,9 +139,13 @@ def test_a_tool_may_return_an_image(result, tmp_path):
     assert metrics["tools/failure_frequency"] == 0
 
 
-def test_a_tools_bad_image_is_a_failure_that_the_policy_reads(tmp_path):
-    [episode, *_], _ = with_tools(tmp_path, tools=[tools.named_add(lambda a, b: picture(0).crop((a, b, a, b)))])
-    assert "0 × 0 pixels" in episode.transcript.errors[0] and episode.transcript.ending == "finished"
+@pytest.mark.filterwarnings("ignore:.* tool calls failed")
+@pytest.mark.parametrize(
+    ("result", "message"), [(picture(0).crop((1, 2, 1, 2)), "0 × 0 pixels"), ({"plot": picture(0)}, "among other data")]
+)
+def test_a_tools_bad_image_is_a_failure_that_the_policy_reads(result, message, tmp_path):
+    [episode, *_], _ = with_tools(tmp_path, tools=[tools.named_add(lambda a, b: result)], response_length=80)
+    assert message in episode.transcript.errors[0] and episode.transcript.ending == "finished"
 
 
 def test_a_tools_image_stops_a_run_that_reads_only_text(tmp_path):

@@ -22,6 +22,8 @@ from ...types import Row
 from ...utils.seeds import Purpose, global_random_state_kept, global_random_state_seeded
 from ...utils.text import quote
 
+NO_IMAGES = "TRL's loaders give only token ids. Call the trainer's own train() and evaluate()"
+
 
 def rollout_loader(dataset: Any, encoder: PromptEncoder, args: OnPolicyConfig, ranks: Ranks) -> DataLoader:
     """Return a loader of this process's share of each rollout, padded and on its device, in the order of `train()`."""
@@ -43,6 +45,7 @@ def collate_prompts(encoder: PromptEncoder, source: str, rows: list[Any]) -> Any
     """Batch rows with the user's collator, or else pad them. Texts and chats are tokenized first."""
     collator = encoder.collator or DataCollatorWithPadding(encoder.tokenizer)
     if type(collator) is DataCollatorWithPadding and ("input_ids" not in rows[0] or "prompt" in rows[0]):
+        encoder = encoder.with_images(obstacle=NO_IMAGES)
         rows = [{"input_ids": prompt.ids} for prompt in encoder.encode(list(enumerate(rows)), f"a batch of {source}")]
     return collator(rows)
 
