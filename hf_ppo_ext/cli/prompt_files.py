@@ -3,7 +3,6 @@
 import csv
 import itertools
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,16 +10,14 @@ from typing import Any
 
 from pyarrow import parquet
 
-from ..data.messages import as_images, from_json, images_in, medium_of, plain_chat, with_images
-from ..utils.pictures import is_url
 from ..utils.rows import PlacedRow
 from ..utils.text import quote
 from .columns import renamed
+from .image_paths import with_image_paths
 
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".txt")
 ENCODING = "utf-8-sig"
 SEPARATORS = ",;\t|"
-PATH_SEPARATORS = re.compile(r"[,;|\n]")
 PROMPT_COLUMNS = ("prompt", "input_ids")
 MAX_ROWS_ABOVE_HEADER = 20
 BLANK = re.compile(r"\s*(```\w*\s*)?")  # nothing, or the fence around a table that was pasted from a chat
@@ -148,36 +145,6 @@ def _is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and BLANK.fullmatch(cell) is not None)
 
 
-def _beside(source: Any, folder: Path) -> Any:
-    """Resolve an image's relative path in the folder of its table, unless only the working directory has the file."""
-    if isinstance(source, dict) and not source.get("bytes"):  # as `datasets` writes an image to Parquet
-        source = source.get("path") or source
-    if not isinstance(source, str) or is_url(source) or source.startswith("data:"):
-        return source
-    own, source = os.path.join(folder, os.path.expanduser(source.strip())), source.strip()
-    return source if os.path.isfile(source) and not os.path.isfile(own) else own
-
-
-def _image_paths(cell: Any, folder: Path) -> Any:
-    """Read a cell of images. A text may list several paths, as JSON or with commas, semicolons or bars between them."""
-    cell = from_json(cell, "a cell has image paths")
-    is_path = isinstance(cell, str) and not is_url(cell) and not cell.startswith("data:")
-    if is_path and PATH_SEPARATORS.search(cell) and not os.path.isfile(_beside(cell, folder)):
-        cell = PATH_SEPARATORS.split(cell)
-    paths = [_beside(each, folder) for each in as_images(cell)]
-    return paths if isinstance(cell, list) else next(iter(paths), None)
-
-
-def _with_image_paths(row: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Return the row's cells that hold images, with their paths resolved. An `images` cell is always a list."""
-    cells = {name: _image_paths(cell, folder) for name, cell in row.items() if medium_of(name) == "image"}
-    cells |= {name: as_images(cell) for name, cell in cells.items() if name.strip().lower() == "images"}
-    if isinstance(row.get("prompt"), list) and images_in(row["prompt"]):
-        chat = plain_chat(row["prompt"], f"the prompt {quote(row['prompt'])}")
-        cells["prompt"] = with_images(chat, lambda source: _beside(source, folder))
-    return cells
-
-
 def _as_rows(
     records: list[tuple[str, dict[str, Any]]], renames: Renames, path: Path, needs_prompts: bool
 ) -> list[PlacedRow]:
@@ -194,7 +161,7 @@ def _as_rows(
     rows = []
     for place, record in records:
         rows.append(row := PlacedRow({new: record.get(old) for old, new in names.items()}, f"{place} of {path}"))
-        row.update(_with_image_paths(row, path.parent))
+        row.update(with_image_paths(row, path.parent))
         if column is None:
             continue
         if _is_blank(row[column]):

@@ -16,7 +16,7 @@ from transformers import TrainerState
 
 from ..config import PPOConfig
 from ..data.datasets import each_row, is_stream, read_row
-from ..data.messages import medium_of
+from ..data.parts import medium_of
 from ..forward.cpu import freed_memory_kept
 from ..modeling.critics import CRITIC_FOLDER
 from ..modeling.loading import is_hub_id, own_name

@@ -12,18 +12,8 @@ from ..types import Prompt
 from ..utils.text import quote
 from .control_tokens import ControlTokens, Escaper
 from .images import ImageReader, place_images, with_pictures
-from .messages import (
-    Chat,
-    Message,
-    as_images,
-    from_json,
-    functions_of,
-    has_prefill,
-    image_column,
-    images_in,
-    plain_chat,
-    without_nulls,
-)
+from .messages import Chat, Message, from_json, functions_of, has_prefill, plain_chat, without_nulls
+from .parts import as_images, image_column, images_in
 from .tokenization import added_tokens, check_text, tokenize
 
 PLACEHOLDER = "placeholder{}x"  # replaces a message's text, to see whether a template writes that text

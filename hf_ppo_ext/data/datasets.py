@@ -18,7 +18,7 @@ from ..config import OnPolicyConfig
 from ..distributed.ranks import Ranks
 from ..types import Row
 from ..utils.seeds import global_random_state_kept
-from .messages import has_images, medium_of
+from .parts import has_images, medium_of
 
 # Tokenizing every prompt would hold up the start on a large dataset. The rest are checked as they are drawn.
 MAX_CHECKED_ROWS = 2000

@@ -12,7 +12,8 @@ from ..modeling.vision import TEXT_ONLY
 from ..types import Image, TokenSequence
 from ..utils.pictures import Picture, open_picture, picture_digest
 from ..utils.text import quote
-from .messages import Chat, Content, images_in, parts_of, with_images
+from .messages import Chat
+from .parts import Content, images_in, parts_of, with_images
 from .tokenization import tokenize_inner, valid_unicode
 
 # The tower is frozen, so features never go out of date. The latest images are kept for later rollouts, up to this size.

@@ -15,7 +15,7 @@ from ..utils.user_code import private_copy
 from .chats import ChatFormat
 from .context import context_of, with_context
 from .images import refuse_cut_image
-from .messages import has_images, image_column, refuse_media
+from .parts import has_images, image_column, refuse_media
 from .tokenization import MAX_CHARACTERS, added_tokens, truncate
 
 MEDIA_INPUTS = ("pixel_values", "input_features", "input_values")

@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..data.messages import as_content, transcript_text
+from ..data.messages import transcript_text
+from ..data.parts import as_content
 from ..distributed.ranks import Ranks
 from ..reporting.completions import Record
 from ..reporting.tables import as_json_value, of_one_type

@@ -15,7 +15,8 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..algorithm.advantages import at_last_token, discounted_returns, move_to_unmasked
-from ..data.messages import functions_of, images_in, message_text, reasoning_of
+from ..data.messages import functions_of, message_text, reasoning_of
+from ..data.parts import images_in
 from ..data.tokenization import token_texts
 from ..types import Episode, Rollout, RolloutEvaluation, Scores
 from ..utils.pictures import thumbnail

@@ -10,7 +10,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..data.chats import ChatFormat, TemplateError
 from ..data.control_tokens import Escaper
-from ..data.messages import Chat, has_prefill, images_in, message_text, text_chat, transcript_text
+from ..data.messages import Chat, has_prefill, message_text, text_chat, transcript_text
+from ..data.parts import images_in
 from ..data.tokenization import added_tokens, extend_text, tokenize, truncate
 from ..forward.packing import embeddable
 from ..forward.passes import forward_scores

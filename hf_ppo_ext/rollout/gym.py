@@ -13,7 +13,8 @@ from transformers import PreTrainedTokenizerBase
 from ..data.chats import PLACEHOLDER, ChatFormat
 from ..data.context import CONTEXT
 from ..data.control_tokens import THREE_TURNS
-from ..data.messages import Chat, Content, as_content, images_in, joined, message_text, refuse_media
+from ..data.messages import Chat, message_text
+from ..data.parts import Content, as_content, images_in, joined, refuse_media
 from ..data.responses import ResponseReader
 from ..data.tokenization import MAX_CHARACTERS
 from ..types import Ending, Prompt, Row

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..data.images import with_pictures
-from ..data.messages import Chat, images_in, message_text
+from ..data.messages import Chat, message_text
+from ..data.parts import images_in
 from ..data.tokenization import MAX_CHARACTERS
 from ..sampling.engine import Completion
 from ..types import CachedPrefix, Ending, Episode, Image, Prompt, Transcript

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...data.images import ImageReader, ImagesRefused
-from ...data.messages import Content, Message, as_content
+from ...data.messages import Message
+from ...data.parts import Content, as_content
 from ...utils.seeds import Seed
 from ...utils.user_code import FAILURES, private_copy
 from ..calls import Call, Caller, Failure

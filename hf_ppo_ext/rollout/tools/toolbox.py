@@ -9,7 +9,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import get_json_schema
 
-from ...data.messages import Chat, as_content, joined, refuse_media
+from ...data.messages import Chat
+from ...data.parts import as_content, joined, refuse_media
 from ...types import Episode, Prompt, Row
 from ...utils.rows import changed_row, place_of
 from ...utils.text import quote
