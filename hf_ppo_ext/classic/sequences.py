@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..data.images import check_placeholders
 from ..data.prompts import read_mask, token_ids
 from ..forward.logits import fp32_logits
 from ..forward.modes import ppo_mode
@@ -22,8 +23,11 @@ UNSCORED = 2
 
 
 def checked_ids(rows: Sequence[Any], name: str, policy: Model, device: torch.device) -> list[Tensor]:
-    size = adapter_for(policy).vocabulary_size
-    return [torch.tensor(token_ids(row, size, f"{name}[{index}]"), device=device) for index, row in enumerate(rows)]
+    adapter = adapter_for(policy)
+    checked = [token_ids(row, adapter.vocabulary_size, f"{name}[{index}]") for index, row in enumerate(rows)]
+    for index, ids in enumerate(checked if name != "responses" else ()):  # a response may have sampled any token
+        check_placeholders(ids, adapter.image_token_id, (), f"{name}[{index}]")
+    return [torch.tensor(ids, device=device) for ids in checked]
 
 
 def checked_scores(scores: Sequence[Any]) -> Tensor:

@@ -12,19 +12,20 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from ..data.chats import ChatFormat, row_keywords
 from ..data.context import CONTEXT, context_of, with_context
-from ..data.images import ImageReader, refuse_cut_image
+from ..data.images import ImageReader, check_placeholders, refuse_cut_image
 from ..data.messages import has_prefill, message_text
 from ..data.prompts import PromptEncoder, token_ids
 from ..data.tokenization import check_text, token_texts, truncate
 from ..forward.passes import forward_scores
 from ..forward.runner import Runner
-from ..forward.tower import Tower
+from ..forward.tower import Tower, have_equal_towers
 from ..modeling.adapter import adapter_for
 from ..modeling.critics import critic_metadata, refuse_probe
 from ..modeling.loading import as_policy, hub_keywords, load_classifier, paired_critic
 from ..modeling.parts import Model, Name, has_score_head
 from ..modeling.precision import compute_in_fp32
 from ..modeling.processors import find_processing_class, processor_of, tokenizer_of
+from ..modeling.vision import TEXT_ONLY
 from ..modeling.vocabulary import vocabulary_mismatch
 from ..reports import CriticReport
 from ..sampling.stopping import ResponseEnd, StopStrings, end_of_turn_ids
@@ -265,14 +266,13 @@ class Critic:
         if end.is_turn and end.max_tokens:
             max_new_tokens = min(max_new_tokens, end.max_tokens)
         starts = self._encode(prompts, [max_new_tokens] * len(prompts))
+        if any(each.images for each in starts) and not have_equal_towers(policy, self.model):
+            raise ValueError("The critic belongs to another policy: this policy lacks the critic's vision tower.")
         seed = int(torch.randint(2**31, ())) if seed is None else seed
         strings = StopStrings(tuple(end.strings), self.tokenizer) if end.strings else None
         stop_ids = [frozenset(end.chat_ids if _is_chat(prompt) else end.text_ids) for prompt in prompts]
-        guidance = Guidance(
-            *(max_new_tokens, num_candidates, chunk_tokens, temperature, seed, stop_ids, strings),
-            self._has_value_after,
-            self._images.token_id,
-        )
+        search = max_new_tokens, num_candidates, chunk_tokens, temperature, seed
+        guidance = Guidance(*search, stop_ids, strings, self._has_value_after, self._images.banned)
         responses = guidance.generate(policy, self.model, starts, self._runner.limits.sequences)
         return [self.tokenizer.decode(response, skip_special_tokens=True) for response in responses]
 
@@ -300,10 +300,11 @@ class Critic:
     @cached_property
     def _images(self) -> ImageReader:
         if obstacle := adapter_for(self.model).why_no_images:
-            return ImageReader(obstacle=obstacle)
+            no_tower = "the critic reads only text, since it saw no image in training. Fit a critic on rows with images"
+            return ImageReader(obstacle=no_tower if obstacle == TEXT_ONLY else obstacle)
         if self.processor is None:
-            return ImageReader(obstacle="the critic has no processor. Load one, and call Critic(model, processor)")
-        return ImageReader(self.processor, self.model.config.image_token_id, None, Tower.of(self.model))
+            return ImageReader(obstacle="the critic's processor is missing. Pass it to Critic, or install torchvision")
+        return ImageReader(self.processor, adapter_for(self.model).image_token_id, None, Tower.of(self.model))
 
     @property
     def _chat_format(self) -> ChatFormat:
@@ -319,7 +320,7 @@ class Critic:
             what, row = f"Text {index}", _row(text)
             prompt = chat_format.read_prompt(row, what)
             ids = token_ids(prompt.ids, adapter.vocabulary_size, what)
-            self._images.check_placeholders(ids, prompt.images, what)
+            check_placeholders(ids, self._images.token_id, prompt.images, what)
             # Only prompts are truncated. Any other text may hold a response.
             if are_prompts or (_is_chat(text) and not has_prefill(row["prompt"])):
                 ids = truncate(self.tokenizer, ids, stored.get("max_prompt_length"))

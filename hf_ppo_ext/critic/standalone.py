@@ -106,7 +106,6 @@ class CriticJob:
         with freed_memory_kept(args.device), ExitStack() as undo:
             undo.callback(run.rollouts.world.close, also_training=True)
             facts.critic_fit = fitter.fit(run.train_dataset, self.fitting)
-            run.describe_for_exports()  # the episodes may have brought images
             files = exporter.export_critic(self.folder, facts)  # before the report, which may fail
             facts.critic_report = None if eval_dataset is None else fitter.evaluate(eval_dataset)
         files += exporter.write_critic_card(self.folder, facts)

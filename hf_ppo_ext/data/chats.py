@@ -11,12 +11,13 @@ from transformers import PreTrainedTokenizerBase
 from ..types import Prompt
 from ..utils.text import quote
 from .control_tokens import ControlTokens, Escaper
-from .images import ImageReader, place_images, with_pictures
+from .images import ImageReader, place_images, warn_of_unread_images, with_pictures
 from .messages import Chat, Message, from_json, functions_of, has_prefill, plain_chat, without_nulls
 from .parts import as_images, image_column, images_in
 from .tokenization import added_tokens, check_text, tokenize
 
 PLACEHOLDER = "placeholder{}x"  # replaces a message's text, to see whether a template writes that text
+REMEDY = "Change the chat or the template."
 
 
 class TemplateError(ValueError):
@@ -45,11 +46,9 @@ class ChatFormat:
     @cached_property
     def _image_tokens(self) -> frozenset[str]:
         """The tokens that stand for an image, in a rendered chat and for the model."""
-        if self.images.token_id is None:
-            return frozenset()
-        return frozenset(
-            {self.images.processor.image_token, self.tokenizer.convert_ids_to_tokens(self.images.token_id)}
-        )
+        token_id = self.images.token_id
+        placeholder = None if token_id is None else self.tokenizer.convert_ids_to_tokens(token_id)
+        return frozenset(filter(None, [placeholder, getattr(self.images.processor, "image_token", None)]))
 
     @property
     def kept_as_text(self) -> frozenset[str]:
@@ -81,6 +80,8 @@ class ChatFormat:
         ids, images = self.encode(chat, row, what), images_in(chat)
         if "tools" in row_keywords(row, what) and "tool" not in str(self.tokenizer.chat_template):
             raise ValueError(f"{what} comes with `tools`, which the chat template leaves out. Remove or rename them.")
+        if not images and self.images.token_id is not None:
+            warn_of_unread_images(row)
         if column is not None:  # reward functions get pictures, in whichever form the dataset holds them
             pictures = [image.picture for image in beside]
             columns[column] = pictures if isinstance(row[column], list | tuple) else pictures[0]
@@ -93,6 +94,9 @@ class ChatFormat:
 
     def _encode_text(self, text: str) -> list[int]:
         """Tokenize a plain-text prompt, without an EOS that the tokenizer appends to every text."""
+        if any(token in text for token in self._image_tokens):
+            opening, ids = added_tokens(self.tokenizer)[0], self.encode_response(text)
+            return ids if ids[: len(opening)] == opening else opening + ids
         ids, eos = tokenize(self.tokenizer, text), [self.tokenizer.eos_token_id]
         if self.has_encoder or ids[-1:] != eos or added_tokens(self.tokenizer)[1][-1:] != eos:
             return ids
@@ -109,7 +113,7 @@ class ChatFormat:
         if self.tokenizer.chat_template is None:
             raise ValueError(
                 f"{what} is a chat, but the tokenizer has no chat template. Use a model that has a chat template, "
-                "or set tokenizer.chat_template."
+                "or set tokenizer.chat_template. With a processor, set processor.chat_template."
             )
         keywords = {**self.keywords, **row_keywords(row, what), "tokenize": False}
         if not finished:
@@ -119,13 +123,13 @@ class ChatFormat:
             try:
                 return self.tokenizer.apply_chat_template([_for_template(form(each)) for each in messages], **keywords)
             except Exception as error:
-                raise TemplateError(f"{what} makes the chat template raise {quote(error)}. Change either.") from error
+                raise TemplateError(f"{what} makes the chat template raise {quote(error)}. {REMEDY}") from error
 
         escaper = Escaper(chat)
         escaped = [escaper.escape(message, self._tokens_to_escape(message, finished)) for message in chat]
         text, images = check_text(apply(escaped, _lossless_format(chat, apply, what)), what), images_in(chat)
         if (expanded := self.images.expand(text, images) if images else text) is None:
-            raise TemplateError(f"{what} would lose an image: the chat template leaves it out. Change either.")
+            raise TemplateError(f"{what} would lose an image: the chat template leaves it out. {REMEDY}")
         return expanded, escaper
 
     def _tokens_to_escape(self, message: Message, finished: bool) -> frozenset[str]:
@@ -199,5 +203,5 @@ def _lossless_format(chat: Chat, apply: Callable, what: str) -> Callable[[Messag
             continue
         if (missing := next((part for mark, part in parts.items() if mark not in text), None)) is None:
             return form
-        faults.append(TemplateError(f"{what} would lose {missing}: the chat template leaves it out. Change either."))
+        faults.append(TemplateError(f"{what} would lose {missing}: the chat template leaves it out. {REMEDY}"))
     raise faults[0]

@@ -1,6 +1,7 @@
 """Which rows each process sees, and which are checked before training."""
 
 import itertools
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -37,11 +38,12 @@ def count_rows(dataset: Any) -> int | None:
 
 @contextmanager
 def _naming_row(index: int) -> Iterator[None]:
-    """Name the row in an error from reading it. `datasets` decodes a row's images at this point."""
+    """Name the row in an error from decoding its images, which `datasets` does when the row is read."""
     try:
         yield
     except Exception as error:
-        if not isinstance(error, OSError | SyntaxError) and not type(error).__module__.startswith("PIL"):
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+        if not any(name.startswith(("PIL.", "datasets.features.image")) for name in modules):
             raise
         raise ValueError(f"Row {index} of the dataset cannot be read: {error}. Repair or remove it.") from error
 
@@ -97,16 +99,31 @@ def rows_to_check(dataset: Any) -> Iterator[list[Row]]:
 
 
 def shows_images(dataset: Any) -> bool:
-    """Tell whether the rows that are checked have an image. For a stream, tell whether it has a column for images."""
+    """Tell whether a dataset has a column for images, or an image in a chat that is checked before training."""
     if dataset is None or isinstance(dataset, str):
         return False
     if isinstance(dataset, Mapping):
         return any(map(shows_images, dataset.values()))
-    if isinstance(dataset, datasets.IterableDataset) and dataset.column_names is None:  # as after `map`
-        return any("image" in map(medium_of, row) or has_images(row) for _, row in each_row(dataset.take(1)))
-    if is_stream(dataset):
-        return "image" in map(medium_of, column_names(dataset))
-    return any(has_images(row) for rows in rows_to_check(dataset) for _, row in rows)
+    if "image" in map(medium_of, column_names(dataset)):
+        return True
+    batches = [each_row(dataset.take(1))] if isinstance(dataset, datasets.IterableDataset) else rows_to_check(dataset)
+    return any(has_images(row) or "image" in map(medium_of, _columns(row)) for rows in batches for _, row in rows)
+
+
+def _columns(row: Any) -> Iterable[str]:
+    return row if isinstance(row, Mapping) else ()
+
+
+def unchecked_image_cells(dataset: Any) -> Iterator[Row]:
+    """Yield the image cells of a dataset that `rows_to_check` covers in part, if they can be read without decoding."""
+    if is_stream(dataset) or len(dataset) <= MAX_CHECKED_ROWS:
+        return
+    if isinstance(dataset, list):
+        yield from enumerate(dataset)
+    elif isinstance(dataset, datasets.Dataset):
+        paths = datasets.Value("string"), datasets.List(datasets.Value("string"))
+        names = [name for name, kind in dataset.features.items() if medium_of(name) == "image" and kind in paths]
+        yield from enumerate(dataset.with_format(None).select_columns(names) if names else ())
 
 
 def _prompt_sizes(dataset: Any) -> Any:

@@ -1,5 +1,6 @@
 """From a user's image to the placeholders and the features that the models read."""
 
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -10,14 +11,16 @@ from torch.utils._pytree import tree_leaves
 
 from ..modeling.vision import TEXT_ONLY
 from ..types import Image, TokenSequence
-from ..utils.pictures import Picture, open_picture, picture_digest
+from ..utils.pictures import Picture, is_picture, open_picture, picture_digest
 from ..utils.text import quote
 from .messages import Chat
-from .parts import Content, images_in, parts_of, with_images
+from .parts import Content, as_images, images_in, parts_of, with_images
 from .tokenization import tokenize_inner, valid_unicode
 
 # The tower is frozen, so features never go out of date. The latest images are kept for later rollouts, up to this size.
 KEPT_BYTES = 2**29
+# Processing is slow, so a check counts the tokens of only this many sizes of image. Others count as the smallest.
+MAX_CHECKED_SIZES = 32
 
 
 class ImagesRefused(ValueError):
@@ -46,7 +49,7 @@ class ImageReader:
 
     Attributes:
         processor: The policy's processor, if the run has one.
-        token_id: The placeholder token, if there is a processor.
+        token_id: The placeholder token, if the model has one.
         obstacle: Why the run cannot take images, and what to do about that. None if it can.
         tower: Turns the processor's outputs into features. Without a tower, images are only checked.
     """
@@ -59,9 +62,9 @@ class ImageReader:
     _layouts: dict[tuple[int, int], tuple[str, int, int, int]] = field(default_factory=dict)  # by a picture's size
 
     @property
-    def has_checked_any(self) -> bool:
-        """Whether this reader or a copy of it has checked an image."""
-        return bool(self._layouts)
+    def banned(self) -> int | None:
+        """The token that must not be sampled. A placeholder in a response does harm only in a batch with images."""
+        return None if self.processor is None else self.token_id
 
     def read_chat(self, chat: Chat, what: str) -> Chat:
         """Return a plain chat with an `Image` in each image part. `what` describes the chat in error messages."""
@@ -87,9 +90,10 @@ class ImageReader:
         self.refuse_if_unable(what)
         picture = open_picture(source, what)
         if self.tower is None:  # a check needs only the tokens, and a picture's size decides those
-            if picture.size not in self._layouts:
+            if picture.size not in self._layouts and len(self._layouts) < MAX_CHECKED_SIZES:
                 self._layouts[picture.size] = self._layout(self._process(picture, what))
-            return Image(picture, "", *self._layouts[picture.size])
+            shortest = min(self._layouts.values(), key=lambda layout: len(layout[0]))
+            return Image(picture, "", *self._layouts.get(picture.size, shortest))
         if (image := self._cache.images.get(digest := picture_digest(picture))) is None:
             inputs = self._process(picture, what)
             self._cache.add(image := Image(picture, digest, *self._layout(inputs), self.tower(inputs)))
@@ -118,13 +122,14 @@ class ImageReader:
             return None
         return first + "".join(image.text + piece for image, piece in zip(images, pieces, strict=True))
 
-    def check_placeholders(self, ids: Sequence[int], images: Sequence[Image], what: str) -> None:
-        """Raise if `ids` have a placeholder that belongs to none of `images`."""
-        if self.token_id is not None and ids.count(self.token_id) != sum(each.placeholders for each in images):
-            raise ValueError(
-                f"{what} has the model's image token without an image. Remove the token. The trainer takes images "
-                "only with a chat, in the `prompt` column of a dataset."
-            )
+
+def check_placeholders(ids: Sequence[int], token_id: int | None, images: Sequence[Image], what: str) -> None:
+    """Raise if `ids` have a placeholder that belongs to none of `images`. The model would train without the image."""
+    if token_id is not None and ids.count(token_id) != sum(each.placeholders for each in images):
+        raise ValueError(
+            f"{what} has the model's image token without an image. Token ids cannot hold an image, so give "
+            "hf_ppo_ext.PPOTrainer a dataset with a chat in its `prompt` column, and an `image` column."
+        )
 
 
 def with_pictures(chat: Chat) -> Chat:
@@ -147,6 +152,15 @@ def place_images(chat: Chat, images: Sequence[Any], what: str) -> Chat:
         )
     remaining = iter(images)
     return with_images(chat, lambda own: next(remaining) if own is None else own)
+
+
+def warn_of_unread_images(row: Mapping[str, Any]) -> None:
+    """Warn if a row whose prompt has no image holds one under another name, such as `img`."""
+    for column in (name for name, cell in row.items() if any(map(is_picture, as_images(cell)[:1]))):
+        warnings.warn(
+            f"The model does not see the images in the column `{column}`. If it should, rename the column to `image`.",
+            stacklevel=1,
+        )
 
 
 def refuse_cut_image(ids: Sequence[int], kept: Sequence[int], images: Sequence[Image], what: str) -> None:

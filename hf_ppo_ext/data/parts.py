@@ -47,10 +47,11 @@ def joined(*contents: Any, separator: str = "") -> Content:
 
 
 def _is_part(item: Any) -> bool:
-    """Tell a content part from other data in a list. A part has a `type`, and holds its medium under a usual key."""
+    """Tell a content part from other data. A search result with a `type`, a `url` and a title is no part."""
     kind = item.get("type") if isinstance(item, Mapping) else None
-    keys = IMAGE_KEYS if kind in ("image", "image_url") else [kind] if kind in ("text", *REFUSED_MEDIA) else []
-    return is_picture(item) or any(key in item for key in keys)
+    if kind in ("image", "image_url"):
+        return is_picture(item.get("image")) or (len(item) == 2 and not item.keys().isdisjoint(IMAGE_KEYS))
+    return is_picture(item) or (kind in ("text", *REFUSED_MEDIA) and kind in item)
 
 
 def as_content(output: Any) -> Content | None:

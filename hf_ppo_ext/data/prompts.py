@@ -14,7 +14,7 @@ from ..utils.text import quote
 from ..utils.user_code import private_copy
 from .chats import ChatFormat
 from .context import context_of, with_context
-from .images import refuse_cut_image
+from .images import check_placeholders, refuse_cut_image
 from .parts import has_images, image_column, refuse_media
 from .tokenization import MAX_CHARACTERS, added_tokens, truncate
 
@@ -208,7 +208,7 @@ class PromptEncoder:
 
     def _fitted(self, prompt: Prompt, what: str, response_length: int | None = None) -> Prompt:
         """Truncate the prompt to `max_length`, and raise if a response would then not fit the context window."""
-        self.chat_format.images.check_placeholders(prompt.ids, prompt.images, what)
+        check_placeholders(prompt.ids, self.chat_format.images.token_id, prompt.images, what)
         kept = truncate(self.tokenizer, prompt.ids, self.max_length)
         refuse_cut_image(prompt.ids, kept, prompt.images, what)
         response_length = response_length or self.response_length

@@ -44,11 +44,13 @@ def forward_policy(
             pick(hidden, packed.logprob_index), head, packed.targets, scale / temperature, cap
         )
     else:
-        with fp32_logits(policy), _recording_router_logits(adapter.backbone, with_router) as recorded:
+        with fp32_logits(policy), _recording_outputs(adapter.backbone, with_router) as recorded:
             inputs = {**packed.inputs, "use_cache": False, "output_hidden_states": needs_hidden}
             logits, output = logits_at(policy, packed.logprob_index, inputs)
         logprobs, entropy = vocabulary_head.from_logits(logits, packed.targets, 1 / temperature)
         hidden = adapter.last_hidden_states(output) if needs_hidden else logits
+        if needs_hidden and recorded and adapter.has_plain_backbone:  # Gemma 3n's `hidden_states` have a further axis
+            hidden = recorded[0].last_hidden_state
         output = recorded[0] if with_router else output
     states = pick(hidden, packed.value_index) if needs_hidden else None
     values = None if value_head is None or states is None else value_head(states)[:, 0].float()
@@ -71,8 +73,8 @@ def _router_logits(output: Any, packed: PackedBatch) -> Tensor:
 
 
 @contextmanager
-def _recording_router_logits(backbone: nn.Module, wanted: bool) -> Iterator[list[Any]]:
-    """If `wanted`, make the backbone return router logits, and record its output in the yielded list.
+def _recording_outputs(backbone: nn.Module, with_router: bool) -> Iterator[list[Any]]:
+    """Record the backbone's output in the yielded list. With `with_router`, make it return router logits.
 
     Passing `output_router_logits` to the full model would make it compute its own auxiliary loss.
     """
@@ -82,9 +84,9 @@ def _recording_router_logits(backbone: nn.Module, wanted: bool) -> Iterator[list
         return args, kwargs | {"output_router_logits": True}
 
     with ExitStack() as hooks:
-        if wanted:
+        if with_router:
             hooks.push(backbone.register_forward_pre_hook(ask, with_kwargs=True))
-            hooks.push(backbone.register_forward_hook(lambda _, args, output: outputs.append(output)))
+        hooks.push(backbone.register_forward_hook(lambda _, args, output: outputs.append(output)))
         yield outputs
 
 

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
 
 from ..distributed.ranks import Ranks
-from ..distributed.tensors import overwrite
+from ..distributed.tensors import overwrite, whole
 from ..modeling.adapter import MultimodalAdapter
 from ..modeling.copies import duplicate
-from ..modeling.parts import Model
+from ..modeling.parts import Model, base_of, is_quantized
 from ..modeling.vision import encode_image
 from .modes import ppo_mode
 
@@ -48,3 +50,26 @@ class Tower:
             self.wrapper.to(self.device)
         with torch.no_grad(), ppo_mode(self.wrapper), self.autocast():
             return encode_image(self.wrapper, inputs)
+
+
+def have_equal_towers(first: Model, second: Model) -> bool:
+    """Compare the towers' weights, rounded to bf16. Layers that are quantized or have an adapter are left out.
+
+    Under ZeRO-3 every process must call this, and reads every weight.
+    """
+    if base_of(first).config.model_type != base_of(second).config.model_type:
+        return False
+    towers = [_comparable_weights(model) for model in (first, second)]
+    pairs = ([whole(tower[name]) for tower in towers] for name in sorted(towers[0].keys() & towers[1].keys()))
+    return all([a.shape == b.shape and torch.allclose(a.float(), b.float(), rtol=2**-7, atol=1e-6) for a, b in pairs])  # noqa: C419
+
+
+def _comparable_weights(model: Model) -> dict[str, nn.Parameter]:
+    tower = MultimodalAdapter(model).tower
+    adapted = {part for layer in tower.modules() if isinstance(layer, BaseTunerLayer) for part in layer.modules()}
+    return {
+        f"{path}.{name}": weight
+        for path, layer in tower.named_modules()
+        if layer not in adapted and not (is_quantized(model) and isinstance(layer, nn.Linear))
+        for name, weight in layer.named_parameters(recurse=False)
+    }

@@ -69,6 +69,11 @@ class ModelAdapter:
         """Why the model cannot read images, with the remedy. None if it can."""
         return TEXT_ONLY
 
+    @property
+    def image_token_id(self) -> int | None:
+        """The placeholder that stands for a part of an image, if the model has one."""
+        return getattr(getattr(self.base, "config", None), "image_token_id", None)
+
     def around(self, language_model: Model) -> Model | None:
         """Return a model in which `language_model` reads images from this model's tower, or None if it cannot."""
         return None

@@ -33,8 +33,8 @@ def find_processing_class(name: str, model: Model, needs_images: bool | None, **
     Args:
         name: The model's id or folder.
         model: The model. One that cannot read images gets its tokenizer.
-        needs_images: Whether there will be images. With None they may come, so the processor is taken if it loads
-            and if it writes a text as the tokenizer does.
+        needs_images: Whether there will be images. None means that images may come. The processor is then
+            returned only if it loads and has the tokenizer's chat template, so that a run on text stays the same.
         keywords: For `from_pretrained`.
     """
     tokenizer = find_tokenizer(name, **keywords)

@@ -25,7 +25,7 @@ IMAGE_FAMILIES = frozenset(
     }
 )
 MIN_TRANSFORMERS = "5.18"  # the first version whose models take `mm_encoder_outputs`
-TEXT_ONLY = "the model reads only text. Remove the image, or rename its column if the prompt needs no image"
+TEXT_ONLY = "the model reads only text. Use a vision-language model, remove the image, or rename its column"
 GRID = "image_grid_thw"  # Qwen's models derive an image's positions from its grid
 
 

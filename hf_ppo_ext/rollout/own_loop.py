@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..data.images import check_placeholders
 from ..data.prompts import one_mask_each, read_mask, token_ids
 from ..sampling.engine import Completion
 from ..types import Episode, Prompt, Rollout
@@ -51,7 +52,7 @@ class UserSampling:
 
     def episode(self, prompt: Prompt, response: list[int], mask: Any, what: str) -> Episode:
         """Make an episode of a response that the user hands in. `what` is the mask's name in errors."""
-        self.request.encoder.chat_format.images.check_placeholders(response, (), "A response")
+        check_placeholders(response, self.request.encoder.chat_format.images.banned, (), "A response")
         sample, mask = self.samples.get(prompt.model_input(response).key), read_mask(mask, len(response), what)
         logprobs, states = (sample.logprobs, sample.states) if sample else (None, None)
         if states is not None and mask is not None:

@@ -61,7 +61,7 @@ class Sampler:
                 request.group_size > 1,
                 keeps_cache,
                 request.keeps_states,
-                request.encoder.chat_format.images.token_id,
+                request.encoder.chat_format.images.banned,
             )
             completions = self.engine.generate([inputs[row] for row in rows], params, [seeds[row] for row in rows])
             samples.update(zip(rows, completions, strict=True))

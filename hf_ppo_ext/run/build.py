@@ -172,7 +172,6 @@ def assemble_run(loaded: LoadedParts, trainers_accelerator: Accelerator | None =
     sampler, timer = Sampler(choose_engine(policy, encoder.chat_format, backend, args), backend.ranks), PhaseTimer()
     source = world.source(sampler) if loaded.rollout_func is None else FunctionSource(sampler, loaded.rollout_func)
     rollouts = Rollouts(args, world, source, scorer, encoder, policy, backend)
-    rollouts.has_images = encoder.chat_format.images.has_checked_any
     rollouts.has_chats = world.takes_turns or starts_with_chat(loaded.train_dataset)
     set_seed(args.seed + args.process_index)  # for users' functions that draw random numbers
     run = Run(

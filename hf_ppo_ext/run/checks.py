@@ -7,13 +7,16 @@ from typing import Any
 from transformers import DataCollatorWithPadding
 
 from ..config import PPOConfig
-from ..data.datasets import count_rows, is_stream, rows_to_check
+from ..data.datasets import count_rows, is_stream, rows_to_check, unchecked_image_cells
+from ..data.parts import as_images, has_images, medium_of
 from ..data.prompts import PromptEncoder
 from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model
 from ..rewards.models import RewardModel
 from ..rollout.worlds import EMPTY_PROMPT, World
 from ..types import Row
+from ..utils.pictures import open_picture
+from ..utils.rows import place_of
 
 
 def check_wiring(args: PPOConfig, train_dataset: Any, eval_dataset: Any) -> None:
@@ -100,3 +103,7 @@ def check_datasets(
             raise ValueError(f"{name} has no rows.")
         for rows in rows_to_check(dataset):
             check(rows, name)
+        for index, row in unchecked_image_cells(dataset):
+            cells = (cell for column, cell in row.items() if medium_of(column) == "image") if has_images(row) else ()
+            for source in itertools.chain(*map(as_images, cells)):
+                open_picture(source, f"The prompt in {place_of(index, row, name)}", only_header=True)

@@ -4,20 +4,16 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from peft import PeftConfig
-from peft.tuners.tuners_utils import BaseTunerLayer
-from torch import nn
 
 from ..backends.replicated import Backend
 from ..config import PPOConfig
 from ..data.images import ImageReader
 from ..distributed.ranks import Ranks
-from ..distributed.tensors import whole
 from ..forward.passes import linear_head
-from ..forward.tower import Tower
+from ..forward.tower import Tower, have_equal_towers
 from ..modeling.adapter import MultimodalAdapter, adapter_for
-from ..modeling.parts import Model, base_of, is_quantized
+from ..modeling.parts import Model
 from ..rewards.models import RewardModel
 
 
@@ -31,20 +27,20 @@ def image_reader(
     has_rollout_func: bool,
 ) -> ImageReader:
     """Return the run's reader of images, still without a tower. An obstacle is raised only when an image turns up."""
-    if obstacle := adapter_for(policy).why_no_images:
-        return ImageReader(obstacle=obstacle)
-    if processor is None:
-        return ImageReader(obstacle="the trainer has only a tokenizer. Pass the model's processor as processing_class")
+    token_id, obstacle = adapter_for(policy).image_token_id, adapter_for(policy).why_no_images
+    if obstacle or processor is None:
+        lacks_processor = "the trainer has only a tokenizer. Pass the model's processor as processing_class"
+        return ImageReader(None, token_id, obstacle or lacks_processor)
     starts = (judge.model for judge in judges if judge.can_start_critic)
     critic = next(starts, None) if value_model is None else value_model
     obstacles: list[Any] = [
-        has_rollout_func and "a rollout_func samples from token ids, which cannot hold images. Remove either",
+        has_rollout_func and "a rollout_func samples from token ids, which cannot hold images. Remove the rollout_func",
         *(_judge_obstacle(judge) for judge in judges),
         peft_config is not None and _adapter_obstacle(peft_config, policy),
         critic is not None and _critic_obstacle(critic, policy),
         ref_model is not None and _reference_obstacle(ref_model, policy),
     ]
-    return ImageReader(processor, base_of(policy).config.image_token_id, next(filter(None, obstacles), None))
+    return ImageReader(processor, token_id, next(filter(None, obstacles), None))
 
 
 def setting_obstacle(args: PPOConfig) -> str | None:
@@ -90,31 +86,15 @@ def _critic_obstacle(critic: Model, policy: Model) -> str | None:
     if adapter_for(policy).around(adapter_for(critic).backbone) is None or linear_head(critic) is None:
         return f"the critic must be the policy's kind of language model under a linear head to read images. {remedy}"
     if adapter_for(critic).unused_parts() and not _have_equal_towers(critic, policy):
-        return f"the critic has another vision tower than the policy, whose features it would get. {remedy}"
+        return f"the critic has another vision tower than the policy, and all models must share one. {remedy}"
     return None
 
 
 def _reference_obstacle(reference: Model, policy: Model) -> str | None:
-    is_alike = base_of(reference).config.model_type == base_of(policy).config.model_type
-    if is_alike and _have_equal_towers(reference, policy):
+    if _have_equal_towers(reference, policy):
         return None
-    return "ref_model lacks the policy's vision tower, whose features it would get. Pass ref_model=None"
+    return "ref_model lacks the policy's vision tower, and all models must share one. Pass ref_model=None"
 
 
 def _have_equal_towers(first: Model, second: Model) -> bool:
-    """Compare the towers' weights, rounded to bf16. Layers that are quantized or have an adapter are left out."""
-    towers = [_comparable_weights(model) for model in (first, second)]
-    pairs = ([whole(tower[name]) for tower in towers] for name in sorted(towers[0].keys() & towers[1].keys()))
-    equal = [a.shape == b.shape and torch.allclose(a.float(), b.float(), rtol=2**-7, atol=1e-6) for a, b in pairs]
-    return Ranks.current().gather(all(equal))[0]  # only the first process may have loaded its weights
-
-
-def _comparable_weights(model: Model) -> dict[str, nn.Parameter]:
-    tower = MultimodalAdapter(model).tower
-    adapted = {part for layer in tower.modules() if isinstance(layer, BaseTunerLayer) for part in layer.modules()}
-    return {
-        f"{path}.{name}": weight
-        for path, layer in tower.named_modules()
-        if layer not in adapted and not (is_quantized(model) and isinstance(layer, nn.Linear))
-        for name, weight in layer.named_parameters(recurse=False)
-    }
+    return Ranks.current().gather(have_equal_towers(first, second))[0]  # the others may not have loaded weights yet

@@ -138,7 +138,7 @@ class ColocatedVLLMEngine(VLLMEngine):
         super().__init__(policy, tokenizer, backend)
         from trl.generation import vllm_generation
 
-        self.processor, self._has_checked_images = processor, processor is None
+        self.processor, self._has_checked_images = processor, False
         self.group_size = args.vllm_tensor_parallel_size
         self._folder = tempfile.TemporaryDirectory(prefix="hf-ppo-vllm-")
         sequences = (args.local_rollout_sampling_batch_size or MAX_SEQUENCES) * self.group_size
@@ -180,7 +180,8 @@ class ColocatedVLLMEngine(VLLMEngine):
         """Sample. vLLM runs a vision tower of its own, so its first image is checked against the policy too."""
         self.sync()
         with_image = next((each for each in inputs if each.images), None)
-        if not self._has_checked_images and self.backend.ranks.max(with_image is not None):
+        may_be_first = self.processor is not None and not self._has_checked_images
+        if may_be_first and self.backend.ranks.max(with_image is not None):
             length = min(params.max_tokens, PROBE_PARAMS.max_tokens)
             self._check_agreement(with_image, replace(PROBE_PARAMS, max_tokens=length))
             self._has_checked_images = True

@@ -192,7 +192,7 @@ class Exporter:
                 f"The critic cannot be exported for transformers: {self._export_obstacle}. "
                 "Use another critic, or turn save_value_model off. Checkpoints keep it either way."
             )
-        self._wrapper = self.processor and adapter_for(self.policy).around(self.critic.backbone)
+        self._wrapper = None if self.processor is None else adapter_for(self.policy).around(self.critic.backbone)
 
     @property
     def critic_has_tower(self) -> bool:
@@ -286,7 +286,7 @@ class Exporter:
     def _head_alone(self) -> "_HeadAlone":
         head: Any = self.value_model.summary
         self.critic.metadata.value_offset = self.critic.offset()
-        config = copy.deepcopy((self._wrapper if self.critic_has_tower else self.critic.backbone).config)
+        config = copy.deepcopy(self._exported_backbone().config)
         vars(config)[BACKBONE_IN_PARENT] = True
         return _HeadAlone(config, whole(head.weight))
 

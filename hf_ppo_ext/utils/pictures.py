@@ -27,12 +27,13 @@ def is_url(source: Any) -> bool:
     return isinstance(source, str) and _URL.match(source) is not None
 
 
-def open_picture(source: Any, what: str) -> Picture:
+def open_picture(source: Any, what: str, *, only_header: bool = False) -> Picture:
     """Return an upright RGB copy of an image, as transformers' `load_image` does. Nothing is downloaded.
 
     Args:
         source: A picture, a file's path or bytes, a `data:` URI, or the dict in which `datasets` stores an image.
         what: What holds the image, as the subject of an error message.
+        only_header: Whether to check only the header, which is quick, and to return None.
     """
     if not is_vision_available():
         raise ImportError(f"{what} has an image, which needs Pillow. Install hf_ppo_ext with its `vision` extra.")
@@ -54,7 +55,7 @@ def open_picture(source: Any, what: str) -> Picture:
             source = io.BytesIO(source if isinstance(source, bytes) else base64.b64decode(source.partition(",")[2]))
         picture = source if is_picture(source) else Image.open(source)  # this reads only the header
         if 0 < picture.width * picture.height <= MAX_PIXELS:
-            return load_image(picture)
+            return None if only_header else load_image(picture)
     except Exception as error:
         raise ValueError(f"{what} has {name}, which cannot be read: {error}. Replace or remove it.") from error
     raise ValueError(

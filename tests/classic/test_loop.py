@@ -34,6 +34,7 @@ def test_rewards_rise_and_tensorboard_gets_every_step(tmp_path):
     assert events.Scalars("ppo/loss/value")[-1].value == pytest.approx(stats[-1]["ppo/loss/value"])
 
 
+@pytest.mark.slow
 def test_the_example_trains_and_saves(tmp_path, monkeypatch, capsys):
     judge = tiny.classifier(num_labels=2, id2label={0: "NEGATIVE", 1: "POSITIVE"}, num_hidden_layers=1)
     start = tiny.policy(num_hidden_layers=1)

@@ -13,6 +13,8 @@ from hf_ppo_ext import (
     Critic,
     PolicyAndValueWrapper,
 )
+from hf_ppo_ext.forward.passes import forward_policy
+from hf_ppo_ext.types import TokenSequence
 from tests.support import architectures, tiny
 from tests.support.architectures import build, inputs_of
 
@@ -177,3 +179,10 @@ def test_in_mixed_precision_a_causal_model_keeps_its_cache_and_another_is_refuse
     config = transformers.RoFormerConfig(**{**tiny.DECODER, "vocab_size": 32, "initializer_range": 1.0})
     with pytest.raises(ValueError, match="later tokens"):
         tiny.trainer(tmp_path, model=transformers.RoFormerForCausalLM(config), bf16=True)
+
+
+def test_a_probe_reads_what_gemma_3ns_head_reads(tmp_path):
+    trainer, queries, responses = tiny.trainer(tmp_path, model=build("gemma3n_text")), tiny.ragged(4), [[7, 8]] * 4
+    trainer.step(queries, responses, [0.0, 1.0, 2.0, 3.0])
+    [states] = forward_policy(trainer.policy_model, [TokenSequence.after([7, 8])], 1.0, with_states=True).states
+    assert_close(states, trainer.policy_model.model(torch.tensor([[7, 8]])).last_hidden_state[0, -1])

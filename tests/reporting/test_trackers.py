@@ -38,6 +38,7 @@ def test_tensorboard_gets_metrics_and_completions_on_one_axis(tmp_path):
 
 
 @pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
+@pytest.mark.slow
 def test_wandb_and_the_cards_get_the_scripts_commit_and_wandb_the_completions(tmp_path):
     pytest.importorskip("wandb")
     repository = tmp_path / "project"

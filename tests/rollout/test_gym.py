@@ -223,6 +223,7 @@ def test_a_group_shares_its_seed_and_no_two_purposes_do(tmp_path):
     assert drawn[0][::2] == drawn[0][1::2] and "user: " in trainer.generate_completions()[0]["model response"]
 
 
+@pytest.mark.slow
 def test_a_critic_for_any_policy_and_the_command(tmp_path):
     policy = tiny.store(tiny.policy(), tmp_path / "policy")
     critic = Critic.fit(

@@ -46,6 +46,7 @@ def test_the_critics_pipeline_gives_raw_values_in_batches(family, tokenizer, tmp
     assert [result["score"] for result in results] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_exports_load_without_this_package(tmp_path):
     tiny.trained(tmp_path, save_value_model=True).save_pretrained(tmp_path / "out")
     script = (

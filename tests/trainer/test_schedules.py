@@ -168,6 +168,7 @@ def test_the_plateau_scheduler_wants_a_rising_score(slope, last_rate, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:A new run starts beside an earlier run's checkpoints")
+@pytest.mark.slow
 def test_a_signal_saves_between_updates(tmp_path):
     def interrupted(completion_ids, trainer_state, **kwargs):
         if trainer_state.global_step == 1:

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 from transformers.image_utils import load_image
 
+from hf_ppo_ext import classic
 from hf_ppo_ext.data.images import unexpanded
 from hf_ppo_ext.utils.pictures import open_picture
 from tests.support import tiny, vision
@@ -113,7 +114,6 @@ BAD_ROWS = {
     "plain text": ({"prompt": "w7", "image": picture(0)}, "an image needs a chat"),
     "ids": ({"input_ids": [7], "image": picture(0)}, "an image and `input_ids`"),
     "stray token": ({"input_ids": [7, vision.IMAGE]}, "image token without an image"),
-    "stray text": ({"prompt": "w7 <image>"}, "image token without an image"),
     "video": ({"prompt": [{"role": "user", "content": [{"type": "video", "path": "a.mp4"}]}]}, "video content"),
     "audio": ({"audio": [0.5]}, "audio is not supported"),
 }
@@ -150,6 +150,7 @@ def test_a_url_is_not_fetched(encoder):
 
 def test_a_text_that_spells_the_placeholder_stays_text(encoder):
     messages = [*chat(picture(0), "w7 <image> w8"), {"role": "assistant", "content": "<image>"}, *ASK]
+    assert vision.IMAGE not in read(encoder, {"prompt": "w7 <image>"}).ids
     prompt = read(encoder, {"prompt": messages, "critic_context": "<image>"})
     assert prompt.ids.count(vision.IMAGE) == prompt.critic_ids.count(vision.IMAGE) == prompt.images[0].placeholders == 5
 
@@ -259,3 +260,41 @@ def test_trls_loader_and_a_users_loop_refuse_images_since_they_would_drop_them(t
     for query, response in (([7, vision.IMAGE], [8]), ([7], [vision.IMAGE])):
         with pytest.raises(ValueError, match="image token without an image"):
             trainer.step([query], [response], [1.0])
+
+
+def test_tokenized_images_are_refused_without_a_processor_and_in_the_classic_trainer(tmp_path):
+    inputs = vision.plain_inputs(vision.processor("smolvlm"), chat(picture(0), "w7"))
+    row = {name: tensor[0] for name, tensor in inputs.items()}
+    with pytest.raises(ValueError, match="row 0 of train_dataset has the model's image token without an image"):
+        vision.trainer(tmp_path, processing_class=vision.tokenizer(), train_dataset=[row])
+    model = classic.AutoModelForCausalLMWithValueHead(vision.policy("smolvlm"))
+    trainer = classic.PPOTrainer(classic.PPOConfig(batch_size=1, mini_batch_size=1), model, None, vision.tokenizer())
+    with pytest.raises(ValueError, match="image token without an image"):
+        trainer.generate(row["input_ids"], pixel_values=inputs["pixel_values"], max_new_tokens=2)
+    with pytest.raises(ValueError, match="image token without an image"):
+        trainer.step([row["input_ids"]], [torch.tensor([7, 8])], [torch.tensor(1.0)])
+
+
+@pytest.mark.parametrize("kind", [list, datasets.Dataset.from_list], ids=["list", "dataset"])
+def test_a_large_dataset_gets_the_processor_and_has_all_its_paths_checked(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_ppo_ext.data.datasets.MAX_CHECKED_ROWS", 4)
+    rows = [{"prompt": ASK, "image": str(tmp_path / "a.png") if row == 5 else None} for row in range(10)]
+    parts = {"model": vision.store("smolvlm", tmp_path / "base"), "processing_class": None, "train_dataset": kind(rows)}
+    with pytest.raises(ValueError, match=r"row 5 of train_dataset has the image .*a\.png', which cannot be read"):
+        vision.trainer(tmp_path, **parts)
+    picture(0).save(tmp_path / "a.png")
+    assert hasattr(vision.trainer(tmp_path, **parts).processing_class, "image_processor")
+
+
+def test_a_streams_own_error_is_not_blamed_on_a_row(tmp_path):
+    def rows():
+        yield {"prompt": "w7"}
+        raise ConnectionError("The line is down")
+
+    with pytest.raises(ConnectionError):
+        tiny.trained(tmp_path, train_dataset=datasets.IterableDataset.from_generator(rows))
+
+
+def test_a_column_of_images_under_another_name_gets_a_warning(encoder):
+    with pytest.warns(UserWarning, match="does not see the images in the column `img`"):
+        read(encoder, {"prompt": ASK, "img": picture(0)})

@@ -40,7 +40,7 @@ def trained_value(trainer, inputs):
         return trainer.model.eval()(**inputs)[1][0, -1].item()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "probe")) for kind in KINDS])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_run_resumes_exactly_and_its_cards_show_the_trained_models_an_image(family, kind, tmp_path, hub, repo_id):
     settings = {"model": published(family, repo_id), "processing_class": None, "save_steps": 1, "num_generations": 2}
@@ -129,7 +129,7 @@ def test_a_critic_without_a_tower_says_so(tmp_path):
     )
     with_processor.save_model()
     assert type(Critic.from_pretrained(tmp_path / "other").model) is type(Critic.from_pretrained(tmp_path).model)
-    with pytest.raises(ValueError, match="Text 0 has an image, but the model reads only text"):
+    with pytest.raises(ValueError, match="Text 0 has an image, but the critic reads only text"):
         Critic.from_pretrained(tmp_path).score(chat(picture(0), "w7"))
 
 
@@ -179,3 +179,18 @@ def test_a_script_for_grpo_runs_with_images(tmp_path, capsys):
     assert "user: [image] w7 w8" in capsys.readouterr().out
     table = pandas.read_parquet(tmp_path / "_completions/completions_00001.parquet")
     assert table["prompt"].nunique() == 2 and "[image 32×32 " in table["prompt"][0]  # two groups, told apart
+
+
+def test_a_trainers_fit_on_scored_images_saves_the_tower(tmp_path):
+    trainer = vision.trainer(tmp_path, train_dataset=None, reward_funcs=None, save_value_model=True)
+    rows = [{"prompt": ASK, "image": picture(seed), "completion": "w9", "score": seed % 2} for seed in range(8)]
+    trainer.fit_critic(dataset=rows)
+    trainer.save_model()
+    expected = trained_value(trainer, vision.plain_inputs(trainer.processing_class, chat(picture(0), "w7 w8")))
+    assert Critic.from_pretrained(tmp_path).score(rows[0]) == pytest.approx([expected], abs=1e-5)
+
+
+@pytest.mark.parametrize("policy", [lambda: vision.policy("gemma3", seed=1), tiny.policy], ids=["other tower", "text"])
+def test_a_critic_guides_only_a_policy_with_its_own_tower(policy, finished):
+    with pytest.raises(ValueError, match="lacks the critic's vision tower"):
+        Critic.from_pretrained(finished).generate(policy(), chat(picture(0), "w7"))

@@ -162,3 +162,9 @@ def test_an_environments_reset_may_return_an_image(tmp_path):
     seen = vision.observing(trainer)
     trainer.train()
     assert seen[0][0].episodes[0].prompt.content == chat(picture(0), "w7 w8", picture(1))
+
+
+def test_a_tools_data_about_images_stays_text(tmp_path):
+    found = [{"type": "image", "url": "cat.png", "title": "A cat"}]
+    [episode, *_], _ = with_tools(tmp_path, tools=[tools.named_add(lambda a, b: found)])
+    assert episode.transcript.messages[1]["content"] == str(found)

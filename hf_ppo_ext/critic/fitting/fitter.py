@@ -87,6 +87,8 @@ class CriticFitter:
         metadata = self.networks.critic.metadata
         metadata.value_meaning = "score" if target == "score" else returns_meaning(backend.args.kl_coef)
         metadata.needs_context = any(each.has_context for each in examples)
+        if any(each.sequence.images for each in examples):
+            metadata.trained_on_images = True
         metadata.fits += 1
         return result
 

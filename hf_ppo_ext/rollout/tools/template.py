@@ -40,7 +40,7 @@ class ToolTemplate:
         if not chat_template_utils.supports_tool_calling(tokenizer):
             raise ValueError(
                 f"{name} cannot call tools: it must write an assistant's `tool_calls` and messages with the role "
-                "`tool`. Use a model that has such a template, or set tokenizer.chat_template."
+                "`tool`. Use a model that has such a template, or set the chat_template of your processing_class."
             )
         if self.reader.template is None:
             raise ValueError(f"{name} is unknown to trl. To call tools with it, set tokenizer.response_template.")

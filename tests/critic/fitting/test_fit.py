@@ -81,6 +81,7 @@ def true_correlation(trainer, states, tokens):
     return covariance[0, 1] / (covariance[0, 0] * covariance[1, 1]) ** 0.5
 
 
+@pytest.mark.slow
 def test_the_fit_finds_the_true_values_and_the_report_the_true_correlation(tmp_path):
     trainer = small_task(tmp_path, value_model=tiny.classifier("gpt2", vocab_size=VOCABULARY), save_value_model=True)
     states = exact_states(trainer.policy_model)

@@ -114,6 +114,7 @@ def test_a_reward_model_reads_turns_that_its_template_cannot_write(judge, tmp_pa
     assert scores.totals.item() == pytest.approx(model(ids).logits.item(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_huge_result_ends_its_episode_without_being_tokenized(tmp_path):
     huge = tools.named_add(lambda a, b: "3 " * 25_000_000)
     [episode, *_], _ = tools.played(tmp_path, [f"{tools.ADD} <eos>"], tools=[huge], per_device_train_batch_size=16)
