@@ -1,4 +1,4 @@
-"""PPO's default critic against no critic and against trl's GRPOTrainer, on small games and on a chat model's sums.
+"""PPO's default critic against no critic and against trl's GRPOTrainer, on small games and on the tutorial's task.
 
     python examples/compare_grpo.py                  # everything
     python examples/compare_grpo.py --tasks guess    # one task. Several such commands can run side by side.
@@ -83,16 +83,16 @@ class Game:
         return [[*each[:-1], each[-1] + bias] for each, bias in zip(token_rewards, biases, strict=True)]
 
 
-class Sums:
+class Sentences:
     """The task of verifiable_reward.py. A run takes minutes, so all sides have one rate, which is not tuned."""
 
     updates, episodes, passes, first_rate, tuning_seeds, seeds = 10, 16, 1, 1e-3, (), range(5)
-    length, sides = 12, (GRPO, NO_CRITIC, DEFAULTS)
-    scores = rewards = staticmethod(verifiable_reward.right_answer)
+    length, sides = verifiable_reward.RESPONSE_LENGTH, (GRPO, NO_CRITIC, DEFAULTS)
+    scores = rewards = staticmethod(verifiable_reward.short_sentence)
 
     def parts(self, group_size, seed):
         set_seed(seed)
-        prompts, adapter = verifiable_reward.sums()[0], verifiable_reward.adapter()
+        prompts, adapter = verifiable_reward.prompt_sets()[0], verifiable_reward.adapter()
         return {"model": verifiable_reward.MODEL, "train_dataset": prompts, "peft_config": adapter}
 
 
@@ -104,7 +104,7 @@ TASKS = {
     "biased": Game(word_games.Walk, bias=1.0),
     "long": Game(word_games.FirstWord, episodes=32, updates=20),
     "quiz": Game(word_games.Quiz, episodes=32, updates=12, more_sides=[LOW_LAMBDA]),
-    "sums": Sums(),
+    "sentences": Sentences(),
 }
 
 
