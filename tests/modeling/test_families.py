@@ -184,5 +184,5 @@ def test_in_mixed_precision_a_causal_model_keeps_its_cache_and_another_is_refuse
 def test_a_probe_reads_what_gemma_3ns_head_reads(tmp_path):
     trainer, queries, responses = tiny.trainer(tmp_path, model=build("gemma3n_text")), tiny.ragged(4), [[7, 8]] * 4
     trainer.step(queries, responses, [0.0, 1.0, 2.0, 3.0])
-    [states] = forward_policy(trainer.policy_model, [TokenSequence.after([7, 8])], 1.0, with_states=True).states
+    [states] = forward_policy(trainer.policy_model, [TokenSequence([7, 8, 9], [1], [1])], 1.0, with_states=True).states
     assert_close(states, trainer.policy_model.model(torch.tensor([[7, 8]])).last_hidden_state[0, -1])
