@@ -32,7 +32,7 @@ SHORTER = {
     r"response_length=512": "response_length=64",
     r"fit_critic\(\)": "fit_critic(8)",
     r"evaluate_critic\(\)": "evaluate_critic(prefixes=2)",
-    r"Critic\.fit\((.*)\)": r"Critic.fit(\1, episodes=8)",
+    r"episodes=256": "episodes=8",
     r"per_device_train_batch_size=16": "per_device_train_batch_size=4",
 }
 TRAINED = """

@@ -127,8 +127,8 @@ class OnPolicyConfig(TrainingArguments):
     )
     stop_token: Literal["eos", "none"] | None = setting(
         None,
-        "With `eos`, a response ends at an EOS token, and with `none` it runs on. If unset, it is `eos`, except for "
-        "text prompts that have a `stop_token_id` or whose only reward is a `reward_model`.",
+        "`eos` ends a response at an EOS token, and `none` lets it run to `response_length`. If unset, responses end "
+        "at EOS, except after a text prompt when `stop_token_id` is set or the only reward is a `reward_model`.",
         Bounds("'eos', 'none' or None (for another token set stop_token_id)", lambda x: x in ("eos", "none")),
     )
     stop_token_id: TokenIds | None = setting(None, "End a response at this token id, or at any id in this list.", IDS)
@@ -155,7 +155,7 @@ class OnPolicyConfig(TrainingArguments):
 
     # Tools
     max_tool_calling_iterations: int | None = setting(
-        None, "The maximum number of turns in an episode whose tool calls are run.", WHOLE
+        None, "The maximum number of rounds of tool calls in an episode.", WHOLE
     )
     tool_timeout: float = setting(
         60.0,
@@ -445,7 +445,7 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
     # KL
     kl_coef: float = setting(0.05, "The weight of the per-token KL penalty in the reward.", NOT_NEGATIVE)
     kl_estimator: Literal["k1", "k2", "k3"] = setting(
-        "k1", "How the KL penalty is estimated from sampled tokens.", one_of(*KL_ESTIMATORS)
+        "k1", "The estimator of the KL from sampled tokens: `k1`, `k2` or `k3`.", one_of(*KL_ESTIMATORS)
     )
     kl_target: float | None = setting(None, "Adapt `kl_coef` so that the KL per response approaches this value.", LIMIT)
     kl_horizon: int = setting(
@@ -459,7 +459,7 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
     gamma: float = setting(1.0, "The discount factor.", UNIT)
     lam: float = setting(
         Unset(TRL_LAMBDA),
-        "GAE's λ. If you do not set it, it becomes 1 for the default critic and for any other new head.",
+        "GAE's λ. If you do not set it, it is 1 with the probe or another head that starts from zero.",
         UNIT,
     )
     lam_value: float | None = setting(
@@ -485,7 +485,12 @@ class PPOConfig(OnPolicyConfig, Transformers4Fields):
         "How far a value may move in one update. For a new head, the unit is the standard deviation of the returns.",
         CLIP,
     )
-    vf_coef: float = setting(0.1, "The weight of the value loss. At 0, the critic learns nothing.", NOT_NEGATIVE)
+    vf_coef: float = setting(
+        0.1,
+        "The weight of the value loss. At 0, the critic learns nothing. The probe has no value loss, so any other "
+        "change gives the run a second network.",
+        NOT_NEGATIVE,
+    )
     entropy_coef: float = setting(0.0, "The weight of the entropy bonus.", NOT_NEGATIVE)
     router_aux_loss_coef: float | None = setting(
         None,

@@ -56,7 +56,7 @@ class Transformers4Fields:
     warmup_ratio: float | None = setting(
         None, "The share of all updates that warm up. A `warmup_steps` of 1 or more overrides it.", UNIT
     )
-    overwrite_output_dir: bool = setting(False, "For your script to read. The trainer accepts a folder that has files.")
+    overwrite_output_dir: bool = setting(False, "Has no effect. The trainer always accepts a folder that has files.")
     include_tokens_per_second: bool = setting(False, "Log how many tokens the run trained on, and how fast.")
     use_mps_device: bool = setting(False, "Raise an error unless Apple's GPU is available.")
     adafactor: bool = setting(False, "The same as `optim='adafactor'`.")

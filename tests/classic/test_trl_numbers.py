@@ -24,4 +24,4 @@ def test_two_steps_give_trls_statistics(case):
 
 
 def test_the_defaults_are_trls():
-    assert classic.PPOConfig(exp_name=None).to_dict() == PINNED["defaults"]
+    assert classic.PPOConfig(exp_name=None).to_dict() == PINNED["defaults"] | {"model_card_prompt": None}
