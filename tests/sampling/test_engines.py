@@ -15,6 +15,7 @@ CONTINUOUS = {"use_transformers_continuous_batching": True}
 
 @pytest.mark.parametrize("adapter", [None, pytest.param(tiny.lora(), marks=pytest.mark.slow)], ids=["full", "lora"])
 @pytest.mark.filterwarnings("ignore:The learning-rate schedule ended")
+@pytest.mark.slow
 def test_continuous_batching(adapter, tmp_path):
     def go_stale(engine):
         engine.policy = copy.deepcopy(engine.policy)

@@ -143,6 +143,7 @@ def test_option_has_its_written_out_effect(option, tmp_path):
     "option", [*OPTIONS[3:], {"max_approx_kl": 1e-3}, {"kl_target": 0.1, "kl_horizon": 8}], ids=str
 )
 @pytest.mark.filterwarnings("ignore:Returns reach from")
+@pytest.mark.slow
 def test_option_resumes_exactly(option, tmp_path):
     settings = {**option, "max_steps": 3, "save_steps": 1, "num_ppo_epochs": 3}
     whole = tiny.trained(tmp_path, **settings)

@@ -37,6 +37,7 @@ def project(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "source", ["data/table.csv", "data/set/train.parquet", "data/set", "data/set --dataset_streaming"]
 )
+@pytest.mark.slow
 def test_the_command_equals_the_script(source, project):
     images = [[*map(picture, seeds)] for seeds in SEEDS]
     datasets.Dataset.from_dict({"prompt": TEXTS, "images": images}).to_parquet("data/set/train.parquet")

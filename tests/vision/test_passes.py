@@ -137,6 +137,7 @@ def test_the_balancing_loss_of_experts_counts_the_images(tmp_path):
 
 
 @pytest.mark.parametrize("family", [*vision.MAIN, pytest.param("4-bit", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_an_adapter_trains_on_a_base_of_few_bits(family, tmp_path):
     keywords = {"dtype": "bfloat16"}
     if family == "4-bit":

@@ -97,6 +97,7 @@ def test_guided_generation_sees_the_image(finished):
         assert text == critic.tokenizer.decode(greedy[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
+@pytest.mark.slow
 def test_a_saved_pair_is_saved_again_whole_and_starts_another_run(finished, tmp_path):
     expected = Critic.from_pretrained(finished).score(vision.mixed_chats())
     PolicyAndValueWrapper.from_pretrained(finished).save_pretrained(tmp_path / "again")
@@ -134,6 +135,7 @@ def test_a_critic_without_a_tower_says_so(tmp_path):
 
 
 @pytest.mark.parametrize("is_scored", [False, True], ids=["sampled", "scored"])
+@pytest.mark.slow
 def test_a_fitted_critic_reads_the_answer_from_the_image(is_scored, tmp_path):
     def shade(level):
         return picture(level).point(lambda value: value // 16 + level)

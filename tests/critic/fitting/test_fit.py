@@ -124,6 +124,7 @@ def test_pretraining_aims_at_ppos_returns(tmp_path):
 
 
 @pytest.mark.parametrize("critic", ["probe", "own"])
+@pytest.mark.slow
 def test_a_fit_leaves_the_policy_and_the_run_as_they_were(critic, tmp_path):
     def noisy(completion_ids, **_):
         return [random.random() + np.random.random() + torch.rand(()).item() for _ in completion_ids]
@@ -165,6 +166,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_the_final_fit_moves_the_critic_alone_and_is_what_gets_published(kind, tmp_path, hub, repo_id):
     settings = {"max_steps": 1, "learning_rate": 1e-4, "reward_funcs": shifted, "eval_dataset": tiny.prompts(3)}
     publishing = {"save_value_model": True, "push_to_hub": True, "hub_model_id": repo_id}
