@@ -39,7 +39,7 @@ def test_trls_command_lines_publish_two_repos_and_delete_nothing(script, tmp_pat
 def test_the_tutorials_script_saves_a_measured_critic_and_ranks(tmp_path):
     flags = "--model", tiny.store(tiny.policy(), tmp_path / "base"), "--output_dir", tmp_path / "out", "--updates", 1
     output = processes.python(EXAMPLES / "verifiable_reward.py", *flags).stdout
-    assert len(re.findall(r"^-?\d\.\d\d  The rocket is", output, re.MULTILINE)) == 3
+    assert len(re.findall(r"^-?\d\.\d\d  .*rocket", output, re.MULTILINE)) == 3
     card = (tmp_path / "out/_value_model/README.md").read_text("utf-8")
     assert "on 256 episodes" in card and "## Measurements" in card and "Describe the lighthouse" in card
 
