@@ -143,12 +143,13 @@ def alone(folder, repo, **settings):
     # The first model is a mixture of experts, since vLLM sets up its process groups only once.
     seen = {"revision": gaps(folder, model=repo, model_init_kwargs={"revision": "trained"}, **settings)}
     seen |= {"tools": with_tools(folder / "run", **settings), "pooling": critic_by_pooling(folder / "pooling")}
-    seen["images"] = with_images(folder, **settings)
     # With a checkpoint at hand, vLLM could read the experts from there, and so agree with the policy at first.
     settings["model"] = tiny.store(policy("mixtral", intermediate_size=64), folder / "mixtral")
     seen["mixtral"] = gaps(folder, **settings)
     VLLM_NAMES["mixtral"] = {".mlp.": ".block_sparse_moe."}
-    return seen | {"skipped experts": gaps(folder, **settings)}
+    seen["skipped experts"] = gaps(folder, **settings)
+    del settings["model"]
+    return seen | {"images": with_images(folder, **settings)}  # last, since it can cost vLLM its group of experts
 
 
 def on_two_processes(folder, **settings):
