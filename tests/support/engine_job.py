@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Idefics3ImageProcesso
 
 from hf_ppo_ext import Critic
 from hf_ppo_ext.sampling.vllm import VLLM_NAMES
+from hf_ppo_ext.saving.snippets import PLACEHOLDER_PROMPT
 from tests.support import distributed_job, tiny, tools, vision
 
 VLLM_ON_A_CPU = {
@@ -180,7 +181,7 @@ def critic_by_pooling(folder):
     exec(
         code.replace("path/to/this/folder", str(folder / "_value_model"))
         .replace("runner=", small)
-        .replace("The movie was", "w7 w8"),
+        .replace(PLACEHOLDER_PROMPT, "w7 w8"),
         scope,
     )
     return scope["value"], Critic.from_pretrained(folder).score("w7 w8")[0]
