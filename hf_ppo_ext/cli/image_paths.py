@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.messages import from_json, plain_chat
-from ..data.parts import as_images, images_in, medium_of, with_images
+from ..data.parts import as_images, image_cells, images_in, with_images
 from ..utils.pictures import is_url
 from ..utils.text import quote
 
@@ -36,7 +36,7 @@ def _image_paths(cell: Any, folder: Path) -> Any:
 
 def with_image_paths(row: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Return the row's cells that hold images, with their paths resolved. An `images` cell is always a list."""
-    cells = {name: _image_paths(cell, folder) for name, cell in row.items() if medium_of(name) == "image"}
+    cells = {name: _image_paths(cell, folder) for name, cell in image_cells(row).items()}
     cells |= {name: as_images(cell) for name, cell in cells.items() if name.strip().lower() == "images"}
     if isinstance(row.get("prompt"), list) and images_in(row["prompt"]):
         chat = plain_chat(row["prompt"], f"the prompt {quote(row['prompt'])}")

@@ -16,7 +16,7 @@ from transformers import TrainerState
 
 from ..config import PPOConfig
 from ..data.datasets import each_row, is_stream, read_row
-from ..data.parts import medium_of
+from ..data.parts import image_cells
 from ..forward.cpu import freed_memory_kept
 from ..modeling.critics import CRITIC_FOLDER
 from ..modeling.loading import is_hub_id, own_name
@@ -153,7 +153,7 @@ class _Rows:
 def _task_of(row: Any, has_environment: bool) -> str:
     """Return a text that is equal for rows of the same task: the prompt with its images, or an environment's row."""
     if isinstance(row, Mapping) and not has_environment:
-        row = [row.get("prompt"), row.get("input_ids"), *(cell for k, cell in row.items() if medium_of(k) == "image")]
+        row = [row.get("prompt"), row.get("input_ids"), *image_cells(row).values()]
     return xxhash.xxh3_128_hexdigest(json.dumps(row, skipkeys=True, default=describe).encode())
 
 

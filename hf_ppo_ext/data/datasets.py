@@ -19,7 +19,7 @@ from ..config import OnPolicyConfig
 from ..distributed.ranks import Ranks
 from ..types import Row
 from ..utils.seeds import global_random_state_kept
-from .parts import has_images, medium_of
+from .parts import has_images, image_cells, medium_of
 
 # Tokenizing every prompt would hold up the start on a large dataset. The rest are checked as they are drawn.
 MAX_CHECKED_ROWS = 2000
@@ -107,11 +107,7 @@ def shows_images(dataset: Any) -> bool:
     if "image" in map(medium_of, column_names(dataset)):
         return True
     batches = [each_row(dataset.take(1))] if isinstance(dataset, datasets.IterableDataset) else rows_to_check(dataset)
-    return any(has_images(row) or "image" in map(medium_of, _columns(row)) for rows in batches for _, row in rows)
-
-
-def _columns(row: Any) -> Iterable[str]:
-    return row if isinstance(row, Mapping) else ()
+    return any(has_images(row) or image_cells(row) for rows in batches for _, row in rows)
 
 
 def unchecked_image_cells(dataset: Any) -> Iterator[Row]:

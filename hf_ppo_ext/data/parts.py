@@ -1,7 +1,7 @@
 """Where users put images: in the parts of a message's content, or in a column of a row."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.utils._pytree import tree_leaves
@@ -67,11 +67,15 @@ def as_content(output: Any) -> Content | None:
     return None
 
 
+def _parts_in(chat: Sequence[Any]) -> Iterator[Any]:
+    """Yield the parts of each message whose content is a list. The chat need not have been checked."""
+    contents = (message.get("content") for message in chat if isinstance(message, Mapping))
+    return (part for content in contents if isinstance(content, list) for part in content)
+
+
 def images_in(chat: Sequence[Any]) -> list[Any]:
     """Return what each image part of a chat holds."""
-    contents = (message.get("content") for message in chat if isinstance(message, Mapping))
-    parts = (part for content in contents if isinstance(content, list) for part in content)
-    return [_plain_part(part)["image"] for part in parts if is_image_part(part)]
+    return [_plain_part(part)["image"] for part in _parts_in(chat) if is_image_part(part)]
 
 
 def with_images(chat: list[dict[str, Any]], change: Callable[[Any], Any]) -> list[dict[str, Any]]:
@@ -85,9 +89,7 @@ def with_images(chat: list[dict[str, Any]], change: Callable[[Any], Any]) -> lis
 
 def refuse_media(chat: Sequence[Any], what: str) -> None:
     """Raise if a message holds video or audio."""
-    contents = (message.get("content") for message in chat if isinstance(message, Mapping))
-    parts = (part for content in contents if isinstance(content, list) for part in content if isinstance(part, Mapping))
-    for part in parts:
+    for part in (each for each in _parts_in(chat) if isinstance(each, Mapping)):
         names = [str(part.get("type")), *(key for key, value in part.items() if value is not None)]
         if medium := next((medium for medium in REFUSED_MEDIA for name in names if medium in name), None):
             raise ValueError(f"{what} has {medium} content, and only text and images are supported. Remove it.")
@@ -96,6 +98,12 @@ def refuse_media(chat: Sequence[Any], what: str) -> None:
 def medium_of(column: Any) -> str:
     """Return a column's name in the singular and in lower case, such as "image" for `Images`."""
     return str(column).strip().lower().removesuffix("s")
+
+
+def image_cells(row: Any) -> dict[str, Any]:
+    """Return the cells of a row's `image` and `images` columns, even empty cells. A row that is no mapping has none."""
+    cells = row.items() if isinstance(row, Mapping) else ()
+    return {column: cell for column, cell in cells if medium_of(column) == "image"}
 
 
 def image_column(row: Mapping[str, Any], what: str) -> str | None:
@@ -130,4 +138,4 @@ def has_images(row: Any) -> bool:
     if not isinstance(row, Mapping):
         return False
     in_chat = isinstance(row.get("prompt"), list) and images_in(row["prompt"])
-    return bool(in_chat) or any(medium_of(column) == "image" and as_images(cell) for column, cell in row.items())
+    return bool(in_chat) or any(map(as_images, image_cells(row).values()))

@@ -8,7 +8,7 @@ from transformers import DataCollatorWithPadding
 
 from ..config import PPOConfig
 from ..data.datasets import count_rows, is_stream, rows_to_check, unchecked_image_cells
-from ..data.parts import as_images, has_images, medium_of
+from ..data.parts import as_images, image_cells
 from ..data.prompts import PromptEncoder
 from ..modeling.adapter import adapter_for
 from ..modeling.parts import Model
@@ -104,6 +104,5 @@ def check_datasets(
         for rows in rows_to_check(dataset):
             check(rows, name)
         for index, row in unchecked_image_cells(dataset):
-            cells = (cell for column, cell in row.items() if medium_of(column) == "image") if has_images(row) else ()
-            for source in itertools.chain(*map(as_images, cells)):
+            for source in itertools.chain(*map(as_images, image_cells(row).values())):
                 open_picture(source, f"The prompt in {place_of(index, row, name)}", only_header=True)

@@ -60,15 +60,19 @@ def choose_example(prompt: str | list | None, metadata: CriticMetadata, tokenize
     return Example(prompt, ChatSetup(keywords, stop), length, shows_image)
 
 
+def _chat_code(chat: Any, setup: ChatSetup | None) -> tuple[str, str]:
+    """Return the code that sets `chat` to these messages, and the code of any keywords for the chat template."""
+    messages = "".join(f"    {message!r},\n" for message in chat)
+    return f"chat = [\n{messages}]\n", f", **{setup.keywords!r}" if setup and setup.keywords else ""
+
+
 def _prompt(example: Example) -> tuple[str, str]:
     """Return the code that sets `text` to a prompt, and the code of any keyword that tokenizing `text` needs."""
     if example.chat is None:
         return f"text = {example.prompt!r}\n", ""
-    keywords = f", **{example.chat.keywords!r}" if example.chat.keywords else ""
-    messages = "".join(f"    {message!r},\n" for message in example.prompt)
+    messages, keywords = _chat_code(example.prompt, example.chat)
     return (
-        f"chat = [\n{messages}]\n"
-        f"text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False{keywords})\n",
+        f"{messages}text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False{keywords})\n",
         ", add_special_tokens=False",  # the template has already written the special tokens
     )
 
@@ -81,13 +85,11 @@ def _image_inputs(source: str, example: Example) -> str:
         parts = message["content"]
         parts = [{"type": "text", "text": parts}] if isinstance(parts, str) else parts
         message["content"] = [{"type": "image", "image": _Code("image")}] * (message is asking) + parts
-    keywords = f", **{example.chat.keywords!r}" if example.chat and example.chat.keywords else ""
-    messages = "".join(f"    {message!r},\n" for message in chat)
+    messages, keywords = _chat_code(chat, example.chat)
     return (
         f"processor = AutoProcessor.from_pretrained({source})\n"
         'image = Image.new("RGB", (256, 256), "red")  # or Image.open("your_image.png")\n'
-        f"chat = [\n{messages}]\n"
-        "inputs = processor.apply_chat_template(\n"
+        f"{messages}inputs = processor.apply_chat_template(\n"
         f'    chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"{keywords}\n)\n'
     )
 
